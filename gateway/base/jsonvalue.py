@@ -1,0 +1,157 @@
+"""JSON values: reading untrusted ones within limits, and writing them."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any, NoReturn
+
+from pydantic_core import from_json, to_json
+
+from gateway.base.text import shorten
+
+MAX_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 64
+_MAX_INTEGER_BITS = 4096
+
+dump = to_json
+load = from_json
+
+
+class BadJson(ValueError):
+    """The value is not one that the gateway accepts. The message says why."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(why)
+        self.path: list[str | int] = []
+
+    def __str__(self) -> str:
+        return f"`{dotted(self.path)}` {self.args[0]}" if self.path else f"the value {self.args[0]}"
+
+
+def dump_text(value: Any, indent: int | None = None) -> str:
+    return to_json(value, indent=indent).decode()
+
+
+def dotted(path: list[str | int] | tuple[str | int, ...]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{shorten(step, 80)}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def parse(text: str | bytes, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
+    """Read untrusted JSON text."""
+    if len(text) > max_bytes:
+        raise _too_large(max_bytes)
+    try:
+        value = _decoder.decode(text if isinstance(text, str) else text.decode())
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except BadJson:
+        raise
+    except ValueError as error:
+        raise BadJson(f"is not valid JSON ({error})") from None
+    return checked_copy(value, max_bytes, max_depth)
+
+
+def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
+    """A private copy made of plain JSON types, which every later step reads alike."""
+    room = max_bytes
+
+    def copy(item: Any, depth: int) -> Any:
+        nonlocal room
+        kind = type(item)
+        room -= _text_size(item) if kind is str else 2
+        if room < 0:
+            raise _too_large(max_bytes)
+        if kind is str or kind is bool or item is None:
+            return item
+        if kind is float:
+            if not math.isfinite(item):
+                raise BadJson("must be a finite number")
+            return item
+        if kind is int:
+            if item.bit_length() > _MAX_INTEGER_BITS:
+                raise BadJson("has too many digits")
+            return item
+        if depth >= max_depth:
+            raise _too_deep(max_depth)
+        step: Any = ""
+        try:
+            if isinstance(item, dict):
+                members = {}
+                for key, member in item.items():
+                    if type(key) is not str:
+                        raise BadJson("has a key that is not text")
+                    room -= _text_size(key)
+                    step = key
+                    members[key] = copy(member, depth + 1)
+                    step = ""
+                return members
+            if isinstance(item, list | tuple):
+                items = []
+                for step, member in enumerate(item):  # noqa: B007 (the handler reads it)
+                    items.append(copy(member, depth + 1))
+                return items
+        except BadJson as error:
+            if step != "" and not isinstance(error, _OverLimit):
+                error.path.insert(0, step)
+            raise
+        raise BadJson(f"is a {kind.__name__}, which is not a JSON value")
+
+    return copy(value, 0)
+
+
+def canonical(value: Any) -> bytes:
+    """The same bytes for equal values, whatever the order of keys, and for 150 and 150.0."""
+    return to_json(_ordered(value))
+
+
+def _ordered(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: _ordered(value[key]) for key in sorted(value)}
+    if kind is list:
+        return [_ordered(item) for item in value]
+    return int(value) if kind is float and value.is_integer() else value
+
+
+def _text_size(text: str) -> int:
+    # The rule engine and C libraries cut text at NUL, so they would judge another value.
+    if "\0" in text:
+        raise BadJson("must not contain a NUL character")
+    if text.isascii():
+        return len(text) + 3
+    try:
+        return len(text.encode()) + 3
+    except UnicodeEncodeError:
+        raise BadJson("must not contain a lone surrogate") from None
+
+
+class _OverLimit(BadJson):
+    """A fault of the whole value, so no path is given."""
+
+
+def _too_large(max_bytes: int) -> BadJson:
+    return _OverLimit(f"is larger than the limit of {max_bytes:,} bytes")
+
+
+def _too_deep(max_depth: int) -> BadJson:
+    return _OverLimit(f"is nested deeper than the limit of {max_depth} levels")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise BadJson(f"has the key {shorten(key, 80)!r} twice")
+            seen.add(key)
+    return members
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise BadJson(f"holds {name}, but numbers must be finite")
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)

@@ -1,0 +1,143 @@
+"""The contract between the pipeline and whatever runs a tool."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from pydantic_core import to_json
+
+from gateway.base.failure import Failure
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+MAX_RESULT_BYTES = 16 * 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class CallInfo:
+    """What a running tool may know about its call."""
+
+    id: str
+    session: str
+    idempotency_key: str  # the same for every attempt, and for a repeat after `unknown`
+    attempt: int
+
+
+running_call: ContextVar[CallInfo] = ContextVar("running_call")
+
+
+def current_call() -> CallInfo:
+    """The call that the calling tool is serving."""
+    try:
+        return running_call.get()
+    except LookupError:
+        raise RuntimeError("current_call() works only in a tool that the gateway runs.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """Something that the sandbox refused."""
+
+    tried: str  # "read /etc/shadow"
+    grant: str | None  # the policy line that would allow it, if one can
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How one attempt ended."""
+
+    kind: Literal[
+        "returned", "raised", "unreturnable", "crashed", "timeout", "cancelled", "not_started"
+    ]
+    value: Any = None  # if returned: plain JSON
+    failure: Failure | None = None  # if raised
+    detail: str = ""  # otherwise: why, as a phrase for the model
+    still_running: bool = False  # after a timeout or cancellation, the work could not be ended
+    output: str = ""  # captured stdout and stderr, bounded
+    blocked: tuple[Blocked, ...] = ()
+    notes: tuple[str, ...] = ()  # sentences for the model and the operator, such as lost memory
+    error: BaseException | None = None  # the exception itself, when raised in the host
+
+
+class Caller:
+    """The waiting caller, as the thread that serves it sees it: its loop, and its giving up."""
+
+    __slots__ = ("_callbacks", "_lock", "cancelled", "loop")
+
+    def __init__(self, loop: AbstractEventLoop | None = None) -> None:
+        self.loop = loop
+        self.cancelled = False
+        self._callbacks: list[Callable[[], object]] = []
+        self._lock = threading.Lock()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            for callback in self._callbacks:
+                callback()
+
+    @contextlib.contextmanager
+    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Call `callback` if the caller gives up before the block ends. It must not block."""
+        with self._lock:
+            self._callbacks.append(callback)
+            if self.cancelled:
+                callback()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callbacks.remove(callback)
+
+    def sleep(self, seconds: float) -> None:
+        """Sleep, but no longer than the caller waits."""
+        woken = threading.Event()
+        with self.on_cancel(woken.set):
+            woken.wait(seconds)
+
+
+class Runner(Protocol):
+    """Runs one tool. Safe to share between threads."""
+
+    @property
+    def isolation(self) -> str:
+        """What really confines the tool, as the record names it."""
+
+    def run(
+        self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
+    ) -> Outcome:
+        """One attempt, ended by `deadline` (time.monotonic). Raises only KeyboardInterrupt."""
+
+
+@dataclass(frozen=True)
+class WithDict:
+    """Adapts a method that takes one dict to a handler that takes keywords."""
+
+    method: Callable[[dict[str, Any]], Any]
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self.method(arguments)
+
+
+def encode_result(value: Any) -> bytes:
+    """A tool's result as JSON. Raises ValueError, with the reason, if it has no such form."""
+    try:
+        # JSON has no NaN, and null in its place would be a wrong answer.
+        encoded = to_json(value, inf_nan_mode="strings", fallback=_array_as_list)
+    except Exception as error:
+        raise ValueError(f"its result has no JSON form ({error})") from None
+    if len(encoded) > MAX_RESULT_BYTES:
+        raise ValueError(f"its result is larger than the limit of {MAX_RESULT_BYTES:,} bytes")
+    return encoded
+
+
+def _array_as_list(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not data")

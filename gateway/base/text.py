@@ -1,0 +1,45 @@
+"""Text that is safe to show, and hints for near misses."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+# Letters and marks that draw nothing, though Python counts them as printable.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
+
+
+def visible(text: str, *, keep: str = "") -> str:
+    """Spell out control, direction and invisible characters; those in `keep` pass as they are."""
+    if text.isprintable() and not _BLANK.search(text):
+        return text
+    return "".join(
+        char
+        if char in keep or (char.isprintable() and not _BLANK.match(char))
+        else char.encode("unicode_escape").decode()
+        for char in text
+    )
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:200].lower(), by_lower, n=1)
+    return by_lower[close[0]] if close else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the likely choice, or else lists them."""
+    names = sorted(choices)
+    if near := nearest(word, names):
+        return f"Did you mean `{near}`?"
+    if not names:
+        return "There are none."
+    return f"Choose from: {shorten(', '.join(names), 400)}."

@@ -1,0 +1,1 @@
+"""Hardened file, command and HTTP tools."""

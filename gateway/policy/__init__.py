@@ -1,0 +1,1 @@
+"""Loading a policy and deciding by it."""

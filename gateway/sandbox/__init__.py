@@ -1,0 +1,1 @@
+"""Running tools in confined processes."""

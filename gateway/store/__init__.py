@@ -1,0 +1,1 @@
+"""What outlives a process: sessions, budgets, requests and the log."""

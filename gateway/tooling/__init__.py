@@ -1,0 +1,1 @@
+"""What a tool is: its definition, its types and its handler."""
