@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def store_path(tmp_path_factory, monkeypatch):
+    """Each test has a store of its own, outside any folder that it may grant to a tool."""
+    path = tmp_path_factory.mktemp("state") / "gateway.db"
+    monkeypatch.setenv("GATEWAY_STORE", str(path))
+    monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY", "false")
+    for name in ("ANTHROPIC", "OPENAI"):
+        monkeypatch.delenv(f"{name}_API_KEY", raising=False)
+        monkeypatch.delenv(f"{name}_BASE_URL", raising=False)
+    return path
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """With FAIL_ON_SKIP set, as in CI, a missing program is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("FAIL_ON_SKIP"):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped, but FAIL_ON_SKIP is set: {report.longrepr}"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
