@@ -1,0 +1,37 @@
+"""Functions that every rule may call, so that nobody matches paths, URLs or commands as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_TEXTS = "string|array"
+
+
+@dataclass(frozen=True)
+class RuleFunction:
+    name: str
+    parameters: tuple[str, ...]  # JSON types, such as "string", or "string|array" for either
+    returns: str
+    call: Callable[..., Any]  # gets and returns plain JSON values
+
+
+def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]:
+    """A call's relative paths start at `working_folder`, and a policy's at `policy_folder`."""
+    from gateway.policy.library import emails, urls
+    from gateway.policy.library.paths import PathRules
+
+    paths = PathRules(str(policy_folder.absolute()), str(working_folder.absolute()))
+    return (
+        RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", paths.inside),
+        RuleFunction("secret_file", (_TEXTS,), "boolean", paths.secret_file),
+        RuleFunction("named", ("string", _TEXTS), "boolean", paths.named),
+        RuleFunction("resolved", ("string",), "string", paths.resolved),
+        RuleFunction("host", ("string",), "string", urls.host),
+        RuleFunction("scheme", ("string",), "string", urls.scheme),
+        RuleFunction("host_in", ("string", _TEXTS), "boolean", urls.host_in),
+        RuleFunction("email_domains", (_TEXTS,), "array", emails.email_domains),
+        RuleFunction("emails_in", (_TEXTS, _TEXTS), "boolean", emails.emails_in),
+    )
