@@ -20,10 +20,11 @@ class RuleFunction:
 
 def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]:
     """A call's relative paths start at `working_folder`, and a policy's at `policy_folder`."""
-    from gateway.policy.library import emails, urls
+    from gateway.policy.library import commands, emails, urls
     from gateway.policy.library.paths import PathRules
 
     paths = PathRules(str(policy_folder.absolute()), str(working_folder.absolute()))
+    files = commands.CommandRules(paths)
     return (
         RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", paths.inside),
         RuleFunction("secret_file", (_TEXTS,), "boolean", paths.secret_file),
@@ -34,4 +35,8 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
         RuleFunction("host_in", ("string", _TEXTS), "boolean", urls.host_in),
         RuleFunction("email_domains", (_TEXTS,), "array", emails.email_domains),
         RuleFunction("emails_in", (_TEXTS, _TEXTS), "boolean", emails.emails_in),
+        RuleFunction("only_runs", ("string", _TEXTS), "boolean", commands.only_runs),
+        RuleFunction("may_run", ("string", _TEXTS), "boolean", commands.may_run),
+        RuleFunction("only_touches", ("string", _TEXTS), "boolean", files.only_touches),
+        RuleFunction("may_touch_secret", ("string",), "boolean", files.may_touch_secret),
     )

@@ -1,0 +1,112 @@
+"""The questions that rules ask about a command.
+
+`only_…` is true when it is certain and `may_…` when it is possible, so a command that can't be
+understood passes neither an allow-list nor a deny-list.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gateway.policy.library import git
+from gateway.policy.library.paths import Location, PathRules
+from gateway.policy.library.programs import WRITE, Part, command_line, may_have
+from gateway.policy.library.reach import files_reached
+from gateway.policy.library.shell_words import Unknowable, Word
+from gateway.policy.library.values import Texts, quoted, texts
+
+
+def only_runs(command: str, allowed: Texts) -> bool:
+    entries = [_entry(text) for text in texts(allowed)]
+    line = command_line(command)
+    return line is not None and all(
+        part.kind == "read" or any(_is(part, entry) for entry in entries) for part in line.parts
+    )
+
+
+def may_run(command: str, unwanted: Texts) -> bool:
+    entries = [_entry(text) for text in texts(unwanted)]
+    line = command_line(command)
+    return line is None or any(
+        part.open_ended or _may_be(part, entry) for part in line.parts for entry in entries
+    )
+
+
+@dataclass(frozen=True)
+class CommandRules:
+    paths: PathRules
+
+    def only_touches(self, command: str, folders: Texts) -> bool:
+        roots = self.paths.folders(folders)
+        return self._every_file(command, lambda file: file.inside(roots))
+
+    def may_touch_secret(self, command: str) -> bool:
+        return not self._every_file(command, lambda file: not file.secret)
+
+    def _every_file(self, command: str, test: Callable[[Location], bool]) -> bool:
+        line = command_line(command)
+        try:
+            return line is not None and all(
+                map(test, files_reached(line, self.paths.working_folder))
+            )
+        except Unknowable:
+            return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry(text: str) -> tuple[str, ...]:
+    words = tuple(shlex.split(text))
+    if not words or (words != (WRITE,) and re.search(r"[*|;&<>]", text)):
+        raise ValueError(
+            f"{quoted(text)} must be a program and its first words, as in 'git status'. "
+            "Any further arguments match without a `*`."
+        )
+    return words
+
+
+def _is(part: Part, entry: tuple[str, ...]) -> bool:
+    if part.kind != "program":
+        return _is_setting(part, entry)
+    if entry[0] not in (part.name, part.program):
+        return False
+    wanted = [Word(text) for text in entry[1:]]
+    return wanted in (list(part.arguments[: len(wanted)]), _from_subcommand(part)[: len(wanted)])
+
+
+def _is_setting(part: Part, entry: tuple[str, ...]) -> bool:
+    if part.kind == "variable":
+        return entry in ((part.name,), (part.name.partition("=")[0] + "=",))
+    return part.kind == "write" and entry == (WRITE,)
+
+
+def _from_subcommand(part: Part) -> list[Word]:
+    is_git = _short_name(part.name) == "git"
+    return git.split(part.arguments).operands if is_git else list(part.arguments)
+
+
+def _short_name(program: str) -> str:
+    return program.rpartition("/")[2].casefold()
+
+
+def _may_be(part: Part, entry: tuple[str, ...]) -> bool:
+    if part.kind == "variable":
+        return part.name.partition("=")[:2] == entry[0].partition("=")[:2]
+    if part.kind != "program":
+        return _is_setting(part, entry)
+    name = _short_name(part.name)
+    if name != _short_name(entry[0]):
+        return False
+    names_subcommand = name == "git" and len(entry) > 1 and not entry[1].startswith("-")
+    if names_subcommand and _from_subcommand(part)[:1] != [Word(entry[1])]:
+        return False
+    return all(_may_hold(part.arguments, wanted) for wanted in entry[1:])
+
+
+def _may_hold(arguments: Sequence[Word], wanted: str) -> bool:
+    bundle = re.fullmatch(r"-([A-Za-z]{2,})", wanted)
+    options = [f"-{letter}" for letter in bundle[1]] if bundle else [wanted]
+    return all(may_have(arguments, option) for option in options)
