@@ -89,7 +89,7 @@ def search_files(
 
 def _compile(pattern: str, ignore_case: bool) -> Any:
     # RE2 takes time in proportion to the text, whatever the pattern.
-    import re2
+    import re2  # type: ignore[import-untyped]
 
     options = re2.Options()
     options.log_errors = False
