@@ -1,0 +1,198 @@
+"""The account of one model request: reserved before it is sent, settled once after."""
+
+from __future__ import annotations
+
+import json
+import re
+import threading
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from gateway.adapters import openai_chat, routes
+from gateway.adapters.prices import PriceList, fingerprint, unmeterable
+from gateway.adapters.wire import Json, member, plain, text_of
+from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
+from gateway.base.diagnostics import log
+from gateway.base.errors import GatewayError, LimitReached
+from gateway.pipeline.messages import ModelUse
+
+if TYPE_CHECKING:
+    from gateway.pipeline.conversation import Conversation
+
+_SHORTEST_REPLY = 256
+_REMEMBERED = 10_000
+# genai-prices lists no output limits, and a limit above the model's own is an error.
+_LONG_REPLY, _SHORT_REPLY = 16_384, 4_096
+_WRITES_LONG_REPLIES = re.compile(r"gpt-(4o(?!-2024-05)|4\.\d|[5-9])|o\d|claude")
+_TOOL_USE = re.compile(rb'"(tools|tool_use_id|tool_call_id|function_call_output)"')
+
+
+class Recent(dict[str, int]):
+    """The newest entries, safe to add to from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def add(self, key: str, value: int = 0) -> None:
+        with self._lock:
+            self[key] = value
+            if len(self) > _REMEMBERED:
+                del self[next(iter(self))]
+
+
+# The fingerprints that a meter has charged. It knew the request, so it may have had a price
+# where the response alone gives none.
+metered = Recent()
+_sizes = Recent()  # in tokens, by response id, for requests that continue a stored response
+
+
+@dataclass
+class Account:
+    """What one metered client charges to."""
+
+    conversation: Conversation
+    may_shorten: bool = False  # the limit on output in requests is not the user's own
+    cost: Decimal | None = Decimal(0)  # so far; None once some cost is not known
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def add(self, cost: Decimal | None) -> None:
+        with self._lock:
+            self.cost = None if cost is None or self.cost is None else self.cost + cost
+
+    def bill(self, request: Any) -> Bill | None:
+        """A bill for an HTTP request, if it needs one."""
+        method, path = request.method, request.url.path
+        if route := routes.billed(method, path):
+            return Bill(self, route, request)
+        if not routes.is_free(method, path) and self.conversation.models.capped:
+            raise unmeterable(f"`POST {path}`")
+        return None
+
+
+class Bill:
+    def __init__(self, account: Account, route: routes.Route, request: Any) -> None:
+        self.route = route
+        self.hides_usage = False  # usage was asked for by the meter, not by the caller
+        self._account = account
+        self._models = account.conversation.models
+        self._request = request
+        self._prices = PriceList(self._models.prices, str(request.url.copy_with(query=None)))
+        self._model = ""
+        self._reserved: Decimal | None = None
+        self._holds: list[Any] = []  # whoever pops the hold settles it
+
+    @property
+    def open(self) -> bool:
+        return bool(self._holds)
+
+    def reserve(self) -> Any:
+        """Hold the worst case. Returns the request to send, bounded if it was not."""
+        request = self._request
+        body = json.loads(request.content)
+        self._model = text_of(body.get("model")) or routes.model_in(request.url.path) or "unknown"
+        # A signature covers the body, so a signed request must go as it is.
+        signed = request.headers.get("authorization", "").startswith("AWS4")
+        changes: Json = {}
+        options = member(body, "stream_options")
+        silent = body.get("stream") and not options.get("include_usage")
+        if silent and self.route.wire is openai_chat and not signed:
+            changes["stream_options"] = {**options, "include_usage": True}
+            self.hides_usage = True
+        advice = ""
+        if self._models.capped:
+            worst = WorstCase(body, self._model, self._prices, _sizes)
+            limit = output_limit(body) if self.route.writes else 0
+            unset = limit is None or self._account.may_shorten
+            if unset and self.route.limit_key and not signed and not worst.tariff.free:
+                limit = self._affordable(worst, limit)
+                keys = [key for key in OUTPUT_LIMITS if body.get(key) is not None]
+                changes |= dict.fromkeys(keys or [self._limit_key()], limit)
+            self._reserved, advice = worst.cost(limit), worst.advice
+        try:
+            self._holds.append(self._models.reserve(self._model, self._reserved or Decimal(0)))
+        except LimitReached as error:
+            raise LimitReached(f"{error} {advice}".strip(), error.limit) from None
+        return _with_body(request, body | changes) if changes else request
+
+    def _affordable(self, worst: WorstCase, wanted: int | None) -> int:
+        if wanted is None:
+            wanted = _LONG_REPLY if _WRITES_LONG_REPLIES.match(self._model) else _SHORT_REPLY
+        left = self._models.left()
+        while left is not None and wanted > _SHORTEST_REPLY and worst.cost(wanted) > left:
+            wanted = max(wanted * 3 // 4, _SHORTEST_REPLY)
+        return wanted
+
+    def _limit_key(self) -> str | None:
+        # OpenAI's newer models refuse `max_tokens`, and other servers ignore its successor.
+        at_openai = re.search(r"(openai|azure)\.com$", self._request.url.host)
+        theirs = at_openai or re.match(r"gpt-\d|o\d", self._model)
+        chat = self.route.wire is openai_chat and self.route.converses
+        return "max_completion_tokens" if chat and theirs else self.route.limit_key
+
+    def release(self) -> None:
+        """The provider has certainly not billed the request."""
+        for hold in self._take():
+            self._record(self._models.release, hold)
+
+    def forfeit(self) -> None:
+        """The provider may have billed it, for an amount that will never be known."""
+        for hold in self._take():
+            self._account.add(self._reserved)
+            self._record(self._models.settle, hold, None)
+
+    def settle(self, response: Any) -> None:
+        """Charge what a whole response used."""
+        try:
+            self._settle(plain(response))
+        except Exception as error:
+            log("warning", "A model's response could not be priced", error=repr(error))
+        finally:
+            self.forfeit()
+
+    def _settle(self, response: Json) -> None:
+        wire, conversation = self.route.wire, self._account.conversation
+        reply, parts = wire.read(response), wire.usage(response)
+        mark = fingerprint(reply, [] if self.hides_usage else parts)
+        use = self._prices.use(response, parts, mark, self._model)
+        if use.cost is None:
+            use = ModelUse(use.model, mark, self._reserved, use.tokens)
+        for hold in self._take():
+            self._account.add(use.cost)
+            if self._record(self._models.settle, hold, use):
+                metered.add(mark)
+        if reply.turn.id and parts:
+            size = use.tokens.get("input_tokens", 0) + use.tokens.get("output_tokens", 0)
+            _sizes.add(reply.turn.id, size)
+        # A request that has nothing to do with tools, such as for a summary, ends no turn.
+        final = self.route.converses and reply.turn.state == "final"
+        if final and _TOOL_USE.search(self._request.content):
+            self._record(conversation.new_turn)
+
+    def _take(self) -> list[Any]:
+        try:
+            return [self._holds.pop()]
+        except IndexError:
+            return []
+
+    @staticmethod
+    def _record(change: Any, *arguments: Any) -> bool:
+        # The response is paid for, so don't lose it: the hold still counts against the cap.
+        try:
+            change(*arguments)
+        except GatewayError as error:
+            log("error", "A model request could not be settled", error=error)
+            return False
+        return True
+
+
+def _with_body(request: Any, body: Json) -> Any:
+    headers = request.headers.copy()
+    headers.pop("content-length", None)
+    return type(request)(
+        request.method,
+        request.url,
+        headers=headers,
+        content=json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(),
+        extensions=request.extensions,
+    )

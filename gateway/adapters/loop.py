@@ -1,0 +1,267 @@
+"""The bounded agent loop: written once in `_Loop`, with a sync and an async driver for I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from gateway.adapters import formats, meter, retries, structured, turns
+from gateway.adapters.billing import Account
+from gateway.adapters.wire import Assembler, Json, Reply, objects, plain, text_of
+from gateway.adapters.worst_case import output_limit
+from gateway.base.errors import LimitReached, Pending
+from gateway.base.running import Caller
+from gateway.pipeline.messages import Observer, Result, ToolCall
+from gateway.pipeline.threads import in_thread
+
+if TYPE_CHECKING:
+    from gateway.pipeline.conversation import Conversation
+
+_INTERRUPTED = {
+    True: "The run was interrupted during this call. Check its effect before you repeat it.",
+    False: "The run was interrupted before this call. It did not run.",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a run ended."""
+
+    text: str  # the model's last reply
+    stop: str  # the provider's word for why it ended
+    state: str  # the same for every provider: "final", "cut_short" or "refused"
+    messages: list[Any]  # the whole conversation, to pass to the next run
+    results: list[Result]  # of every call in this run
+    cost: Decimal | None  # in US dollars; None if a price or usage is not known
+    output: Any = None  # the validated answer, if `output` was given
+
+
+def run(conversation: Conversation, client: Any, prompt: Any = None, **options: Any) -> Run:
+    """Ask the model and answer its calls until it is done. `_Loop` lists the options."""
+    from tenacity import Retrying
+
+    loop = _Loop(conversation, client, prompt, is_async=False, **options)
+
+    def ask() -> Any:
+        response = loop.send()
+        if not loop.streams:
+            return response
+        with response:
+            for event in response:
+                loop.hear(event)
+        return loop.heard.response()
+
+    with loop.keeping_progress():
+        loop.begin()
+        while not (ended := loop.advance(Retrying(**loop.retries)(ask), Caller())):
+            pass
+        return ended
+
+
+async def arun(conversation: Conversation, client: Any, prompt: Any = None, **options: Any) -> Run:
+    from tenacity import AsyncRetrying
+
+    loop = _Loop(conversation, client, prompt, is_async=True, **options)
+
+    async def ask() -> Any:
+        response = await loop.send()
+        if not loop.streams:
+            return response
+        async with response:
+            async for event in response:
+                if inspect.isawaitable(shown := loop.hear(event)):
+                    await shown
+        return loop.heard.response()
+
+    with loop.keeping_progress():
+        await in_thread(lambda _: loop.begin())
+        while True:
+            response = await AsyncRetrying(**loop.retries)(ask)
+            if ended := await in_thread(partial(loop.advance, response)):
+                return ended
+
+
+class _Loop:
+    def __init__(
+        self,
+        conversation: Conversation,
+        client: Any,
+        prompt: Any,
+        *,
+        is_async: bool,
+        model: str,
+        system: Any = None,
+        messages: Iterable[Any] | None = None,
+        wait: bool = True,
+        observer: Observer | None = None,
+        format: str | None = None,
+        output: type[BaseModel] | None = None,
+        on_text: Callable[[str], object] | None = None,
+        tools: Iterable[Any] = (),
+        **request: Any,
+    ) -> None:
+        self._conversation = conversation
+        self._format = _format_for(client, format, is_async)
+        self._wire = formats.named(self._format)
+        self._prompt, self._system, self._wait = prompt, system, wait
+        self._observer, self._on_text, self._output = observer, on_text, output
+        self._other_tools = list(tools)
+        self._tools: list[Any] = []
+        self._messages = list(messages or ())
+        self._results: list[Result] = []
+        _check(prompt, self._messages, output, request)
+        if prompt is not None:
+            self._messages.append({"role": "user", "content": prompt})
+
+        self.streams = bool(request.pop("stream", on_text is not None))
+        self._request = {**request, "model": model} | ({"stream": True} if self.streams else {})
+        if output:
+            self._request = self._wire.ask_for(output, self._request)
+        self._account = Account(conversation, may_shorten=output_limit(request) is None)
+        self._create = self._wire.endpoint(meter.charging(self._account, client, max_retries=0))
+        self.heard: Assembler = self._wire.assembler()
+        self._shown = False
+        # Text that has been shown can't be taken back, so its request is not repeated.
+        self.retries = retries.plan(int(client.max_retries) + 1, lambda: not self._shown)
+
+    def begin(self) -> None:
+        if self._prompt is not None:
+            self._conversation.new_turn()
+            blocks = (b.get("text") for b in objects(self._prompt) if "text" in str(b.get("type")))
+            for text in filter(None, map(text_of, (self._prompt, *blocks))):
+                self._conversation.trust(text)
+        self._offer()
+
+    def _offer(self) -> None:
+        self._tools = turns.tools(self._conversation, self._format) + self._other_tools
+
+    def send(self) -> Any:
+        self.heard, self._shown = self._wire.assembler(), False
+        options = self._request | ({"tools": self._tools} if self._tools else {})
+        return self._create(**self._wire.request(list(self._messages), self._system, options))
+
+    def hear(self, event: Any) -> object:
+        text = self.heard.add(plain(event))
+        if not text or self._on_text is None:
+            return None
+        self._shown = True
+        return self._on_text(text)
+
+    def advance(self, response: Any, caller: Caller) -> Run | None:
+        """Answer one response. Returns the run if it ends here."""
+        reply = self._wire.read(formats.recognise(response)[1])
+        try:
+            self._answer(reply, caller)
+        except Pending as pending:
+            pending.response = response
+            raise
+        turn = reply.turn
+        if turn.state in ("calls", "paused"):
+            self._offer()  # the policy may have been reloaded
+            return None
+        output = structured.parse(self._output, turn) if self._output else None
+        cost = self._account.cost
+        return Run(turn.text, turn.stop, turn.state, self._messages, self._results, cost, output)
+
+    def _answer(self, reply: Reply, caller: Caller) -> None:
+        progress = _Progress(self._observer)
+        try:
+            messages, results = turns.answer(
+                self._conversation,
+                self._wire,
+                reply,
+                caller,
+                wait=self._wait,
+                fresh=True,
+                observer=Observer(progress.started, progress.ended),
+            )
+        except Pending:
+            raise
+        except BaseException as error:
+            if isinstance(error, LimitReached) and error.results:
+                self._keep(error.messages, error.results)
+            else:
+                # Some calls may have run, and a history without them would invite a repeat.
+                results = [progress.result(call) for call in reply.turn.calls]
+                self._keep([*reply.echo, *self._wire.answer(reply, results)], results)
+            raise
+        self._keep(messages, results)
+
+    def _keep(self, messages: list[Any], results: list[Result]) -> None:
+        self._messages += messages
+        self._results += results
+
+    @contextlib.contextmanager
+    def keeping_progress(self) -> Iterator[None]:
+        """Whatever ends the run carries the history so far, from which another can go on."""
+        try:
+            yield
+        except BaseException as error:
+            vars(error).update(
+                messages=self._messages, results=self._results, cost=self._account.cost
+            )
+            raise
+
+
+class _Progress:
+    """How far each call of a turn has come."""
+
+    def __init__(self, observer: Observer | None) -> None:
+        self._observer = observer
+        self._calls: dict[str, Result | None] = {}
+
+    def started(self, call: ToolCall) -> None:
+        self._calls[call.id] = None
+        if self._observer:
+            self._observer.started(call)
+
+    def ended(self, call: ToolCall, result: Result) -> None:
+        self._calls[call.id] = result
+        if self._observer:
+            self._observer.ended(call, result)
+
+    def result(self, call: ToolCall) -> Result:
+        began = call.id in self._calls
+        status: Any = "unknown" if began else "denied"
+        stand_in = Result(call.id, text_of(call.name), status, _INTERRUPTED[began])
+        return self._calls.get(call.id) or stand_in
+
+
+def _format_for(client: Any, format: str | None, is_async: bool) -> str:
+    sdk = meter.sdk_of(client)
+    if sdk is None:
+        raise TypeError(
+            "`run` takes a client of the anthropic or openai package, such as "
+            f"`anthropic.Anthropic()`, but this is a {type(client).__name__}. "
+            "With any other, write the loop around `session.handle`."
+        )
+    if meter.is_async(client) != is_async:
+        fix = "session.run(...)" if is_async else "await session.arun(...)"
+        raise TypeError(f"With a client of the class {type(client).__name__}, use `{fix}`.")
+    if format is not None and formats.named(format) and not format.startswith(sdk):
+        raise ValueError(f"A client of the {sdk} package does not speak the format `{format}`.")
+    return format or sdk
+
+
+def _check(prompt: Any, messages: list[Any], output: Any, request: Json) -> None:
+    if prompt is None and not messages:
+        raise ValueError("Give `run` a prompt, or `messages` to go on from.")
+    if prompt is not None and not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ValueError("The prompt is empty. To go on from `messages`, pass None.")
+    if any("role" in block for block in objects(prompt)):
+        raise ValueError("The prompt is a list of messages. Pass it as `messages=` instead.")
+    if output is not None and not (isinstance(output, type) and issubclass(output, BaseModel)):
+        raise TypeError("`output` takes a subclass of pydantic.BaseModel.")
+    for key in ("previous_response_id", "conversation", "thread", "background"):
+        if request.get(key):
+            raise ValueError(
+                f"`run` keeps the history and waits for each reply, so it can't take `{key}`. "
+                "Pass `messages=`, or write the loop around `session.handle`."
+            )

@@ -1,0 +1,159 @@
+"""OpenAI's Chat Completions format, which Ollama, llama.cpp and many others speak too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from gateway.adapters import openai_common, wire
+from gateway.adapters.wire import Json, Reply, Usage, count, member, objects, text_of
+from gateway.pipeline.messages import Offer, Result, ToolCall, Turn
+
+# A forced tool choice ends in `stop`, and so does any call on some compatible servers.
+_FINISHED = ("stop", "tool_calls", "function_call")
+
+
+def define(offer: Offer, extras: Mapping[str, Any]) -> Json:
+    function = {**extras, **wire.described(offer), "parameters": wire.object_schema(offer)}
+    return {"type": "function", "function": function}
+
+
+def read(response: Json) -> Reply:
+    choice = next(iter(objects(response.get("choices"))), {})
+    message = dict(member(choice, "message"))
+    stop = text_of(choice.get("finish_reason")) or "incomplete"
+    entries = objects(message.pop("tool_calls", None))
+    if not entries and member(message, "function_call"):
+        entries = [{"function": message["function_call"]}]
+    message.pop("function_call", None)
+    calls = wire.identified(response, [_sent(entry) for entry in entries])
+
+    state: Any = "refused"
+    if message.get("refusal"):
+        stop = "refusal"
+    elif stop in _FINISHED:
+        state = "calls" if calls else "final"
+    elif stop in ("length", "incomplete"):
+        state = "cut_short"
+    text = _text(message.get("content")) or text_of(message.get("refusal"))
+
+    hosted = bool(message.pop("annotations", None))
+    if "audio" in message:
+        message["audio"] = {"id": member(message, "audio").get("id")}
+    message = {"content": None if calls else "", **message, "role": "assistant"}
+    if calls:
+        message["tool_calls"] = [_echo(*pair) for pair in zip(entries, calls, strict=True)]
+    turn = Turn(text_of(response.get("id")) or None, state, stop, calls, wire.sendable(text))
+    return Reply(turn, [wire.sendable(message)], hosted)
+
+
+def _text(content: Any) -> str:
+    parts = (text_of(part.get("text")) for part in objects(content) if part.get("type") == "text")
+    return text_of(content) or "".join(parts)
+
+
+def _sent(entry: Json) -> tuple[Any, Any, Any]:
+    if custom := member(entry, "custom"):
+        return entry.get("id"), custom.get("name"), custom.get("input")
+    function = member(entry, "function")
+    return entry.get("id"), function.get("name"), function.get("arguments")
+
+
+def _echo(entry: Json, call: ToolCall) -> Json:
+    echoed = {key: value for key, value in entry.items() if key != "index"} | {"id": call.id}
+    if member(entry, "custom"):
+        return echoed
+    arguments = wire.arguments_text(call.args)
+    function = {"name": text_of(call.name) or "unnamed", "arguments": arguments}
+    return echoed | {"type": "function", "function": function}
+
+
+def usage(response: Json) -> list[Usage]:
+    return openai_common.usage(response, "prompt_tokens", "completion_tokens")
+
+
+def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
+    return [
+        {"role": "tool", "tool_call_id": call.id, "content": result.content}
+        for call, result in zip(reply.turn.calls, results, strict=True)
+    ]
+
+
+def request(messages: list[Any], system: Any, options: Json) -> Json:
+    opening = [{"role": "system", "content": system}] if system else []
+    if messages[:1] == opening:
+        opening = []
+    return {**options, "messages": [*opening, *messages]}
+
+
+def ask_for(output: type[BaseModel], options: Json) -> Json:
+    shape = {"type": "json_schema", "json_schema": openai_common.strict_schema(output)}
+    return {**options, "response_format": shape}
+
+
+def endpoint(client: Any) -> Callable[..., Any]:
+    create: Callable[..., Any] = client.chat.completions.create
+    return create
+
+
+class _Assembler:
+    def __init__(self) -> None:
+        self._response: Json = {}
+        self._message: Json = {}
+        self._calls: list[Json] = []
+        self._by_index: dict[int, Json] = {}
+        self._finish: str | None = None
+        self._pieces = wire.Pieces()
+
+    @property
+    def complete(self) -> bool:
+        return self._finish is not None
+
+    def add(self, event: Json) -> str:
+        self._response |= {key: value for key, value in event.items() if value}
+        text = ""
+        for choice in objects(event.get("choices")):
+            if count(choice.get("index")) == 0:
+                self._finish = text_of(choice.get("finish_reason")) or self._finish
+                delta = dict(member(choice, "delta"))
+                for part in objects(delta.pop("tool_calls", None)):
+                    self._merge(self._call_for(part), part)
+                self._merge(self._message, delta)
+                text += text_of(delta.get("content"))
+        return text
+
+    def _call_for(self, part: Json) -> Json:
+        index = count(part.get("index"))
+        call = self._by_index.get(index)
+        # Some servers give every call the index 0, and tell them apart by id alone.
+        named = member(part, "function").get("name")
+        if call is None or (named and part.get("id") and part["id"] != call.get("id")):
+            call = self._by_index[index] = {}
+            self._calls.append(call)
+        return call
+
+    def _merge(self, target: Json, delta: Json) -> None:
+        for key, piece in delta.items():
+            if key in ("function", "function_call", "custom", "audio"):
+                target[key] = member(target, key)
+                self._merge(target[key], member(delta, key))
+            elif key in ("id", "type", "role", "name"):
+                target[key] = target.get(key) or piece
+            elif isinstance(piece, str):
+                self._pieces.add(target, key, piece)
+            elif isinstance(piece, list) and isinstance(target.get(key), list):
+                target[key] += piece
+            else:
+                target[key] = piece
+
+    def response(self) -> Json:
+        self._pieces.join()
+        message = {**self._message, "tool_calls": self._calls}
+        choice = {"message": message, "finish_reason": self._finish}
+        return {**self._response, "object": "chat.completion", "choices": [choice]}
+
+
+def assembler() -> wire.Assembler:
+    return _Assembler()

@@ -1,0 +1,101 @@
+"""One turn of a loop that the application runs: the tools to offer, and a response's answers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gateway.adapters import billing, formats
+from gateway.adapters.prices import PriceList, UnknownPrice, fingerprint
+from gateway.adapters.wire import Json, Reply, Wire
+from gateway.base.diagnostics import log
+from gateway.base.errors import LimitReached, Pending
+from gateway.base.running import Caller
+from gateway.pipeline.messages import ModelUse, Observer, Result
+from gateway.pipeline.threads import in_thread
+
+if TYPE_CHECKING:
+    from gateway.pipeline.conversation import Conversation
+
+
+def tools(conversation: Conversation, format: str) -> list[Json]:
+    """Definitions of the tools that this conversation may call."""
+    wire = formats.named(format)
+    # One provider's extra keys are errors to another. Callers edit the result, as for caching.
+    return copy.deepcopy(
+        [
+            wire.define(offer, offer.extras if offer.format == format else {})
+            for offer in conversation.offers()
+        ]
+    )
+
+
+def handle(conversation: Conversation, response: Any, *, wait: bool = True) -> list[Any]:
+    """Charge a response, run its calls, and return the messages to append."""
+    return _handle(conversation, response, wait, Caller())
+
+
+async def ahandle(conversation: Conversation, response: Any, *, wait: bool = True) -> list[Any]:
+    return await in_thread(lambda caller: _handle(conversation, response, wait, caller))
+
+
+def _handle(conversation: Conversation, response: Any, wait: bool, caller: Caller) -> list[Any]:
+    wire, data = formats.recognise(response)
+    reply = wire.read(data)
+    use = unmetered_use(conversation, wire, data, reply)
+    spent = conversation.models.charge(use) if use else None
+    try:
+        messages, results = answer(conversation, wire, reply, caller, wait=wait)
+    except Pending as pending:
+        pending.response = response
+        raise
+    # A final answer needs no further request, so there is nothing to stop.
+    if spent and reply.turn.state in ("calls", "paused"):
+        raise stopped(spent, messages, results)
+    return messages
+
+
+def unmetered_use(
+    conversation: Conversation, wire: Wire, response: Json, reply: Reply
+) -> ModelUse | None:
+    """What to charge for a response, when only the response is at hand."""
+    models, parts = conversation.models, wire.usage(response)
+    mark = fingerprint(reply, parts)
+    if not parts:
+        if models.capped and mark not in billing.metered:
+            log(
+                "warning",
+                "A response without `usage` can't count towards the model budget. "
+                "Send requests through `session.meter(client)`.",
+            )
+        return None
+    use = PriceList(models.prices).use(response, parts, mark)
+    if use.cost is None and models.capped and mark not in billing.metered:
+        raise UnknownPrice(use.model)
+    return use
+
+
+def answer(
+    conversation: Conversation,
+    wire: Wire,
+    reply: Reply,
+    caller: Caller,
+    *,
+    wait: bool,
+    fresh: bool = False,
+    observer: Observer | None = None,
+) -> tuple[list[Any], list[Result]]:
+    """The assistant's turn with an answer to each of its calls, and the results."""
+    if reply.hosted:
+        conversation.taint()
+    outcome = conversation.take_turn(reply.turn, caller, wait=wait, fresh=fresh, observer=observer)
+    messages = [*reply.echo, *wire.answer(reply, outcome.results)]
+    if outcome.limit:
+        raise stopped(LimitReached(outcome.why, outcome.limit), messages, outcome.results)
+    return messages, outcome.results
+
+
+def stopped(error: LimitReached, messages: Sequence[Any], results: Sequence[Result]) -> Exception:
+    error.messages, error.results = list(messages), list(results)
+    return error

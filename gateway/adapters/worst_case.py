@@ -1,0 +1,187 @@
+"""The most that a request can cost, worked out from its body before it is sent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from gateway.adapters.prices import PriceList, Tariff, unmeterable
+from gateway.adapters.wire import Json, count, member, objects, text_of
+
+_FRAME_TOKENS = 100  # a chat template's own words
+_TOOL_PROMPT_TOKENS = 800  # what a provider adds to explain tools
+_BUILT_IN_TOOL_TOKENS = 8_000  # the definition of a tool that is sent only by its name
+_UNKNOWN_WINDOW = 1_050_000
+# Providers scale an image down, so its tokens have a ceiling whatever its size in bytes.
+_IMAGE_TOKENS = {"image": 6_000} | dict.fromkeys(
+    ("image_url", "input_image", "computer_screenshot"), 16_000
+)
+_GPT_4O_MINI_IMAGE_TOKENS = 50_000
+# Nothing in a request bounds what a hosted tool finds, so these two are allowances.
+_HOSTED_USES = 10
+_HOSTED_RESULT_TOKENS = 15_000
+
+_FILES = ("file", "input_file", "item_reference", "input_video", "video_url")
+_OWN_TOOLS = (None, "function", "custom", "namespace")
+_CLIENT_TOOLS = (
+    "bash",
+    "text_editor",
+    "computer",
+    "browser",
+    "memory",
+    "local_shell",
+    "apply_patch",
+)
+OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+def output_limit(body: Json) -> int | None:
+    """The request's own bound on a reply. Some servers take -1 to mean that there is none."""
+    return max(count(body.get(key)) for key in OUTPUT_LIMITS) or None
+
+
+def _size(root: Any) -> int:
+    """A token stands for at least one byte, so bytes bound the tokens of any text."""
+    return len(json.dumps(root, ensure_ascii=False).encode(errors="replace"))
+
+
+class _Input:
+    """What a request gives the model to read."""
+
+    def __init__(self, body: Json, model: str) -> None:
+        self.tokens = _FRAME_TOKENS + _size(body)
+        self.unseen = False  # it refers to content of a size that only the provider knows
+        self.audio = False
+        self.cache_lives: set[str] = set()
+        self._model = model
+        # Blocks are looked for only where the APIs put them: a call's arguments may imitate one.
+        waiting = [body, *objects(body.get("input"))]
+        while waiting:
+            block = waiting.pop()
+            self._note(block)
+            for key in ("messages", "system", "tools", "content", "output", "source"):
+                waiting += objects(block.get(key)) or objects([block.get(key)])
+
+    def _note(self, block: Json) -> None:
+        kind = text_of(block.get("type"))
+        if cache := member(block, "cache_control"):
+            self.cache_lives.add(text_of(cache.get("ttl")) or "5m")
+        if kind in _IMAGE_TOKENS:
+            dear = "gpt-4o-mini" in self._model
+            self.tokens += _GPT_4O_MINI_IMAGE_TOKENS if dear else _IMAGE_TOKENS[kind]
+            self.tokens -= _size(block)
+        elif kind == "input_audio":
+            self.audio = True
+        elif kind == "document":
+            self.unseen |= member(block, "source").get("type") not in ("text", "content")
+        elif kind in _FILES:
+            self.unseen = True
+
+
+class WorstCase:
+    """`earlier` gives the size, in tokens, of responses that the provider may be holding."""
+
+    def __init__(
+        self, body: Json, model: str, prices: PriceList, earlier: Mapping[str, int]
+    ) -> None:
+        self._body = body
+        self._prices = prices
+        self.tariff = prices.require(model)
+        self._tools = objects(body.get("tools"))
+        built_in = [tool for tool in self._tools if tool.get("type") not in _OWN_TOOLS]
+        self._hosted = [t for t in built_in if not text_of(t["type"]).startswith(_CLIENT_TOOLS)]
+        if "web_search_options" in body:
+            self._hosted.append({"type": "web_search", "max_uses": 1})
+        if any(tool["type"] == "image_generation" for tool in self._hosted):
+            raise unmeterable("the `image_generation` tool")
+        self._input = _Input(body, model)
+        self._input.tokens += _TOOL_PROMPT_TOKENS * bool(self._tools)
+        self._input.tokens += _BUILT_IN_TOOL_TOKENS * len(built_in)
+        previous = text_of(
+            body.get("previous_response_id") or member(body, "thread").get("previous_message_id")
+        )
+        self._input.tokens += earlier.get(previous, 0)
+        stored = body.get("conversation") or member(body, "prompt")
+        if stored or (previous and previous not in earlier):
+            self._input.unseen = True
+
+    @property
+    def advice(self) -> str:
+        """How to make the worst case smaller."""
+        if self._input.unseen:
+            return "A file or stored conversation counts as a full context window."
+        if self._hosted:
+            return "Fewer `max_uses` or `max_tool_calls` for hosted tools would reserve less."
+        return "A lower limit on output tokens, or a shorter history, would reserve less."
+
+    def cost(self, output: int | None) -> Decimal:
+        """The bound if a reply has at most `output` tokens; None is as many as the model can."""
+        total = self._on(self.tariff, output, self._body)
+        fallbacks = self._body.get("fallbacks")
+        if fallbacks == "default":
+            total *= 2
+        for other in objects(fallbacks):
+            tariff = self._prices.require(text_of(other.get("model")))
+            total += self._on(tariff, output_limit(other) or output, self._body | other)
+        for tool in self._hosted:
+            if text_of(tool["type"]).startswith("advisor"):
+                tariff = self._prices.require(text_of(tool.get("model")))
+                advice = output_limit(tool) or _HOSTED_RESULT_TOKENS
+                read = self._input.tokens + (output or 0) + advice * self._uses(tool)
+                total += self._uses(tool) * self._pass(tariff, read, advice, {})
+        return total
+
+    def _on(self, tariff: Tariff, output: int | None, body: Json) -> Decimal:
+        window = tariff.window or _UNKNOWN_WINDOW
+        reply = window if output is None else output
+        # Predicted text that the model rejects is billed as output.
+        predicted = _size(body["prediction"]) if body.get("prediction") else 0
+        prompts = len(body["prompt"]) if isinstance(body.get("prompt"), list) else 1
+        replies = prompts * max(1, count(body.get("n")), count(body.get("best_of")))
+        written = replies * (reply + predicted)
+        read = max(window, self._input.tokens) if self._input.unseen else self._input.tokens
+        if "messages" in body and tariff.window:
+            read = min(read, window)
+
+        total = Decimal(0)
+        if body.get("compaction") or "compact" in str(body.get("context_management")):
+            total += self._pass(tariff, read, reply, body)
+        # After each use of a hosted tool the model reads everything again, with the result.
+        for tool in self._hosted:
+            kind = text_of(tool["type"])
+            fee = "storage_searches" if kind == "file_search" else "web_searches"
+            for _ in range(self._uses(tool)):
+                total += self._pass(tariff, read, 0, body) + tariff.cost({fee: 1}, {})
+                found = count(tool.get("max_content_tokens")) or _HOSTED_RESULT_TOKENS
+                read = min(read + found, max(read, window))
+        return total + self._pass(tariff, read, written, body)
+
+    def _uses(self, tool: Json) -> int:
+        stated = count(tool.get("max_uses")) or count(self._body.get("max_tool_calls"))
+        return min(stated or _HOSTED_USES, 100)
+
+    def _pass(self, tariff: Tariff, read: int, written: int, body: Json) -> Decimal:
+        """One pass of the model, with every token in the dearest class that it could be in."""
+        lives = self._input.cache_lives
+        classes: list[tuple[str, ...]] = [()]
+        # Anthropic writes to its cache only when asked; others may do so unasked.
+        if lives or "claude" not in tariff.listing.id:
+            classes.append(("cache_write_tokens",))
+        if "1h" in lives:
+            classes.append(("cache_write_tokens", "cache_write_1h_tokens"))
+        if self._input.audio:
+            classes.append(("input_audio_tokens",))
+        counts = {"input_tokens": read, "output_tokens": written}
+        if body.get("audio"):
+            counts["output_audio_tokens"] = written
+        context = {key: text_of(body.get(key)) for key in ("speed", "inference_geo")}
+        tier = text_of(body.get("service_tier")) or "auto"
+        # With `auto`, a setting of the account picks the tier.
+        tiers = ("default", "priority") if tier == "auto" else ("default", tier)
+        return max(
+            tariff.cost(counts | dict.fromkeys(names, read), context | {"service_tier": tier})
+            for names in classes
+            for tier in tiers
+        )
