@@ -32,6 +32,7 @@ FINE = [
     "echo \"$(cat <<'EOF'\nit's `fine`\nEOF\n)\"",
     "ls données 文件 {😀}",
     "sort f | uniq -c",
+    '[ "$a" = "$b" ] &&\\\n ls',
 ]
 UNWANTED_SOMEWHERE = [
     "ls && touch marker",
@@ -86,6 +87,9 @@ UNKNOWABLE = [
     "read PATH",
     "printf -v PATH .",
     "[ -v 'a[$(x)]' ]",
+    "[ $x ]",
+    '[ "$a" "$b" ]',
+    "ls ) " + "#" * 32_000,
     "env -S 'touch x'",
     'sh -c "$x"',
     "echo ls | sh",

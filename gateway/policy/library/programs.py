@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -58,8 +59,6 @@ _RUNS_A_PROGRAM = {
     "split": "--filter",
     "tar": "-I -F --use-compress-program --to-command --checkpoint-action --info-script "
     "--new-volume-script --rsh-command",
-    "test": "-v",
-    "[": "-v",
     "jobs": "-x",
     "wait": "-p",
     "zip": "-T --unzip-command",
@@ -181,12 +180,22 @@ def _inner_parts(name: str, arguments: Sequence[Word], depth: int) -> Iterator[P
     elif name in ("export", "read"):
         for word in Options("-r").read(arguments).operands:
             yield from _variable_parts(word, exported=name == "export")
+    elif name in ("test", "["):
+        _check_test(arguments)
     elif name == "printf" and arguments and arguments[0].may_be_option:
         _refuse_options(arguments[:1], "-v")
     elif name == "set" and not _SAFE_SET.fullmatch("".join(f"{w} " for w in _literal(arguments))):
         raise Unknowable("it changes how the shell reads commands")
     elif _writes_output(name, arguments):
         yield Part("write", WRITE, (Word(),))
+
+
+def _check_test(arguments: Sequence[Word]) -> None:
+    """`test -v 'a[$(...)]'` runs what is in the brackets."""
+    _literal([word for word in arguments if not word.whole])
+    for word, following in itertools.pairwise(arguments):
+        if word.text in (None, "-v") and (following.text is None or "[" in following.text):
+            raise Unknowable("test may evaluate an argument")
 
 
 def _writes_output(name: str, arguments: Sequence[Word]) -> bool:

@@ -24,11 +24,13 @@ from gateway.policy.library.shell_words import (
 if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
-MAX_LENGTH = 32_768
+_MAX_LENGTH = 32_768
 _MAX_COMMANDS = 256
 _MAX_NESTING = 16
 _MAX_HERE_DOCUMENTS = 8
-_MAX_PUNCTUATION = 1024
+_MAX_OPERATORS = 1024
+_MAX_READS = 8192
+_READ_SIZE = 64
 
 _GROUPS = {
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
@@ -37,9 +39,10 @@ _GROUPS = {
 }
 _OPERATORS = {";", "&", "&&", "||", "|", "|&", "(", ")", "$(", "<(", ">("}
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "{", "}", "!"}
-_GAP = re.compile(r"(?:[ \t\n](?:\\\n)*)*")
+_GAP = re.compile(r"(?:(?:\\\n)*[ \t\n](?:[ \t\n]|\\\n)*)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _DELIMITER = re.compile(r"""(['"]?)(\w{1,40})\1""", re.ASCII)
+_ODD_HERE_DOCUMENT = re.compile(r"""(?<!<)<<(?!<)-?+\s*+(?!['"]?\w{1,40}['"]?\s)""")
 _LEADING_CD = re.compile(r"\s*cd [^\n;&|()`<>]+(&&|;|\n)")
 
 
@@ -69,19 +72,25 @@ def _language() -> Language:
 def _syntax_tree(text: str) -> Node:
     from tree_sitter import Parser
 
-    # The grammar's scanner is C, with a fixed buffer for here-documents, and the time it takes to
-    # recover from errors grows with the square of the punctuation.
-    if len(text) > MAX_LENGTH or text.count("<<") > _MAX_HERE_DOCUMENTS:
+    # The grammar's scanner is C, with a fixed buffer for here-documents.
+    if len(text) > _MAX_LENGTH or text.count("<<") > _MAX_HERE_DOCUMENTS:
         raise Unknowable("it is too long")
-    if sum(map(text.count, "|&(){}[]<>`")) > _MAX_PUNCTUATION:
-        raise Unknowable("it is too complex")
-    if _CONTROL.search(text) or re.search(
-        r"(?<!<)<<(?!<)-?+\s*+(?!['\"]?\w{1,40}\b['\"]?\s)", text
-    ):
+    if sum(map(text.count, "|&;")) > _MAX_OPERATORS:
+        raise Unknowable("it has too many parts")
+    if _CONTROL.search(text) or _ODD_HERE_DOCUMENT.search(text):
         raise Unknowable("it has a control character or an unusual here-document")
     # One byte a character keeps offsets equal. To bash, all that is not ASCII is part of a word.
-    root = Parser(_language()).parse(re.sub(r"[^\0-\x7f]", "_", text).encode()).root_node
-    if root.has_error:
+    source = re.sub(r"[^\0-\x7f]", "_", text).encode()
+    reads_left = _MAX_READS
+
+    def read(at: int, _point: object) -> bytes:
+        # Some text is scanned again and again. Cutting off the supply bounds the time.
+        nonlocal reads_left
+        reads_left -= 1
+        return source[at : at + _READ_SIZE] if reads_left > 0 else b""
+
+    root = Parser(_language()).parse(read).root_node
+    if root.has_error or reads_left <= 0:
         raise Unknowable("it does not parse")
     return root
 

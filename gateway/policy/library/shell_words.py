@@ -20,6 +20,7 @@ _PLAIN_IN_QUOTES = re.compile(r'[^\\"$`]+')
 VARIABLE = re.compile(
     r"\$(?:[A-Za-z_]\w*|[0-9?#$!*@-]|\{#?\w+(?:(?::?[-+]|%%?|##?)[\w ./*:,-]*)?\})", re.ASCII
 )
+_QUOTED_VARIABLES = re.compile(r'"[^"@]*"')
 _ANSI_QUOTES = re.compile(r"\$'((?:[^'\\]|\\[ntr\\])*)'")
 _BACKTICKS = re.compile(r"`([^`\\]*)`")
 
@@ -32,6 +33,7 @@ class Unknowable(Exception):
 class Word:
     text: str | None = None  # None if it is only known once the command runs
     pattern: str | None = None  # if all that is unknown is which files its `*` and `?` match
+    whole: bool = field(default=False, compare=False)  # unknown, but quoted as one argument
 
     @property
     def may_be_option(self) -> bool:
@@ -128,7 +130,10 @@ class WordReader:
                 break
         if not pieces or self.at > self.end:
             raise self._refusal(start)
-        return _joined(pieces)
+        word = _joined(pieces)
+        if word.text is None and _QUOTED_VARIABLES.fullmatch(self.text, start, self.at):
+            return Word(whole=True)
+        return word
 
     def _double_quoted(self) -> list[str | None]:
         start = self.at
