@@ -86,6 +86,7 @@ UNKNOWABLE = [
     "for PATH in .; do ls; done",
     "read PATH",
     "printf -v PATH .",
+    "printf -- %n PATH",
     "[ -v 'a[$(x)]' ]",
     "[ $x ]",
     '[ "$a" "$b" ]',
@@ -270,6 +271,7 @@ def test_git_diff_depends_on_what_is_tracked(rules, work):
         assert not rules.may_touch_secret(command)
     for command in ("git show HEAD:.env", "git log -p", "git diff HEAD~1", "git diff src --"):
         assert rules.may_touch_secret(command)
+    assert rules.may_touch_secret("git log -pG.*") and rules.may_touch_secret("git diff -U HEAD~1")
 
     subprocess.run(["git", "add", "-f", ".env"], check=True)
     for command in ("git diff", "git diff .", "git diff --stat -U1", "git diff --cached"):

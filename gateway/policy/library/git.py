@@ -46,7 +46,10 @@ READ_ONLY = {
         f"--first-parent --follow --author= --since= --until= --grep= --date= --format? --pretty? "
         f"--abbrev-commit --no-color {_SUMMARIES}"
     ),
-    "diff": Options(f"-U= -w -b --unified? --cached --staged --no-color --word-diff? {_SUMMARIES}"),
+    "diff": Options(
+        # The count after -U is optional, so a separate word is a commit.
+        f"-U -0 -1 -2 -3 -5 -w -b --unified? --cached --staged --no-color --word-diff? {_SUMMARIES}"
+    ),
     "branch": Options("-a -r -v --all --remotes --list --show-current"),
     "ls-files": Options("-c -m -o -d --cached --modified --others --deleted --exclude-standard"),
     "rev-parse": Options("--abbrev-ref --short? --show-toplevel --is-inside-work-tree --verify"),

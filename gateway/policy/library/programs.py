@@ -182,8 +182,8 @@ def _inner_parts(name: str, arguments: Sequence[Word], depth: int) -> Iterator[P
             yield from _variable_parts(word, exported=name == "export")
     elif name in ("test", "["):
         _check_test(arguments)
-    elif name == "printf" and arguments and arguments[0].may_be_option:
-        _refuse_options(arguments[:1], "-v")
+    elif name == "printf":
+        _check_printf(arguments)
     elif name == "set" and not _SAFE_SET.fullmatch("".join(f"{w} " for w in _literal(arguments))):
         raise Unknowable("it changes how the shell reads commands")
     elif _writes_output(name, arguments):
@@ -196,6 +196,13 @@ def _check_test(arguments: Sequence[Word]) -> None:
     for word, following in itertools.pairwise(arguments):
         if word.text in (None, "-v") and (following.text is None or "[" in following.text):
             raise Unknowable("test may evaluate an argument")
+
+
+def _check_printf(arguments: Sequence[Word]) -> None:
+    """Both -v and %n set a variable, which may be PATH."""
+    start = _literal(arguments[: 2 if arguments[:1] == (Word("--"),) else 1])
+    if any(text.startswith("-v") or re.search(r"%[^a-zA-Z%]*+[hjlLtz]*n", text) for text in start):
+        raise Unknowable("printf may set a variable")
 
 
 def _writes_output(name: str, arguments: Sequence[Word]) -> bool:

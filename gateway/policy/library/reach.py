@@ -149,7 +149,7 @@ class _Survey:
 
     def _located(self, words: Sequence[Word], folder: str) -> Iterator[Location]:
         for word in words:
-            if word.pattern:
+            if word.pattern and not word.pattern.startswith("-"):
                 paths = self._expanded(word.pattern, folder)
             elif word.text is not None:
                 paths = [word.text]
@@ -157,7 +157,7 @@ class _Survey:
                 raise Unknowable("a file is not known")
             for path in paths:
                 self._count()
-                if path != "-" and path not in HARMLESS_DEVICES:
+                if path not in HARMLESS_DEVICES:
                     yield locate(path, folder)
 
     def _expanded(self, pattern: str, folder: str) -> list[str]:
