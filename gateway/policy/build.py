@@ -1,0 +1,396 @@
+"""Checks a policy against its tools and builds the form that decisions use."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from gateway.base.errors import PolicyError, Problem
+from gateway.base.jsonvalue import canonical
+from gateway.base.masking import Masker
+from gateway.base.running import WithDict
+from gateway.base.text import nearest, shorten, suggest
+from gateway.policy import granting, model, schemas
+from gateway.policy.arguments import ArgumentChecker
+from gateway.policy.cel.analysis import ExpressionFault
+from gateway.policy.cel.compiler import Compiler, Expression, Reads
+from gateway.policy.compiled import Meter, Policy, Rule, ToolPolicy
+from gateway.policy.document import Document, Place
+from gateway.policy.library import RuleFunction, library
+from gateway.sandbox.grants import Grants
+from gateway.tooling.shape import ANY, NUMBERS, Shape
+from gateway.tooling.tool import Tool
+
+_TEXT = {"type": "string"}
+_SESSION_FIELDS = {
+    "id": _TEXT,
+    "principal": {"type": ["string", "null"]},
+    "scopes": {"type": "array", "items": _TEXT},
+}
+_DEFAULT_REASONS = {
+    "deny": "The policy refuses calls where {}.",
+    "require": "The policy requires that {}.",
+    "ask": "The policy asks for approval where {}.",
+    "allow": "The policy allows calls where {}.",
+}
+
+
+def build_policy(
+    document: Document,
+    file: model.PolicyFile,
+    tools: Mapping[str, Tool],
+    functions: Sequence[RuleFunction],
+    protected: granting.Protected,
+) -> Policy:
+    """Raises PolicyError with every problem found."""
+    own_names = {function.name for function in functions}
+    shipped = [one for one in library(document.folder, Path.cwd()) if one.name not in own_names]
+    return _Builder(document, file, tools, Compiler([*shipped, *functions]), protected).build()
+
+
+class _Builder:
+    def __init__(
+        self,
+        document: Document,
+        file: model.PolicyFile,
+        tools: Mapping[str, Tool],
+        compiler: Compiler,
+        protected: granting.Protected,
+    ) -> None:
+        self._document, self._file, self._tools = document, file, tools
+        self._compiler, self._protected = compiler, protected
+        self._problems: dict[Problem, None] = {}
+        self._warnings: dict[str, None] = {}
+        self._principals = {name: frozenset(p.scopes) for name, p in file.principals.items()}
+        self._held_scopes = frozenset[str]().union(*self._principals.values())
+        self._entries = {name: _with_defaults(e, file.defaults) for name, e in file.tools.items()}
+        self._secrets = {
+            secret
+            for entry in self._entries.values()
+            if entry.sandbox
+            for secret in granting.granted_secrets(entry.sandbox)
+        }
+        self._masker = Masker(self._secrets)
+        self._all_arguments = frozenset(
+            name for tool in tools.values() for name in tool.schema.get("properties") or ()
+        )
+        principal = {"enum": [*self._principals, None]}
+        session = Shape.of({"properties": _SESSION_FIELDS | {"principal": principal}})
+        self._ambient = {
+            "context": Shape.typed("object"),
+            "session": session,
+            "now": Shape.typed("timestamp"),
+        }
+
+    def build(self) -> Policy:
+        aliases = _aliases(self._file.tools)
+        built = (self._tool(name, aliases[name]) for name in self._file.tools)
+        tools = {tool.name: tool for tool in built if tool}
+        spent = {name for entry in self._entries.values() for name in entry.spend}
+        model_meters = []
+        for name, budget in self._file.budgets.items():
+            if name == "model_usd" or budget.meters == "model":
+                model_meters.append(self._meter(name, self._ambient, Decimal(0), None))
+            elif name not in spent:
+                self._meter(name, self._ambient | {"args": _OPEN}, Decimal(0), None)
+                fix = "Name it in a tool's `spend`, or add `meters: model`."
+                self._warn(("budgets", name), f"Nothing draws on the budget `{name}`.", fix)
+        if self._problems:
+            raise PolicyError(*self._problems)
+        return Policy(
+            name=self._file.name,
+            digest=hashlib.sha256(self._document.text.encode()).hexdigest(),
+            document=self._document,
+            file=self._file,
+            principals=self._principals,
+            tools=tools,
+            by_any_name={tool.alias: tool for tool in tools.values()} | tools,
+            model_meters=tuple(model_meters),
+            compiler=self._compiler,
+            masker=self._masker,
+            warnings=tuple(self._warnings),
+        )
+
+    def _tool(self, name: str, alias: str) -> ToolPolicy | None:
+        entry, tool = self._entries[name], self._tools.get(name)
+        shape = Shape.of(tool.schema) if tool else _OPEN
+        checker = self._checker(tool, shape) if tool else self._absent(name)
+        variables = self._ambient | {"args": shape if checker else _OPEN}
+        self._check_scopes(name)
+        rules = self._rules(name, variables)
+        meters = self._meters(name, variables)
+        failed = entry.failed and self._compile(
+            entry.failed, self._place(name, "failed"), variables | {"result": ANY}, condition=True
+        )
+        bind = {
+            argument: self._compile(text, (*self._place(name, "bind"), argument), self._ambient)
+            for argument, text in entry.bind.items()
+        }
+        if tool is None or checker is None:
+            return None
+        grants = self._grants(name)
+        secret_names = _secret_fields(tool.schema)
+        spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
+        return ToolPolicy(
+            name=name,
+            alias=alias,
+            tool=tool,
+            entry=entry,
+            effect=entry.effect,
+            scopes=frozenset(entry.scopes),
+            arguments=checker,
+            offered_schema=schemas.offered(tool.schema, entry.schema_ or {}, entry.bind),
+            bind=bind,
+            rules=rules,
+            meters=meters,
+            failed=failed or None,
+            reads=combined_reads([*(rule.expression for rule in rules), *spending]),
+            grants=grants,
+            confinement=hashlib.sha256(
+                canonical(entry.sandbox and entry.sandbox.model_dump())
+            ).hexdigest()[:16],
+            approval_timeout=(entry.approval or self._file.approval).timeout,
+            masker=Masker(self._secrets, secret_names) if secret_names else self._masker,
+        )
+
+    def _absent(self, name: str) -> ArgumentChecker | None:
+        """One policy may serve agents with different tools, so only a likely slip is an error."""
+        message = f"No tool named `{name}` was given."
+        if near := nearest(name, self._tools.keys() - self._file.tools.keys()):
+            self._problem(("tools", name), message, f"Did you mean `{near}`?")
+        else:
+            fix = "Calls to it are denied until it is in Gateway(tools=[…]) or under `sources`."
+            self._warn(("tools", name), message, fix)
+        return None
+
+    def _checker(self, tool: Tool, shape: Shape) -> ArgumentChecker | None:
+        entry, place = self._entries[tool.name], ("tools", tool.name)
+        overlay_place = self._place(tool.name, "schema_")
+        depth = self._file.limits.argument_depth
+        try:
+            checker = ArgumentChecker(tool, entry.schema_, entry.bind, depth)
+        except schemas.BadSchema as error:
+            own = not entry.schema_ or not _is_valid_schema(tool.schema)
+            message = f"The {'' if own else 'added '}schema of `{tool.name}` is faulty: {error}."
+            fix = "Correct it. A `$ref` may point only inside the schema."
+            self._problem(place if own else overlay_place, message, fix)
+            return None
+        if shape.types is not None and "object" not in shape.types:
+            self._problem(place, f"The schema of `{tool.name}` is not for an object.", None)
+        for fault in schemas.overlay_faults(entry.schema_, shape, overlay_place):
+            self._problem(*fault)
+        for argument in entry.bind.keys() - shape.fields.keys():
+            self._problem(
+                (*self._place(tool.name, "bind"), argument),
+                f"`{tool.name}` has no argument `{argument}`.",
+                suggest(argument, shape.fields),
+            )
+        if fault_text := _handler_fault(tool, shape):
+            fix = "A handler takes the arguments as keywords, as in handler(**args)."
+            self._problem(place, f"The handler of `{tool.name}` {fault_text}.", fix)
+        return checker
+
+    def _check_scopes(self, name: str) -> None:
+        for scope in set(self._entries[name].scopes) - self._held_scopes:
+            own = scope in self._file.tools[name].scopes
+            near = nearest(scope, self._held_scopes)
+            self._problem(
+                ("tools", name, "scopes") if own else ("defaults", "scopes"),
+                f"No principal holds the scope `{scope}`.",
+                f"Did you mean `{near}`?" if near else "Give it to one under `principals`.",
+            )
+
+    def _rules(self, name: str, variables: Mapping[str, Shape]) -> tuple[Rule, ...]:
+        entry = self._file.tools[name]
+        rules: dict[str, Rule] = {}
+        for owner, stated in (
+            (("defaults",), self._file.defaults.rules),
+            (("tools", name), entry.rules),
+        ):
+            for index, rule in enumerate(stated):
+                place, kind = (*owner, "rules", index, rule.kind), rule.kind
+                if kind == "allow" and entry.effect != "irreversible":
+                    self._problem(
+                        place,
+                        f"`allow` would restrict nothing: `{name}` is a {entry.effect}, which "
+                        "runs unless a rule objects.",
+                        "Use `require`.",
+                    )
+                text = getattr(rule, kind)
+                expression = self._compile(text, place, variables, condition=True, tool=name)
+                one_line = " ".join(text.split())
+                rule_id = rule.id or f"{kind}: {one_line}"
+                if rule.id and rule.id in rules:
+                    self._problem(place, f"Two rules have the id `{rule.id}`.", "Rename one.")
+                reason = (rule.reason or _DEFAULT_REASONS[kind].format(one_line)).strip()
+                rules[rule_id] = Rule(rule_id, kind, expression, reason)
+        return tuple(rules[rule_id] for rule_id in sorted(rules))
+
+    def _meters(self, name: str, variables: dict[str, Shape]) -> tuple[Meter, ...]:
+        meters = []
+        for budget, spend in sorted(self._entries[name].spend.items()):
+            place = (*self._place(name, "spend"), budget)
+            if budget not in self._file.budgets:
+                fix = suggest(budget, self._file.budgets) if self._file.budgets else None
+                self._problem(place, f"There is no budget `{budget}`.", fix or "Add `budgets:`.")
+                continue
+            amount = self._number(spend.amount, place, variables)
+            actual = None
+            if spend.actual is not None:
+                actual = self._compile(spend.actual, place, variables | {"result": ANY})
+            meters.append(self._meter(budget, variables, amount, actual))
+        return tuple(meters)
+
+    def _meter(
+        self,
+        name: str,
+        variables: Mapping[str, Shape],
+        amount: Decimal | Expression,
+        actual: Expression | None,
+    ) -> Meter:
+        budget, place = self._file.budgets[name], ("budgets", name)
+        return Meter(
+            budget=name,
+            limit=self._number(budget.limit, (*place, "limit"), variables),
+            per=budget.per,
+            zone=ZoneInfo(budget.timezone) if budget.timezone else UTC,
+            by=None if budget.by is None else self._compile(budget.by, (*place, "by"), variables),
+            amount=amount,
+            actual=actual,
+        )
+
+    def _grants(self, name: str) -> Grants | None:
+        entry, place = self._entries[name], self._place(name, "sandbox")
+        if entry.sandbox is None:
+            return None
+        folder = self._document.folder
+        for key, *fault in granting.grant_faults(
+            entry.sandbox, entry.effect, folder, self._protected
+        ):
+            self._problem((*place, key), f"`{name}`: {fault[0]}", fault[1])
+        for variable, value in entry.sandbox.env.items():
+            if value is None and variable not in os.environ:
+                self._warn((*place, "env"), f"{variable} is granted, but is not set.", None)
+        return granting.grants_for(entry.sandbox, folder)
+
+    def _number(
+        self, quantity: Decimal | str, place: Place, variables: Mapping[str, Shape]
+    ) -> Decimal | Expression:
+        if isinstance(quantity, Decimal):
+            return quantity
+        expression = self._compile(quantity, place, variables)
+        if expression.shape.types is not None and not expression.shape.types & NUMBERS:
+            message = f"`{quantity}` is {expression.shape.describe()}, not a number."
+            self._problem(place, message, "Convert it with double(x).")
+        return expression
+
+    def _compile(
+        self,
+        text: str,
+        place: Place,
+        variables: Mapping[str, Shape],
+        *,
+        condition: bool = False,
+        tool: str | None = None,
+    ) -> Expression:
+        shared = place[0] == "defaults"
+        maybe = self._all_arguments if shared else frozenset()
+        try:
+            return self._compiler.compile(text, variables, condition=condition, maybe=maybe)
+        except ExpressionFault as fault:
+            where = f"In `{shorten(' '.join(text.split()), 80)}`"
+            fix = fault.fix
+            if shared and tool and "no argument" in fault.message:
+                where += f", for `{tool}`"
+                fix = f"{fix} If only some tools have it, test has(args.NAME) first."
+            self._problem(place, f"{where}: {fault.message}", fix)
+            return self._compiler.compile("dyn(0)", {})  # never runs: the policy won't load
+
+    def _place(self, name: str, field: str) -> Place:
+        """Where the value in force was written."""
+        inherited = field not in self._file.tools[name].model_fields_set
+        from_defaults = inherited and field in self._file.defaults.model_fields_set
+        return (*(("defaults",) if from_defaults else ("tools", name)), field.rstrip("_"))
+
+    def _problem(self, place: Place, message: str, fix: str | None) -> None:
+        self._problems[self._document.problem(place, message, fix)] = None
+
+    def _warn(self, place: Place, message: str, fix: str | None) -> None:
+        self._warnings[str(self._document.problem(place, message, fix))] = None
+
+
+_OPEN = Shape.of({"type": "object", "additionalProperties": True})
+
+
+def combined_reads(expressions: Iterable[object]) -> Reads:
+    reads: dict[str, frozenset[str] | None] = {}
+    for expression in expressions:
+        if isinstance(expression, Expression):
+            for name, fields in expression.reads.items():
+                known = reads.get(name, frozenset())
+                reads[name] = None if known is None or fields is None else known | fields
+    return reads
+
+
+def _with_defaults(entry: model.ToolEntry, defaults: model.Defaults) -> model.ToolEntry:
+    inherited = defaults.model_fields_set - entry.model_fields_set
+    update = {field: getattr(defaults, field) for field in inherited}
+    return entry.model_copy(update=update | {"scopes": defaults.scopes + entry.scopes})
+
+
+def _aliases(names: Iterable[str]) -> dict[str, str]:
+    """A distinct name for each tool that every provider accepts."""
+    plain = {name: re.sub(r"[^a-zA-Z0-9_-]", "_", name) for name in names}
+    uses: dict[str, int] = {}
+    for alias in plain.values():
+        uses[alias] = uses.get(alias, 0) + 1
+    return {
+        name: alias
+        if len(alias) <= 64 and (alias == name or (uses[alias] == 1 and alias.strip("_")))
+        else f"{alias[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        for name, alias in plain.items()
+    }
+
+
+def _is_valid_schema(schema: Any) -> bool:
+    try:
+        schemas.validator_for(schema)
+    except schemas.BadSchema:
+        return False
+    return True
+
+
+def _handler_fault(tool: Tool, shape: Shape) -> str | None:
+    """Found now, because at run time a TypeError would leave the outcome `unknown`."""
+    if tool.signature or isinstance(tool.handler, WithDict):
+        return None
+    try:
+        inspect.signature(tool.handler).bind(**dict.fromkeys(shape.fields))
+    except TypeError as error:
+        return f"does not fit its schema ({error})"
+    except ValueError:
+        pass  # a built-in with no signature to read
+    return None
+
+
+def _secret_fields(schema: Any) -> frozenset[str]:
+    """The names of fields that are a SecretStr, or hold one, at any depth."""
+    if isinstance(schema, list):
+        return frozenset[str]().union(*map(_secret_fields, schema))
+    if not isinstance(schema, dict):
+        return frozenset()
+    fields = schema.get("properties")
+    named = {
+        name
+        for name, field in (fields.items() if isinstance(fields, dict) else ())
+        if b'"format":"password"' in canonical(field)
+    }
+    return frozenset(named) | _secret_fields(list(schema.values()))

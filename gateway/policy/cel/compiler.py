@@ -1,0 +1,274 @@
+"""From an expression's text to something that can be evaluated."""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cel_expr_python import cel
+from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
+
+from gateway.base.jsonvalue import checked_copy
+from gateway.base.text import nearest, shorten
+from gateway.policy.cel import tree
+from gateway.policy.cel.analysis import FINITE, HOST, Analysis, ExpressionFault
+from gateway.policy.library import RuleFunction
+from gateway.tooling.jsonform import json_form
+from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
+
+Reads = Mapping[str, frozenset[str] | None]
+
+_MAX_LENGTH = 10_000
+_SAMPLES = {
+    "string": "''",
+    "boolean": "true",
+    "integer": "(1)",
+    "number": "(1.0)",
+    "array": "[dyn(0)]",
+    "object": "{dyn(''): dyn(0)}",
+    "timestamp": "timestamp(0)",
+    "duration": "duration('1s')",
+}
+_RESULT_TYPES = {"BOOL": "boolean", "INT": "integer", "UINT": "integer", "DOUBLE": "number"} | {
+    "STRING": "string",
+    "LIST": "array",
+    "MAP": "object",
+    "TIMESTAMP": "timestamp",
+    "DURATION": "duration",
+}
+_COMMON_FUNCTIONS = (
+    "startsWith endsWith contains matches size lowerAscii upperAscii split trim replace join "
+    "timestamp duration int double string exists all filter map has"
+)
+_PYTHON_NAMES = {"len": "size", "str": "string", "float": "double", "lower": "lowerAscii"}
+_NOT_SUPPORTED = {"fact", "known", "trusted"}
+
+# CEL lets `error || true` be true, but a function that failed must deny whatever surrounds it.
+_failures = threading.local()
+
+
+class RuleError(Exception):
+    """An expression could not be evaluated."""
+
+
+@dataclass(frozen=True, slots=True)
+class Expression:
+    text: str
+    program: cel.Expression
+    shape: Shape
+    reads: Reads
+    computes: bool  # does arithmetic, so a float result may carry rounding noise
+    calls_host: bool
+
+    def evaluate(self, activation: cel.Activation) -> Any:
+        result = self._run(activation)
+        if result.type() == cel.Type.ERROR:
+            raise RuleError(_explain(result.value()))
+        return result.plain_value()
+
+    def holds(self, activation: cel.Activation) -> bool:
+        result = self._run(activation)
+        value = result.value()
+        if value is True or value is False:
+            return value
+        if result.type() == cel.Type.ERROR:
+            raise RuleError(_explain(value))
+        raise RuleError(f"it gave a {result.type().name().lower()}, not true or false")
+
+    def _run(self, activation: cel.Activation) -> cel.Value:
+        if self.calls_host:
+            _failures.last = None
+        try:
+            result = self.program.eval(activation)
+        except RuntimeError as error:
+            raise RuleError(_explain(str(error))) from None
+        if self.calls_host and _failures.last:
+            raise RuleError(_failures.last)
+        return result
+
+
+class Compiler:
+    def __init__(self, functions: Iterable[RuleFunction]) -> None:
+        self._functions: dict[str, dict[int, RuleFunction]] = {}
+        for function in functions:
+            self._functions.setdefault(function.name, {})[len(function.parameters)] = function
+        declarations = [_declare(FINITE, {1: _finite})] + [
+            _declare(HOST + name, {count: _guarded(one) for count, one in overloads.items()})
+            for name, overloads in self._functions.items()
+        ]
+        extensions = [
+            ext_strings.ExtStrings(),
+            ext_lists.ExtLists(),
+            ext_math.ExtMath(),
+            ext_optional.ExtOptional(),
+        ]
+        variables = dict.fromkeys(("args", "context", "session", "result"), cel.Type.DYN)
+        variables["now"] = cel.Type.TIMESTAMP
+        self._env = cel.NewEnv(variables=variables, extensions=extensions, functions=declarations)
+        self.activate: Callable[[Mapping[str, Any]], cel.Activation] = self._env.Activation
+        self._results: dict[str, Shape] = {}
+
+    def compile(
+        self,
+        text: str,
+        variables: Mapping[str, Shape],
+        *,
+        condition: bool = False,
+        maybe: frozenset[str] = frozenset(),
+    ) -> Expression:
+        if len(text) > _MAX_LENGTH:
+            raise ExpressionFault(f"It is over {_MAX_LENGTH:,} characters long.", "Split it.")
+        try:
+            parsed = tree.Message(self._env.compile(text, disable_check=True).serialize())
+        except RuntimeError as error:
+            raise _syntax_fault(text, str(error)) from None
+        analysis = Analysis(variables, self, maybe)
+        root, shape = tree.root_of(parsed), ANY
+        try:
+            if condition:
+                analysis.condition(root)
+            else:
+                shape = analysis.shape_of(root)
+            program = self._env.deserialize(parsed.encode())
+        except (RuntimeError, ValueError):
+            raise ExpressionFault("It is nested too deeply.", "Split it up.") from None
+        reads = {
+            name: None if fields is None else frozenset(fields)
+            for name, fields in analysis.reads.items()
+        }
+        return Expression(text, program, shape, reads, analysis.computes, analysis.calls_host)
+
+    def is_host_function(self, name: str) -> bool:
+        return name in self._functions
+
+    def result_of(
+        self, name: str, target: Shape | None, arguments: Sequence[Shape], literals: Sequence[Any]
+    ) -> Shape:
+        if target is None and name in self._functions:
+            return self._host_result(name, arguments)
+        # CEL's own checker knows its functions: ask it about this call, with sample values.
+        tried = name in ("matches", "duration", "timestamp") or name.startswith("get")
+        tried = tried and bool(literals) and isinstance(literals[-1], str)
+        samples = [_sample(shape) for shape in arguments]
+        if tried:
+            samples[-1] = '"' + "".join(f"\\U{ord(char):08x}" for char in literals[-1]) + '"'
+            stand_in = "timestamp" if name.startswith("get") else "string"
+            samples[:-1] = ["''"] * (len(samples) - 1)
+            target = Shape.typed(stand_in) if target and target.types is None else target
+        probe = f"{f'{_sample(target)}.' if target else ''}{name}({', '.join(samples)})"
+        if name.startswith("math.@"):  # what the macros math.least and math.greatest become
+            return ANY
+        if probe not in self._results:
+            try:
+                program = self._env.compile(probe)
+            except RuntimeError as error:
+                raise self._call_fault(name, target, arguments, str(error)) from None
+            if tried and (result := program.eval()).type() == cel.Type.ERROR:
+                raise ExpressionFault(f"{name}({literals[-1]!r}): {_explain(result.value())}.")
+            kind = _RESULT_TYPES.get(program.return_type().name().partition("<")[0])
+            self._results[probe] = Shape.typed(kind) if kind else ANY
+        return self._results[probe]
+
+    def _host_result(self, name: str, arguments: Sequence[Shape]) -> Shape:
+        function = self._functions[name].get(len(arguments))
+        if function is None:
+            counts = " or ".join(map(str, sorted(self._functions[name])))
+            raise ExpressionFault(f"`{name}` takes {counts} arguments, not {len(arguments)}.")
+        for number, (given, wanted) in enumerate(
+            zip(arguments, function.parameters, strict=True), 1
+        ):
+            if given.types and not any(_fits(one, wanted) for one in given.types):
+                raise ExpressionFault(
+                    f"Argument {number} of `{name}` is {given.describe()}.",
+                    f"It must be {wanted.replace('|', ' or ')}.",
+                )
+        return ANY if function.returns == "any" else Shape.typed(*function.returns.split("|"))
+
+    def _call_fault(
+        self, name: str, target: Shape | None, arguments: Sequence[Shape], error: str
+    ) -> ExpressionFault:
+        if name in _NOT_SUPPORTED:
+            return ExpressionFault(f"This release does not provide `{name}`.", "Remove the rule.")
+        if "undeclared reference" in error:
+            known = [*self._functions, *_COMMON_FUNCTIONS.split()]
+            near = _PYTHON_NAMES.get(name) or nearest(name, known)
+            fix = f"Did you mean `{near}`?" if near else "Pass it in Gateway(functions=[…])."
+            return ExpressionFault(f"There is no function `{name}`.", fix)
+        given = ", ".join(shape.describe() for shape in arguments)
+        called = f"{f'{target.describe()}.' if target else ''}{name}({given})"
+        return ExpressionFault(f"There is no {called}.", "Check the types of the values.")
+
+
+def _sample(shape: Shape) -> str:
+    return _SAMPLES.get(shape.describe(), "dyn(1)")
+
+
+def _fits(given: str, wanted: str) -> bool:
+    names = wanted.split("|")
+    return wanted == "any" or given in names or (given in NUMBERS and "number" in names)
+
+
+def _declare(name: str, overloads: Mapping[int, Callable[..., Any]]) -> cel.FunctionDecl:
+    # A parameter declared `dyn` matches nothing at run time; `any` matches everything.
+    return cel.FunctionDecl(
+        name,
+        [
+            cel.Overload(f"{name}/{count}", cel.Type.DYN, [cel.Type("any")] * count, impl=call)
+            for count, call in overloads.items()
+        ],
+    )
+
+
+def _finite(number: float) -> float:
+    if not math.isfinite(number):
+        raise ValueError("a calculation gave no finite number")
+    return number
+
+
+def _guarded(function: RuleFunction) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            value = checked_copy(json_form(function.call(*arguments)))
+            if not _fits(type_of(value), function.returns):
+                raise TypeError(f"it returned {type_of(value)}, not {function.returns}")
+        except Exception as error:
+            _failures.last = f"{function.name}() failed: {shorten(str(error), 300) or repr(error)}"
+            raise ValueError(function.name) from None
+        return value
+
+    return call
+
+
+def _explain(error: str) -> str:
+    if missing := re.search(r'Key not found in map : "?([^"]*)', error):
+        return f"it needs `{shorten(missing[1], 80)}`, which was not given"
+    if overload := re.search(r"No matching overloads found(?: : (.*))?", error):
+        if "null_type" in error:
+            return "it needs a value that was not given (null)"
+        return f"a value has the wrong type{f' for {overload[1]}' if overload[1] else ''}"
+    if "Iteration budget" in error:
+        return "it would loop over more than 10,000 items"
+    if "out of range for" in error:
+        return "a number is too large to check"
+    return shorten(re.sub(r"^[A-Z_]+: |\s*\[[A-Z_]+\]$", "", error).splitlines()[0], 200)
+
+
+def _syntax_fault(text: str, error: str) -> ExpressionFault:
+    found = re.search(r"<input>:-?\d+:(-?\d+): (?:Syntax error: )?(.*)", error)
+    where = f" at character {found[1]}: {found[2]}" if found else f": {_explain(error)}"
+    bare = re.sub(r"'[^']*'|\"[^\"]*\"", "", text)
+    hints = (
+        (re.search("[“”‘’]", bare), "Use straight quotes, not curly ones."),
+        (not bare.isascii(), "Outside quotes, use plain ASCII spaces, digits and signs."),
+        (re.search("['\"]", bare), "Close the quote. If the rule holds ` #`, quote all of it."),
+        (any(bare.count(a) != bare.count(b) for a, b in ("()", "[]", "{}")), "Close the bracket."),
+        (re.search(r"\b(and|or|not)\b", bare), "Write && for and, || for or, and ! for not."),
+        (re.search(r"(?<![=!<>])=(?!=)", bare), "Write == to compare."),
+        (re.search(r"\d[,_ ]\d|\$\d", bare), "Write numbers like 1000 or 1.50."),
+    )
+    fix = next((hint for applies, hint in hints if applies), "Rules are written in CEL.")
+    return ExpressionFault(f"Syntax error{shorten(where, 160)}.", fix)

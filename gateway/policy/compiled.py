@@ -1,0 +1,78 @@
+"""A loaded policy: checked, indexed by tool, and never changed afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import tzinfo
+from decimal import Decimal
+from typing import Any
+
+from gateway.base.masking import Masker
+from gateway.policy import model
+from gateway.policy.arguments import ArgumentChecker
+from gateway.policy.cel.compiler import Compiler, Expression, Reads
+from gateway.policy.document import Document
+from gateway.sandbox.grants import Grants
+from gateway.tooling.tool import Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    id: str
+    kind: str
+    expression: Expression
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Meter:
+    """One budget, as one tool or the model draws on it."""
+
+    budget: str
+    limit: Decimal | Expression
+    per: str
+    zone: tzinfo
+    by: Expression | None
+    amount: Decimal | Expression
+    actual: Expression | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolPolicy:
+    name: str
+    alias: str  # the name that providers accept
+    tool: Tool
+    entry: model.ToolEntry  # with the defaults applied
+    effect: str
+    scopes: frozenset[str]
+    arguments: ArgumentChecker
+    offered_schema: dict[str, Any]
+    bind: Mapping[str, Expression]
+    rules: tuple[Rule, ...]  # sorted, so that their order in the file can't matter
+    meters: tuple[Meter, ...]
+    failed: Expression | None
+    reads: Reads  # what the rules and meters read
+    grants: Grants | None  # None: it runs in the host
+    confinement: str  # a digest of the grants, to which approvals are bound
+    approval_timeout: float
+    masker: Masker
+
+    @property
+    def repeatable(self) -> bool:
+        return self.effect == "read" or self.entry.idempotent
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    digest: str
+    document: Document
+    file: model.PolicyFile
+    principals: Mapping[str, frozenset[str]]
+    tools: Mapping[str, ToolPolicy]
+    by_any_name: Mapping[str, ToolPolicy]  # by name and by alias
+    model_meters: tuple[Meter, ...]
+    compiler: Compiler
+    masker: Masker
+    warnings: tuple[str, ...]

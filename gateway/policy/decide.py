@@ -1,0 +1,248 @@
+"""What the policy alone says of a call. Nothing here reads the store."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gateway.base.jsonvalue import BadJson, canonical, checked_copy, parse
+from gateway.base.text import shorten, suggest
+from gateway.policy.arguments import BadArguments, Frozen
+from gateway.policy.cel.compiler import Expression, Reads, RuleError
+from gateway.policy.compiled import Meter, Policy, ToolPolicy
+from gateway.tooling.shape import type_of
+
+if TYPE_CHECKING:
+    from cel_expr_python.cel import Activation
+
+IRREVERSIBLE = "effect: irreversible"
+
+_SKETCH = json.JSONEncoder(ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Who is calling."""
+
+    session: str
+    root: str  # the session whose budgets it shares: itself, unless it is a child
+    principal: str | None
+    scopes: frozenset[str]
+    context: Mapping[str, Any]
+
+    def scopes_under(self, policy: Policy) -> frozenset[str]:
+        """A scope that the policy has since taken from the principal is gone."""
+        return self.scopes & policy.principals.get(self.principal or "", frozenset())
+
+
+class Refusal(Exception):
+    """The call does not run."""
+
+    def __init__(self, status: str, rule: str, reason: str, *, broken: bool = False) -> None:
+        self.status, self.rule, self.reason = status, rule, reason
+        self.broken = broken  # a rule could not be evaluated, which the operator should hear of
+
+
+class Charge(NamedTuple):
+    meter: Meter
+    key: str  # the value of the budget's `by`
+    amount: Decimal
+    limit: Decimal
+
+
+class Judgement(NamedTuple):
+    asks: dict[str, str]  # each rule that wants a person, and its reason
+    allowed_by: str | None
+    charges: tuple[Charge, ...]
+
+
+def parse_arguments(policy: Policy, raw: Any) -> dict[str, Any]:
+    limits = policy.file.limits
+    try:
+        if isinstance(raw, str | bytes):
+            blank = not raw or raw.isspace()
+            value = {} if blank else parse(raw, limits.argument_size, limits.argument_depth)
+        else:
+            value = checked_copy(raw, limits.argument_size, limits.argument_depth)
+    except BadJson as error:
+        raise Refusal("invalid", "parse", f"In the arguments, {error}.") from None
+    if value is None:
+        return {}
+    if type(value) is not dict:
+        message = f"The arguments must be a JSON object, not of type {type_of(value)}."
+        raise Refusal("invalid", "parse", message)
+    return value
+
+
+def callable_tools(policy: Policy, identity: Identity) -> list[ToolPolicy]:
+    scopes = identity.scopes_under(policy)
+    return [tool for tool in policy.tools.values() if tool.scopes <= scopes]
+
+
+def find_tool(policy: Policy, identity: Identity, name: Any) -> ToolPolicy:
+    tool = policy.by_any_name.get(name) if isinstance(name, str) else None
+    if tool is None:
+        shown = printable(name)
+        offered = [tool.alias for tool in callable_tools(policy, identity)]
+        message = f"There is no tool `{shown}` that you may call. {suggest(shown, offered)}"
+        raise Refusal("denied", "allowlist", message)
+    if tool.scopes and (missing := tool.scopes - identity.scopes_under(policy)):
+        message = f"This session lacks the scope {', '.join(sorted(missing))}."
+        raise Refusal("denied", "scopes", message)
+    return tool
+
+
+def printable(value: Any, length: int = 200) -> str:
+    """Whatever a model sent, as bounded text that can be stored."""
+    if not isinstance(value, str):
+        try:
+            value = _SKETCH.encode(value)
+        except (ValueError, TypeError, RecursionError):
+            value = f"<{type(value).__name__}>"
+    return shorten(value, length).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def freeze(policy: Policy, identity: Identity, tool: ToolPolicy, sent: dict[str, Any]) -> Frozen:
+    bound = {}
+    for name, expression in tool.bind.items():
+        try:
+            value = expression.evaluate(_activate(policy, identity, expression.reads))
+            bound[name] = checked_copy(value.isoformat() if isinstance(value, datetime) else value)
+        except (RuleError, BadJson) as error:
+            raise _broken(f"bind.{name}", error) from None
+    try:
+        return tool.arguments.freeze(sent, bound)
+    except BadArguments as error:
+        for fault in error.faults:
+            if fault.path and fault.path[0] in bound:
+                why = "the host's value does not fit the tool's schema"
+                raise _broken(f"bind.{fault.path[0]}", why) from None
+        raise Refusal("invalid", "schema", str(error)) from None
+
+
+def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, Any]) -> Judgement:
+    """Every rule is evaluated, so that none can hide behind another. Raises Refusal."""
+    asks: dict[str, str] = {}
+    allowed_by = None
+    charges: tuple[Charge, ...] = ()
+    if tool.rules or tool.meters:
+        activation = _activate(policy, identity, tool.reads, args)
+        objections, broken = [], None
+        for rule in tool.rules:
+            try:
+                holds = rule.expression.holds(activation)
+            except RuleError as error:
+                broken = broken or _broken(rule.id, error)
+                continue
+            if holds == (rule.kind == "require"):
+                continue
+            if rule.kind == "ask":
+                asks[rule.id] = rule.reason
+            elif rule.kind == "allow":
+                allowed_by = allowed_by or rule.id
+            else:
+                objections.append(rule)
+        if objections:
+            raise Refusal("denied", objections[0].id, " ".join(r.reason for r in objections))
+        if broken:
+            raise broken
+        charges = tuple([_charge(meter, activation) for meter in tool.meters])
+    if tool.effect == "irreversible" and not allowed_by and not asks:
+        asks[IRREVERSIBLE] = "It can't be undone, and no rule allows it without approval."
+    return Judgement(asks, allowed_by, charges)
+
+
+def model_charges(policy: Policy, identity: Identity, amount: Decimal) -> tuple[Charge, ...]:
+    if not policy.model_meters:
+        return ()
+    activation = _activate(policy, identity, dict.fromkeys(("context", "session", "now")))
+    return tuple(_charge(m, activation)._replace(amount=amount) for m in policy.model_meters)
+
+
+def reports_failure(
+    policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, Any], result: Any
+) -> bool:
+    """Raises RuleError if the policy's `failed` can't tell."""
+    if tool.failed is None:
+        return False
+    return tool.failed.holds(_activate(policy, identity, tool.failed.reads, args, result))
+
+
+def actual_amount(
+    policy: Policy, identity: Identity, actual: Expression, args: dict[str, Any], result: Any
+) -> Decimal:
+    return _amount(actual, _activate(policy, identity, actual.reads, args, result))
+
+
+def _activate(
+    policy: Policy, identity: Identity, reads: Reads, args: Any = None, result: Any = None
+) -> Activation:
+    """Only what is read goes in, because CEL converts a map whole."""
+    values: dict[str, Any] = {}
+    for name, fields in reads.items():
+        if name == "args":
+            values[name] = _only(args, fields)
+        elif name == "context":
+            values[name] = _only(identity.context, fields)
+        elif name == "now":
+            values[name] = datetime.now(UTC)
+        elif name == "session":
+            scopes = sorted(identity.scopes_under(policy))
+            values[name] = {"id": identity.session, "principal": identity.principal}
+            values[name]["scopes"] = scopes
+        else:
+            values[name] = _result_for_rules(result, fields)
+    return policy.compiler.activate(values)
+
+
+def _only(value: Any, fields: frozenset[str] | None) -> Any:
+    if fields is None or type(value) is not dict:
+        return value
+    return {name: value[name] for name in fields if name in value}
+
+
+def _result_for_rules(result: Any, fields: frozenset[str] | None) -> Any:
+    if isinstance(result, str) and result.lstrip()[:1] in ("{", "["):
+        with contextlib.suppress(BadJson):
+            result = parse(result, 2**40)
+    try:
+        return checked_copy(_only(result, fields), 2**40)
+    except BadJson as error:
+        raise RuleError(f"in the result, {error}") from None
+
+
+def _charge(meter: Meter, activation: Activation) -> Charge:
+    try:
+        key = "" if meter.by is None else _key(meter.by.evaluate(activation))
+        return Charge(
+            meter, key, _amount(meter.amount, activation), _amount(meter.limit, activation)
+        )
+    except RuleError as error:
+        raise _broken(f"budgets.{meter.budget}", error) from None
+
+
+def _key(value: Any) -> str:
+    if value is None:
+        raise RuleError("the value that splits the budget was not given")
+    return value if isinstance(value, str) else canonical(value).decode()
+
+
+def _amount(quantity: Decimal | Expression, activation: Activation) -> Decimal:
+    if isinstance(quantity, Decimal):
+        return quantity
+    value = quantity.evaluate(activation)
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise RuleError(f"`{quantity.text}` must be a number, zero or more")
+    # 3 * 0.1 is meant to be 0.3, and a float is good for 15 digits.
+    noisy = quantity.computes and type(value) is float
+    return Decimal(f"{value:.15g}" if noisy else repr(value)).copy_abs()
+
+
+def _broken(rule: str, why: object) -> Refusal:
+    return Refusal("denied", rule, f"The rule `{rule}` could not be checked: {why}.", broken=True)

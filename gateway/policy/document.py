@@ -1,0 +1,193 @@
+"""A policy's text as plain data that remembers its lines.
+
+Scalars follow YAML 1.2, so `no` is a word and `1:30` is not 90.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gateway.base.errors import PolicyError, Problem
+from gateway.base.jsonvalue import BadJson, checked_copy, dump_text
+from gateway.base.text import visible
+from gateway.tooling.jsonform import json_form
+
+Place = tuple[str | int, ...]
+
+MAX_BYTES = 4 * 1024 * 1024
+MAX_VALUES = 500_000  # with aliases expanded
+MAX_DEPTH = 48
+
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_INTEGER = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)*")
+_FLOAT = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_QUOTE_IT = "Put the whole value in quotes."
+
+
+@dataclass(frozen=True)
+class Document:
+    data: Any
+    text: str  # as JSON, so that how the file was saved does not change the policy's digest
+    folder: Path  # what relative paths start from
+    path: Path | None = None
+    name: str | None = None  # the file, as the user wrote it
+    lines: Mapping[Place, int] = field(default_factory=dict)
+
+    def problem(self, place: Place, message: str, suggestion: str | None = None) -> Problem:
+        known = (place[:length] for length in range(len(place), -1, -1))
+        line = next((self.lines[above] for above in known if above in self.lines), None)
+        return Problem(visible(message), self.name, line, suggestion and visible(suggestion))
+
+
+def from_mapping(policy: Mapping[str, Any]) -> Document:
+    try:
+        data = checked_copy(json_form(policy), MAX_BYTES, MAX_DEPTH)
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(Problem(f"The policy must be plain data: {error}.")) from None
+    return Document(data, dump_text(data), Path.cwd())
+
+
+def from_file(path: Path, name: str) -> Document:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        message = f"The policy can't be read: {error.strerror}."
+        raise PolicyError(Problem(message, name, None, "Check the path.")) from None
+    if len(content) > MAX_BYTES:
+        raise PolicyError(Problem(f"The policy is over the limit of {MAX_BYTES:,} bytes.", name))
+    reader = _Reader(name, content)
+    try:
+        data = checked_copy(reader.read(), 4 * MAX_BYTES, MAX_DEPTH + 1)
+    except BadJson as error:
+        line = reader.lines.get(tuple(error.path))
+        raise PolicyError(Problem(visible(f"In the policy, {error}."), name, line)) from None
+    return Document(data, dump_text(data), path.parent, path, name, reader.lines)
+
+
+class _Reader:
+    """Builds values from the parser's events, which still show every tag and repeated key."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        self.lines: dict[Place, int] = {}
+        self._name = name
+        self._content = content
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        self._events: Iterator[Any] = yaml.parse(content, Loader=loader)
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._count = 0
+
+    def read(self) -> Any:
+        data = None
+        try:
+            for event in self._events:
+                if isinstance(event, yaml.NodeEvent):
+                    value = self._value(event, ())
+                    if value is not None and data is not None:
+                        raise self._error(event, "A second document starts here.", "Remove `---`.")
+                    data = data if value is None else value
+        except yaml.reader.ReaderError as error:
+            line = self._content.count(b"\n", 0, error.position) + 1
+            message = f"This is not UTF-8 text ({error.reason})."
+            raise PolicyError(Problem(message, self._name, line, "Save it as UTF-8.")) from None
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error) from None
+        return data
+
+    def _value(self, event: Any, place: Place) -> Any:
+        self.lines.setdefault(place, _line(event))
+        before = self._count
+        self._count += 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(event, f"YAML reads `*{event.anchor}` as an alias.", _QUOTE_IT)
+            value, size = self._anchors[event.anchor]
+            self._count += size
+        elif event.tag is not None:
+            raise self._error(event, "YAML reads a leading `!` as a tag.", _QUOTE_IT)
+        elif isinstance(event, yaml.ScalarEvent):
+            value = event.value if event.style else self._plain(event, place)
+        elif len(place) >= MAX_DEPTH:
+            raise self._error(event, f"Nesting is over the limit of {MAX_DEPTH} levels.")
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, (*place, i)) for i, item in enumerate(self._members())]
+        else:
+            value = self._mapping(place)
+        if self._count > MAX_VALUES:
+            raise self._error(event, f"With aliases expanded, it has over {MAX_VALUES:,} values.")
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self._anchors[event.anchor] = (value, self._count - before)
+        return value
+
+    def _members(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, place: Place) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        for event in self._members():
+            if not isinstance(event, yaml.ScalarEvent) or event.tag is not None:
+                raise self._error(event, "A key must be plain text.", _QUOTE_IT)
+            key = event.value
+            if key in own:
+                first = self.lines[(*place, key)]
+                raise self._error(event, f"`{key}` is here and on line {first}.", "Keep one.")
+            self.lines[(*place, key)] = _line(event)
+            own[key] = self._value(next(self._events), (*place, key))
+            if own[key] is None and re.fullmatch(r"[0-9.]+", key):
+                message = f"The comma before `{key}` ends the number."
+                raise self._error(event, message, "Write numbers like 1000 or 1.50.")
+        merged = own.pop("<<", [])
+        for base in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(base, dict):
+                raise self._error(event, "`<<` takes a mapping.", "Point it at an anchored one.")
+            own = {**base, **own}
+        return own
+
+    def _plain(self, event: Any, place: Place) -> Any:
+        text: str = event.value
+        if text.lower() in _WORDS:
+            return _WORDS[text.lower()]
+        if _INTEGER.fullmatch(text) and len(text) < 1000:
+            if re.match(r"[-+]?0[0-9_]", text):
+                message = f"`{text}` has a leading zero, so it could be octal, decimal or text."
+                raise self._error(event, message, "Drop the zero, or put it in quotes.")
+            return int(text)
+        return float(text) if _FLOAT.fullmatch(text) else text
+
+    def _error(self, event: Any, message: str, suggestion: str | None = None) -> PolicyError:
+        line = _line(event)
+        return PolicyError(Problem(visible(message), self._name, line, suggestion))
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError) -> PolicyError:
+        context = error.context or ""
+        # An unclosed quote or bracket is noticed far from where it opened.
+        opened = any(word in context for word in ("flow", "quoted", "simple key"))
+        mark = (error.context_mark if opened else None) or error.problem_mark
+        number = mark.line + 1 if mark else 1
+        line = b"".join(self._content.splitlines()[number - 1 : number])
+        if re.match(rb"[ -]*\t", line):
+            fix = "Indent with spaces, not tabs."
+        elif "\u00a0".encode() in line or "\u3000".encode() in line:
+            fix = "The line holds a no-break or wide space: use plain spaces."
+        elif "：".encode() in line:
+            fix = "The line holds a wide colon: write `: ` after a key."
+        elif re.search(rb":\s+!", line):
+            fix = f"YAML reads a leading `!` as a tag. {_QUOTE_IT}"
+        elif "flow" in context or "quoted" in context:
+            fix = "Close the bracket or quote, and quote any value that holds `,`, `[` or `{`."
+        else:
+            fix = (
+                "Check the indentation, and quote any value that holds `: ` or starts with a quote."
+            )
+        return PolicyError(Problem(f"Not valid YAML: {error.problem}.", self._name, number, fix))
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1

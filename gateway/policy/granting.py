@@ -1,0 +1,88 @@
+"""From a tool's `sandbox` settings to its grants, refusing those that would undo the gateway."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.base.masking import is_secret_name
+from gateway.policy import model
+from gateway.sandbox.grants import Grants
+
+_LIMITS = {"memory", "cpu", "file_size", "processes", "output", "workers", "setup"}
+_HARMLESS_VARIABLES = {"PATH", "HOME", "USER", "LANG", "LANGUAGE", "LC_ALL", "TZ", "TERM", "SHELL"}
+# A value this short is a setting such as "true" or "8080", unless its name says otherwise.
+_SHORTEST_UNNAMED_SECRET = 8
+
+
+@dataclass(frozen=True)
+class Protected:
+    """Files that grants must stay clear of, each with the words that name it."""
+
+    hidden: Mapping[Path, str]
+    read_only: Mapping[Path, str]
+
+
+def resolve(folder: Path, path: str) -> Path:
+    return Path(os.path.realpath(folder / os.path.expanduser(path)))
+
+
+def grants_for(settings: model.Sandbox, folder: Path) -> Grants:
+    values = {n: os.environ.get(n) if text is None else text for n, text in settings.env.items()}
+    return Grants(
+        read=tuple(sorted({str(resolve(folder, path)) for path in settings.read})),
+        write=tuple(sorted({str(resolve(folder, path)) for path in settings.write})),
+        network=tuple(sorted(set(settings.network))),
+        env=tuple(sorted((name, text) for name, text in values.items() if text is not None)),
+        mode=settings.mode,
+        confine=settings.confine,
+        **settings.model_dump(include=_LIMITS, exclude_none=True),
+    )
+
+
+def granted_secrets(settings: model.Sandbox) -> Iterator[str]:
+    for name, placeholder in settings.env.items():
+        value = os.environ.get(name, "") if placeholder is None else ""
+        if name not in _HARMLESS_VARIABLES and (
+            len(value) >= _SHORTEST_UNNAMED_SECRET or is_secret_name(name) or name.endswith("KEY")
+        ):
+            yield value
+
+
+def grant_faults(
+    settings: model.Sandbox, effect: str, folder: Path, protected: Protected
+) -> Iterator[tuple[str, str, str]]:
+    """Each fault's key, message and fix."""
+    for key, paths in (("read", settings.read), ("write", settings.write)):
+        off_limits = {**protected.hidden, **(protected.read_only if key == "write" else {})}
+        for text in paths:
+            path = resolve(folder, text)
+            covered = [what for file, what in off_limits.items() if _covers(path, file)]
+            if covered:
+                fix = "Grant a narrower folder, or move that file out of it."
+                yield key, f"The {key} grant `{text}` covers {covered[0]}.", fix
+            elif not os.path.exists(path):
+                fix = "Create it, or grant its folder. Patterns and variables are not expanded."
+                yield key, f"The {key} grant `{text}` ({path}) does not exist.", fix
+    if not settings.confine:
+        for key in ("read", "write", "network"):
+            if getattr(settings, key):
+                fix = "Remove one of them."
+                yield key, f"`{key}` can't be enforced with `confine: false`.", fix
+    elif effect != "read" and settings.mode == "fresh" and not (settings.write or settings.network):
+        yield (
+            "mode",
+            f"Its effect is {effect}, but a fresh sandbox with no grant would lose its work.",
+            "Give it `sandbox: {write: [FOLDER]}` or `{network: [HOST]}`; if it keeps its state in "
+            "memory, `{mode: warm}`; or `sandbox: none` to run it unconfined.",
+        )
+    if settings.workers and settings.mode != "warm":
+        yield "workers", "`workers` sizes a warm pool.", "Add `mode: warm`."
+
+
+def _covers(grant: Path, file: Path) -> bool:
+    # A link to the file can be swapped by whoever may write the folder that holds the link.
+    link = Path(os.path.realpath(file.parent)) / file.name
+    return any(place.is_relative_to(grant) for place in (link, Path(os.path.realpath(file))))

@@ -1,0 +1,97 @@
+"""JSON Schemas at load: building validators, and checking what a policy adds to a tool's own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jsonschema_rs
+
+from gateway.base.text import shorten, suggest
+from gateway.policy.document import Place
+from gateway.tooling.shape import NUMBERS, Shape
+
+_BACKTRACK_STEPS = 100_000
+
+_KEYWORDS_BY_TYPE = {
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "string": "minLength maxLength pattern format",
+    "array": "items prefixItems contains minContains maxContains minItems maxItems uniqueItems",
+    "object": "properties patternProperties additionalProperties propertyNames required "
+    "dependentRequired dependentSchemas minProperties maxProperties",
+    "": "type enum const allOf anyOf oneOf not if then else $ref $defs $schema $comment "
+    "title description examples",
+}
+_APPLIES_TO = {word: kind for kind, words in _KEYWORDS_BY_TYPE.items() for word in words.split()}
+
+
+class BadSchema(ValueError):
+    pass
+
+
+def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Validator:
+    try:
+        return jsonschema_rs.validator_for(
+            schema,
+            offline=True,  # or a `$ref` could read a file or reach the network
+            validate_formats=formats,
+            ignore_unknown_formats=not formats,
+            pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=_BACKTRACK_STEPS),
+        )
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        where = "/".join(map(str, getattr(error, "instance_path", ())))
+        message = shorten(getattr(error, "message", None) or str(error), 200)
+        raise BadSchema(f"{message}{f' (at {where})' if where else ''}") from None
+
+
+def overlay_faults(
+    overlay: Any, shape: Shape, place: Place, *, top: bool = True
+) -> Iterator[tuple[Place, str, str]]:
+    """What a validator would ignore in silence: unknown keywords, fields and mismatched types."""
+    if not isinstance(overlay, dict):
+        return
+    for keyword, value in overlay.items():
+        here = (*place, keyword)
+        if keyword not in _APPLIES_TO:
+            fix = "Put it under `properties`." if keyword in shape.fields else None
+            yield here, f"`{keyword}` is not enforced here.", fix or suggest(keyword, _APPLIES_TO)
+            continue
+        kind = _APPLIES_TO[keyword]
+        if kind and shape.types and not shape.types & (NUMBERS if kind == "number" else {kind}):
+            fix = f"It applies only to {kind}s."
+            yield here, f"`{keyword}` does nothing for {shape.describe()}.", fix
+        elif keyword in ("properties", "required") and isinstance(value, dict | list):
+            closed = not shape.invites_others if top else shape.closed
+            for name in map(str, value):
+                if closed and name not in shape.fields:
+                    fix = suggest(name, shape.fields)
+                    yield (*here, name), f"The tool has no argument or field `{name}`.", fix
+                elif isinstance(value, dict):
+                    yield from overlay_faults(
+                        value[name], shape.field(name), (*here, name), top=False
+                    )
+        elif keyword in ("items", "contains"):
+            yield from overlay_faults(value, shape.items, here, top=False)
+        elif keyword in ("not", "if", "then", "else"):
+            yield from overlay_faults(value, shape, here, top=top)
+        elif keyword in ("allOf", "anyOf", "oneOf") and isinstance(value, list):
+            for index, branch in enumerate(value):
+                yield from overlay_faults(branch, shape, (*here, index), top=top)
+
+
+def offered(own: dict[str, Any], overlay: dict[str, Any], hidden: Collection[str]) -> Any:
+    """The schema that a model is shown: the policy's limits added, the host's arguments removed."""
+    schema = _merged({"type": "object", "properties": {}} | own, overlay)
+    schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in hidden}
+    if "required" in schema:
+        schema["required"] = [name for name in schema["required"] if name not in hidden]
+    return schema
+
+
+def _merged(own: Any, overlay: Any) -> Any:
+    if not isinstance(own, dict) or not isinstance(overlay, dict):
+        return overlay
+    merged = own | {key: _merged(own.get(key), value) for key, value in overlay.items()}
+    if isinstance(own.get("required"), list) and isinstance(overlay.get("required"), list):
+        merged["required"] = list(dict.fromkeys(own["required"] + overlay["required"]))
+    return merged

@@ -1,0 +1,120 @@
+"""A typed function's parameters as a JSON Schema, and JSON arguments as its declared types."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NotRequired
+
+import docstring_parser
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import TypedDict
+
+from gateway.tooling.jsonform import json_form
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        target = _defining_function(function)
+        documentation = docstring_parser.parse(inspect.getdoc(target) or "")
+        self.description = (documentation.description or "").strip()
+        described = {entry.arg_name: entry.description for entry in documentation.params}
+        hints = type_hints(function, name)
+        fields: dict[str, Any] = {}
+        config = ConfigDict(extra="forbid", val_json_bytes="utf8")
+        preset = function.keywords if isinstance(function, functools.partial) else {}
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                config["extra"] = "allow"
+            elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+                raise TypeError(
+                    f"`{name}` takes `{parameter}` by position, but a model names its arguments. "
+                    "Make it an ordinary parameter, or a list."
+                )
+            elif parameter.name not in preset:
+                hint = hints.get(parameter.name, Any)
+                fields[parameter.name] = _field(parameter, hint, described.get(parameter.name))
+        typed_dict: Any = TypedDict
+        arguments = typed_dict("Arguments", fields)
+        arguments.__pydantic_config__ = config
+        try:
+            adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(arguments)
+            self.schema = adapter.json_schema(schema_generator=_ClosedSchema)
+        except PydanticUserError as error:
+            raise TypeError(
+                f"`{name}` has a parameter that JSON can't express: "
+                f"{error.message.splitlines()[0]} Use plain types or pydantic models."
+            ) from None
+        self.schema.pop("title", None)
+        self.convert: Callable[[bytes], dict[str, Any]] = adapter.validator.validate_json
+        self.sent_names = _aliases(fields)
+        self.types = tuple(dict.fromkeys(_classes(tuple(hints.get(key) for key in fields))))
+
+
+def type_hints(function: Callable[..., Any], name: str) -> dict[str, Any]:
+    target = _defining_function(function)
+    try:
+        return typing.get_type_hints(target, include_extras=True)
+    except NameError as error:
+        raise TypeError(
+            f"The annotations of `{name}` can't be resolved: {error}. Define or import that name "
+            "at the top level of its module."
+        ) from None
+
+
+def _defining_function(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) else type(function).__call__
+
+
+def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> Any:
+    if description:
+        # Innermost, so that a description in the annotation itself wins.
+        base, *metadata = typing.get_args(hint) if typing.get_origin(hint) is Annotated else [hint]
+        hint = Annotated[base, Field(description=description), *metadata]
+    default = parameter.default
+    if default is parameter.empty:
+        return hint
+    if isinstance(default, FieldInfo):
+        return Annotated[hint, default]
+    try:
+        json_form(default)
+    except ValueError:
+        return NotRequired[hint]  # a sentinel or a live object: left for Python to fill in
+    return Annotated[hint, Field(default=default)]
+
+
+def _aliases(fields: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: info.validation_alias
+        for name, hint in fields.items()
+        for info in getattr(hint, "__metadata__", ())
+        if isinstance(info, FieldInfo) and isinstance(info.validation_alias, str)
+    }
+
+
+def _classes(hints: tuple[Any, ...]) -> Iterator[type]:
+    for hint in hints:
+        if isinstance(hint, type) and hint.__module__ not in ("builtins", "typing"):
+            yield hint
+        yield from _classes(typing.get_args(hint))
+
+
+class _ClosedSchema(GenerateJsonSchema):
+    """Refuses the unknown fields that pydantic would drop in silence, and leaves out titles."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        generated = super().generate_inner(schema)
+        if schema.get("type") in ("model", "dataclass", "typed-dict"):
+            resolved = self.resolve_ref_schema(generated)
+            if "properties" in resolved:
+                resolved.setdefault("additionalProperties", False)
+        return generated
