@@ -1,1 +1,126 @@
 """What outlives a process: sessions, budgets, requests and the log."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import platformdirs
+
+from gateway.base.diagnostics import log
+from gateway.base.errors import StoreError
+from gateway.store.counters import Counters
+from gateway.store.database import Database
+from gateway.store.effects import Effects
+from gateway.store.keys import Keys, load_keys
+from gateway.store.log import Log
+from gateway.store.owners import Owners
+from gateway.store.requests import Grants, Requests
+from gateway.store.sessions import Sessions
+
+Location = str | os.PathLike[str] | None
+
+
+def store_path(location: Location) -> Path:
+    """Where the store is: as given, else GATEWAY_STORE, else the user's state folder."""
+    text = os.fspath(location or os.environ.get("GATEWAY_STORE", ""))
+    if "://" in text or text == ":memory:":
+        raise StoreError("The store must be the path of a SQLite file.")
+    if not text:
+        return platformdirs.user_state_path("tool-gateway") / "gateway.db"
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def store_files(path: Path) -> list[Path]:
+    return [path.with_name(path.name + end) for end in ("", "-wal", "-shm", ".key", ".owners")]
+
+
+class Store:
+    def __init__(self, location: Location = None, *, create: bool = True) -> None:
+        self.path = store_path(location)
+        *_, self._key_path, owners_folder = store_files(self.path)
+        if create:
+            _create_private_file(self.path)
+        elif not self.path.is_file():
+            raise StoreError(f"There is no store at {self.path}. Name one with --store.")
+        self.database = Database(self.path, writable=create)
+        self.transaction = self.database.transaction
+        self.owners = Owners(owners_folder)
+        self.log = Log(self.database)
+        self.counters = Counters(self.database)
+        self._backlog: deque[Callable[[], object]] = deque()
+        self._backlog_lock = threading.Lock()
+        self._pid = os.getpid()
+
+    @cached_property
+    def keys(self) -> Keys:
+        """Loaded on first use, because reading the log needs no key."""
+        known = self.database.rows("SELECT value FROM meta WHERE name = 'key'")
+        keys = load_keys(self._key_path, create=not known)
+        if not known:
+            with self.transaction(synced=True):
+                sql = "INSERT INTO meta VALUES ('key', ?) ON CONFLICT DO NOTHING"
+                self.database.change(sql, (keys.fingerprint,))
+        elif known[0][0] != keys.fingerprint:
+            raise StoreError(f"{self._key_path} is another store's key. Put this one's back.")
+        return keys
+
+    @cached_property
+    def sessions(self) -> Sessions:
+        return Sessions(self.database, self.keys)
+
+    @cached_property
+    def effects(self) -> Effects:
+        return Effects(self.database, self.keys)
+
+    @cached_property
+    def requests(self) -> Requests:
+        return Requests(self.database, self.keys)
+
+    @cached_property
+    def grants(self) -> Grants:
+        return Grants(self.database, self.keys)
+
+    def write_eventually(self, write: Callable[[], object]) -> None:
+        """For what has happened already: if the store fails now, `catch_up` writes it later."""
+        try:
+            with self.transaction():
+                write()
+        except StoreError as error:
+            log("error", f"{error} An outcome is kept in memory until then.")
+            self._backlog.append(write)
+            self._pid = os.getpid()
+
+    def catch_up(self) -> None:
+        """Raises StoreError while the store still fails, so that nothing new starts."""
+        if self._backlog and self._pid != os.getpid():
+            self._backlog.clear()  # the parent's to write
+        if self._backlog:
+            with self._backlog_lock:
+                while self._backlog:
+                    with self.transaction():
+                        self._backlog[0]()
+                    self._backlog.popleft()
+
+    def close(self) -> None:
+        try:
+            self.catch_up()
+        except StoreError as error:
+            log("error", f"{error} {len(self._backlog)} outcomes will show as unknown.")
+        self.owners.close()
+        self.database.close()
+
+
+def _create_private_file(path: Path) -> None:
+    # An existing file is never opened here: closing it would drop SQLite's locks on it.
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    except OSError as error:
+        if not path.is_file():
+            why = "it is a folder" if path.is_dir() else error.strerror
+            raise StoreError(f"The store {path} can't be created: {why}. Name a file.") from None

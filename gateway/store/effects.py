@@ -1,0 +1,95 @@
+"""What makes calls happen at most once: running work, marks and stored results."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from gateway.store.database import Database
+from gateway.store.keys import Keys
+
+Mark = Literal["succeeded", "rejected", "unknown"]
+
+
+class Running(NamedTuple):
+    call: str
+    owner: str
+    policy: str
+    session: str
+    tool: str
+    effect: str  # a tool's effect, or "model"
+    digest: str
+    origin: str  # its idempotency key
+    deadline: float
+    held: str  # JSON: each counter's four fields, then the amount
+
+
+class Replay(NamedTuple):
+    call: str
+    result: Any  # None until the call has ended
+
+
+class Effects:
+    def __init__(self, database: Database, keys: Keys) -> None:
+        self._database, self._keys = database, keys
+
+    def start(self, work: Running) -> None:
+        self._database.change("INSERT INTO running VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", work)
+
+    def stop(self, call: str) -> bool:
+        """False if another process has given it up for dead, and settled it."""
+        return self._database.change("DELETE FROM running WHERE call = ?", (call,)) > 0
+
+    def running(self) -> list[Running]:
+        return [Running(*row) for row in self._database.rows("SELECT * FROM running")]
+
+    def related(self, call: str, policy: str, session: str, digest: str) -> list[Running]:
+        """Running work that this call might have to wait for."""
+        rows = self._database.rows(
+            "SELECT * FROM running WHERE call = ? OR digest = ? OR (policy = ? AND session = ?)",
+            (call, digest, policy, session),
+        )
+        return [Running(*row) for row in rows]
+
+    def marks(self, session: str, digest: str) -> dict[Mark, Any]:
+        rows = self._database.rows(
+            "SELECT state, note FROM marks WHERE session = ?1 AND digest = ?2 "
+            "UNION ALL SELECT state, note FROM marks WHERE session = '' AND digest = ?2",
+            (session, digest),
+        )
+        return {state: note and self._keys.unseal(note, digest) for state, note in rows}
+
+    def mark(self, session: str, digest: str, state: Mark, note: Any = None) -> None:
+        self._database.change(
+            "INSERT INTO marks VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            (session, digest, state, note and self._keys.seal(note, digest)),
+        )
+
+    def clear_unknown(self, digest: str) -> None:
+        self._database.change("DELETE FROM marks WHERE session = '' AND digest = ?", (digest,))
+
+    def clear_rejections(self, session: str) -> None:
+        sql = "DELETE FROM marks WHERE session = ? AND state = 'rejected'"
+        self._database.change(sql, (session,))
+
+    def recall(self, key: str) -> Replay | None:
+        sql = "SELECT call, sealed FROM replays WHERE key = ?"
+        for call, sealed in self._database.rows(sql, (key,)):
+            return Replay(call, sealed and self._keys.unseal(sealed, call))
+        return None
+
+    def expect(self, key: str, call: str) -> None:
+        """Whoever comes with this key gets that call's result."""
+        self._database.change(
+            "INSERT INTO replays VALUES (?, ?, NULL) "
+            "ON CONFLICT (key) DO UPDATE SET call = excluded.call, sealed = NULL",
+            (key, call),
+        )
+
+    def remember(self, call: str, result: Any) -> None:
+        self._database.change(
+            "UPDATE replays SET sealed = ? WHERE call = ? AND sealed IS NULL",
+            (self._keys.seal(result, call), call),
+        )
+
+    def forget(self, key: str) -> None:
+        self._database.change("DELETE FROM replays WHERE key = ?", (key,))

@@ -1,0 +1,79 @@
+"""The store's key, which lives outside the database: it seals values and keys their digests."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from gateway.base.errors import StoreError
+from gateway.base.jsonvalue import dump, load
+
+_FORMAT = b"\x01"
+
+
+class Keys:
+    def __init__(self, secret: bytes) -> None:
+        def derived(purpose: bytes) -> bytes:
+            return hashlib.blake2b(purpose, key=secret, digest_size=32).digest()
+
+        self._cipher = AESGCM(derived(b"seal"))
+        self._digest = hashlib.blake2b(key=derived(b"digest"), digest_size=16)
+        self.fingerprint = derived(b"fingerprint").hex()[:16]
+
+    def digest(self, data: bytes) -> str:
+        """Tells whether two values are equal, and gives no way to guess at them."""
+        digest = self._digest.copy()
+        digest.update(data)
+        return digest.hexdigest()
+
+    def seal(self, value: Any, place: str) -> bytes:
+        """`place` names the row, so that a sealed value can't be moved to another."""
+        nonce = os.urandom(12)
+        return _FORMAT + nonce + self._cipher.encrypt(nonce, dump(value), place.encode())
+
+    def unseal(self, sealed: bytes, place: str) -> Any:
+        try:
+            return load(self._cipher.decrypt(sealed[1:13], sealed[13:], place.encode()))
+        except (InvalidTag, ValueError):
+            raise StoreError(
+                f"A sealed value in the store ({place}) was altered. Restore it from a backup."
+            ) from None
+
+
+def load_keys(path: Path, *, create: bool) -> Keys:
+    try:
+        if create and not path.exists():
+            _create(path)
+        secret = bytes.fromhex(path.read_text())
+    except OSError as error:
+        raise StoreError(
+            f"The store's key {path} can't be read: {error.strerror}. Put it back, or name a new "
+            "store; `gateway audit` needs no key."
+        ) from None
+    except ValueError:
+        secret = b""
+    if len(secret) != 32:
+        raise StoreError(f"The store's key {path} is damaged. Restore it from a backup.")
+    return Keys(secret)
+
+
+def _create(path: Path) -> None:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        draft.write(os.urandom(32).hex() + "\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        try:
+            os.link(draft.name, path)  # whole or not at all, and the first of a race wins
+        except FileExistsError:
+            return
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,84 @@
+"""Which processes are alive. Each holds a lock on a file, which the kernel frees when it dies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import IO
+
+from gateway.base.errors import StoreError
+
+_all_owners: weakref.WeakSet[Owners] = weakref.WeakSet()
+
+
+class Owners:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._name = ""
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+        _all_owners.add(self)
+
+    def own_name(self) -> str:
+        return self._name or self._register()
+
+    def is_alive(self, name: str) -> bool:
+        if name == self._name:
+            return True
+        try:
+            with (self.folder / Path(name).name).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return True
+        return False
+
+    def forget_the_dead(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in self.folder.iterdir():
+                if not path.name.startswith(".") and not self.is_alive(path.name):
+                    path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._name:
+            with contextlib.suppress(OSError):
+                (self.folder / self._name).unlink()
+        self._let_go()
+
+    def _register(self) -> str:
+        with self._lock:
+            if not self._name:
+                name = f"{os.getpid()}-{os.urandom(4).hex()}"
+                try:
+                    self.folder.mkdir(mode=0o700, exist_ok=True)
+                    # Locked before it gets its name, so that it never looks dead.
+                    self._file = (self.folder / f".{name}").open("wb")
+                    fcntl.flock(self._file, fcntl.LOCK_EX)
+                    (self.folder / f".{name}").rename(self.folder / name)
+                except OSError as error:
+                    raise StoreError(
+                        f"The folder {self.folder} can't be written: {error.strerror}."
+                    ) from None
+                self._name = name
+            return self._name
+
+    def _let_go(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._name, self._file, self._lock = "", None, threading.Lock()
+
+    def __del__(self) -> None:
+        self._let_go()
+
+
+def _become_another_owner() -> None:
+    for owners in _all_owners:
+        owners._let_go()
+
+
+os.register_at_fork(after_in_child=_become_another_owner)

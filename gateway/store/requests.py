@@ -1,0 +1,122 @@
+"""Approval requests and standing grants."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from gateway.store.database import Database
+from gateway.store.keys import Keys
+
+
+class StoredRequest(NamedTuple):
+    id: str
+    policy: str
+    session: str
+    state: str  # open, then approved, rejected or expired
+    expires: float
+    answered_by: str | None
+    details: Any  # None once the call has started or ended, which makes an approval single-use
+    answer: Any
+
+
+class Requests:
+    def __init__(self, database: Database, keys: Keys) -> None:
+        self._database, self._keys = database, keys
+
+    def open(self, id: str, policy: str, digest: str, expires: float, details: Any) -> None:
+        """A call that must be asked about again keeps its id, and loses its answer."""
+        sealed = self._keys.seal(details, f"request {id}")
+        self._database.change(
+            "INSERT INTO requests VALUES (?, ?, ?, ?, 'open', ?, NULL, ?, NULL) "
+            "ON CONFLICT (id) DO UPDATE SET state = 'open', expires = excluded.expires, "
+            "sealed = excluded.sealed, answered_by = NULL, answer = NULL",
+            (id, policy, details["session"], digest, expires, sealed),
+        )
+
+    def find(self, id: str) -> StoredRequest | None:
+        return next(iter(self._select("id = ?", (id,))), None)
+
+    def ending_with(self, digits: str) -> list[StoredRequest]:
+        return self._select("sealed IS NOT NULL AND substr(id, -?) = ?", (len(digits), digits))
+
+    def identical(self, digest: str) -> StoredRequest | None:
+        where = "digest = ? AND sealed IS NOT NULL AND expires > ? AND state != 'expired'"
+        return next(iter(self._select(where, (digest, time.time()))), None)
+
+    def waiting(self, policy: str | None) -> list[StoredRequest]:
+        return self._select(
+            "sealed IS NOT NULL AND state = 'open' AND expires > ? "
+            "AND policy = coalesce(?, policy)",
+            (time.time(), policy),
+        )
+
+    def overdue(self) -> list[StoredRequest]:
+        return self._select(
+            "sealed IS NOT NULL AND state = 'open' AND expires <= ?", (time.time(),)
+        )
+
+    def is_open(self, id: str) -> bool:
+        sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND expires > ?"
+        return bool(self._database.rows(sql, (id, time.time())))
+
+    def answer(self, id: str, state: str, by: str, answer: Any) -> None:
+        self._database.change(
+            "UPDATE requests SET state = ?, answered_by = ?, answer = ? WHERE id = ?",
+            (state, by, self._keys.seal(answer, f"answer {id}"), id),
+        )
+
+    def close(self, id: str) -> None:
+        self._database.change(
+            "UPDATE requests SET sealed = NULL, answer = NULL, "
+            "state = CASE state WHEN 'open' THEN 'expired' ELSE state END WHERE id = ?",
+            (id,),
+        )
+
+    def _select(self, where: str, parameters: tuple[Any, ...]) -> list[StoredRequest]:
+        rows = self._database.rows(
+            "SELECT id, policy, session, state, expires, answered_by, sealed, answer FROM requests "
+            f"WHERE {where}",
+            parameters,
+        )
+        return [
+            StoredRequest._make(
+                (
+                    *row[:6],
+                    row[6] and self._keys.unseal(row[6], f"request {row[0]}"),
+                    row[7] and self._keys.unseal(row[7], f"answer {row[0]}"),
+                )
+            )
+            for row in sorted(rows)
+        ]
+
+
+class Grants:
+    def __init__(self, database: Database, keys: Keys) -> None:
+        self._database, self._keys = database, keys
+
+    def add(self, grant: dict[str, Any]) -> None:
+        columns = [grant[name] for name in ("id", "policy", "tool", "session", "expires")]
+        sealed = self._keys.seal(grant, f"grant {grant['id']}")
+        self._database.change("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?)", (*columns, sealed))
+
+    def for_call(self, policy: str, tool: str, session: str) -> list[dict[str, Any]]:
+        where = "policy = ? AND tool = ? AND coalesce(session, ?) = ?"
+        return self._select(where, (policy, tool, session, session))
+
+    def standing(self, policy: str | None) -> list[dict[str, Any]]:
+        return self._select("policy = coalesce(?, policy)", (policy,))
+
+    def remove(self, id: str) -> None:
+        self._database.change("DELETE FROM grants WHERE id = ?", (id,))
+
+    def forget_expired(self) -> None:
+        self._database.change("DELETE FROM grants WHERE expires <= ?", (time.time(),))
+
+    def _select(self, where: str, parameters: tuple[Any, ...]) -> list[dict[str, Any]]:
+        rows = self._database.rows(
+            f"SELECT id, sealed FROM grants WHERE {where} AND (expires IS NULL OR expires > ?) "
+            "ORDER BY id",
+            (*parameters, time.time()),
+        )
+        return [self._keys.unseal(sealed, f"grant {id}") for id, sealed in rows]

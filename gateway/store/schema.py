@@ -1,0 +1,64 @@
+"""The store's tables. Each entry of MIGRATIONS takes a store one format version up."""
+
+from __future__ import annotations
+
+APPLICATION_ID = 0x54474159
+
+_VERSION_1 = """
+CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+
+-- The audit log. `hash` covers `body`, and `body` holds the other columns and the previous hash.
+CREATE TABLE records (
+    position INTEGER PRIMARY KEY, chain TEXT NOT NULL, seq INTEGER NOT NULL, call TEXT,
+    hash TEXT NOT NULL, body TEXT NOT NULL
+);
+CREATE INDEX records_by_call ON records (call);
+
+CREATE TABLE sessions (
+    policy TEXT NOT NULL, id TEXT NOT NULL, root TEXT NOT NULL, principal TEXT,
+    scopes TEXT NOT NULL, context BLOB NOT NULL,
+    turn INTEGER NOT NULL DEFAULT 0, steps INTEGER NOT NULL DEFAULT 0,
+    repeated TEXT NOT NULL DEFAULT '', repeats INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (policy, id)
+);
+
+-- Amounts are decimal text. `used` includes what running calls hold.
+CREATE TABLE counters (
+    policy TEXT NOT NULL, budget TEXT NOT NULL, period TEXT NOT NULL, split TEXT NOT NULL,
+    used TEXT NOT NULL, cap TEXT NOT NULL, label TEXT NOT NULL, ends REAL,
+    PRIMARY KEY (policy, budget, period, split)
+) WITHOUT ROWID;
+
+-- Work that has started and not settled. Few rows, so it needs no index.
+CREATE TABLE running (
+    call TEXT PRIMARY KEY, owner TEXT NOT NULL, policy TEXT NOT NULL, session TEXT NOT NULL,
+    tool TEXT NOT NULL, effect TEXT NOT NULL, digest TEXT NOT NULL, origin TEXT NOT NULL,
+    deadline REAL NOT NULL, held TEXT NOT NULL
+) WITHOUT ROWID;
+
+-- What became of an earlier, identical call. `session` is empty for `unknown`, which spans them.
+CREATE TABLE marks (
+    session TEXT NOT NULL, digest TEXT NOT NULL, state TEXT NOT NULL, note BLOB,
+    PRIMARY KEY (session, digest, state)
+) WITHOUT ROWID;
+
+-- Results to hand out again. `sealed` is null until the call has its final result.
+CREATE TABLE replays (key TEXT PRIMARY KEY, call TEXT NOT NULL, sealed BLOB);
+CREATE INDEX replays_unfinished ON replays (call) WHERE sealed IS NULL;
+
+CREATE TABLE requests (
+    id TEXT PRIMARY KEY, policy TEXT NOT NULL, session TEXT NOT NULL, digest TEXT NOT NULL,
+    state TEXT NOT NULL, expires REAL NOT NULL, answered_by TEXT, sealed BLOB, answer BLOB
+);
+CREATE INDEX requests_live ON requests (digest) WHERE sealed IS NOT NULL;
+
+CREATE TABLE grants (
+    id TEXT PRIMARY KEY, policy TEXT NOT NULL, tool TEXT NOT NULL, session TEXT, expires REAL,
+    sealed BLOB NOT NULL
+);
+CREATE INDEX grants_by_tool ON grants (policy, tool);
+
+CREATE TABLE policies (digest TEXT PRIMARY KEY, name TEXT NOT NULL, text TEXT NOT NULL)
+"""
+
+MIGRATIONS = (_VERSION_1,)
