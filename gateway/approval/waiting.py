@@ -1,0 +1,118 @@
+"""Waiting for the first answer to a request, from the approver or from the store."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gateway.approval.desk import Approvals
+from gateway.approval.request import Answer, Approver, Request
+from gateway.base import threads
+from gateway.base.diagnostics import log
+from gateway.base.errors import ApprovalError, StoreError
+from gateway.base.running import Caller
+
+_POLL = 0.1
+_PROMPT_CLEAN_UP = 1.0
+
+
+class Waiting:
+    def __init__(self, desk: Approvals, approver: Approver | None, answer_hint: str) -> None:
+        self._desk, self._approver, self._hint = desk, approver, answer_hint
+        self._asking: dict[tuple[str, float], object] = {}
+
+    def until_answered(self, request: Request, caller: Caller) -> None:
+        """Returns once the request is no longer open, or the caller has left."""
+        woken = threading.Event()
+        # Callers that joined one request share one prompt.
+        key, token = (request.id, request.created), object()
+        stop_asking: Callable[[], object] = _nothing
+        try:
+            with self._desk.watching(request.id, woken), caller.on_cancel(woken.set):
+                while not caller.cancelled and self._desk.is_open(request.id):
+                    if key not in self._asking and self._asking.setdefault(key, token) is token:
+                        stop_asking = self._ask(request, caller)
+                    woken.wait(min(_POLL, max(request.expires - time.time(), 0.001)))
+                    woken.clear()
+        finally:
+            request.closed.set()
+            stop_asking()
+            if self._asking.get(key) is token:
+                del self._asking[key]
+
+    def _ask(self, request: Request, caller: Caller) -> Callable[[], object]:
+        if self._approver is not None:
+            return self._ask_hosts_approver(self._approver, request, caller)
+        from gateway.approval.prompt import default_approver
+
+        prompt = default_approver()
+        if prompt is None:
+            self._say_it_waits(request)
+            return _nothing
+        ended = threading.Event()
+
+        def done(answer: Any, error: BaseException | None) -> None:
+            ended.set()
+            if isinstance(answer, Answer):
+                self._deliver(request, answer)
+            elif not request.closed.is_set():
+                if error is not None:
+                    log("error", f"The approval prompt failed: {error!r}.")
+                self._say_it_waits(request)
+
+        threads.start(lambda: prompt(request), done)
+        # The prompt must hand the terminal back before the caller prints or exits.
+        return lambda: ended.wait(_PROMPT_CLEAN_UP)
+
+    def _ask_hosts_approver(
+        self, approver: Approver, request: Request, caller: Caller
+    ) -> Callable[[], object]:
+        name = getattr(approver, "__name__", type(approver).__name__)
+        by = f"approver {name}" if name.isidentifier() else "approver"
+
+        def done(answer: Any, error: BaseException | None) -> None:
+            if request.closed.is_set():
+                return
+            if isinstance(answer, bool):
+                answer = Answer(answer)
+            if not isinstance(answer, Answer):
+                what = f"raised {type(error).__name__}" if error else f"returned {answer!r:.40}"
+                log("error", f"The approver {what}. It must return True, False or an Answer.")
+                answer = Answer(False, reason="The approver gave no usable answer.")
+            self._deliver(request, dataclasses.replace(answer, by=answer.by or by))
+
+        def deliver_elsewhere(answer: Any, error: BaseException | None) -> None:
+            # An async approver ends on an event loop, which must not wait for the store.
+            threads.start(lambda: done(answer, error), lambda *_: None)
+
+        return threads.HostTask(lambda: approver(request), deliver_elsewhere, caller.loop).abandon
+
+    def _deliver(self, request: Request, answer: Answer) -> None:
+        try:
+            try:
+                self._desk.answer(request.id, answer, shown=request)
+            except ApprovalError as error:
+                if self._desk.is_open(request.id):
+                    log("error", f"The approver's answer can't be used: {error}")
+                    refusal = Answer(False, reason="The answer could not be used.", by=answer.by)
+                    self._desk.answer(request.id, refusal, shown=request)
+        except ApprovalError:
+            pass  # another answer came first
+        except StoreError as error:
+            log("error", f"{error} The answer to {request.id} was not kept.")
+
+    def _say_it_waits(self, request: Request) -> None:
+        seconds = round(request.expires - time.time())
+        log(
+            "warning",
+            f"`{request.tool}` waits up to {seconds} s for approval. Answer it with "
+            f"`gateway approvals{self._hint}`.",
+            request=request.id,
+        )
+
+
+def _nothing() -> None:
+    pass

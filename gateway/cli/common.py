@@ -1,0 +1,74 @@
+"""What the commands share: options, output that stays text, and exits."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from gateway.base.text import visible
+
+if TYPE_CHECKING:
+    from gateway.store import Store
+
+FINDING, MISUSE = 1, 2
+
+StoreOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--store",
+        metavar="FILE",
+        help="The store. Default: GATEWAY_STORE, else the one in your state folder.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+_COLOURS = {"ok": "green", "pending": "yellow", "running": "yellow", "unknown": "magenta"}
+
+
+def fail(message: str, code: int = MISUSE) -> NoReturn:
+    print(f"gateway: {visible(message, keep=chr(10))}", file=sys.stderr)
+    raise SystemExit(code)
+
+
+def open_store(path: str | os.PathLike[str] | None) -> Store:
+    from gateway.store import Store
+
+    return Store(path, create=False)
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    """JSON in which every script is readable, and nothing can act on a terminal."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    if visible(text, keep="\n") == text:
+        return text
+    return "".join(c if visible(c, keep="\n") == c else json.dumps(c)[1:-1] for c in text)
+
+
+def print_json(value: Any) -> None:
+    print(json_text(value))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns. On a terminal the last is cut to fit; in a pipe nothing is."""
+    from rich.cells import cell_len, set_cell_size
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(highlight=False)
+    lines = [list(headings), *([visible(cell) for cell in row] for row in rows)]
+    widths = [max(cell_len(line[i]) for line in lines) for i in range(len(headings) - 1)]
+    for number, line in enumerate(lines):
+        text = Text(style="bold" if number == 0 else "")
+        for heading, cell, width in zip(headings, line, widths, strict=False):
+            style = _COLOURS.get(cell, "red") if number and heading == "STATUS" else ""
+            text.append(set_cell_size(cell, width + 2), style)
+        text.append(line[-1])
+        if console.is_terminal:
+            text.truncate(console.width, overflow="ellipsis")
+        console.print(text, soft_wrap=True)

@@ -1,0 +1,154 @@
+"""Steps 1 to 4 for one call: all that `check` says, and all that a call is admitted on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+from gateway.approval.desk import grant_covers
+from gateway.base.jsonvalue import canonical
+from gateway.pipeline import budgets
+from gateway.pipeline.engine import Engine
+from gateway.policy import decide
+from gateway.policy.arguments import Frozen
+from gateway.policy.compiled import Policy, ToolPolicy
+from gateway.policy.decide import Identity, Judgement, Refusal
+
+REPEAT = "already succeeded"
+AFTER_UNKNOWN = "after unknown"
+
+
+class Decision(NamedTuple):
+    """What would happen to a call now."""
+
+    verdict: Literal["allow", "ask", "deny"]
+    rule: str | None = None
+    reason: str = ""
+
+
+class Standing(NamedTuple):
+    """What the store adds to the policy's judgement."""
+
+    asks: dict[str, str]
+    holds: Sequence[budgets.Hold] = ()
+    grant: dict[str, Any] | None = None
+    origin: str | None = None  # the idempotency key of an identical call that ended `unknown`
+    calls_made: Decimal | None = None
+
+    @property
+    def grantable(self) -> bool:
+        return REPEAT not in self.asks and AFTER_UNKNOWN not in self.asks
+
+
+class Assessment:
+    """`judge` applies the policy, and may take time. `consult` is quick, and reads the store."""
+
+    __slots__ = (
+        "_digest",
+        "_engine",
+        "frozen",
+        "identity",
+        "judgement",
+        "name",
+        "policy",
+        "raw",
+        "refusal",
+        "sent",
+        "tool",
+    )
+    policy: Policy
+    judgement: Judgement
+
+    def __init__(self, engine: Engine, identity: Identity, name: Any, raw: Any) -> None:
+        self._engine, self.identity, self.name, self.raw = engine, identity, name, raw
+        self.sent: dict[str, Any] | None = None
+        self.tool: ToolPolicy | None = None
+        self.frozen: Frozen | None = None
+        self.refusal: Refusal | None = None
+        self._digest = ""
+
+    def judge(self, policy: Policy) -> None:
+        """May be called again. The arguments are frozen anew only under a new policy."""
+        self.policy, self.refusal = policy, None
+        try:
+            if self.sent is None:
+                self.sent = decide.parse_arguments(policy, self.raw)
+            tool = decide.find_tool(policy, self.identity, self.name)
+            if self.frozen is None or tool is not self.tool:
+                self.tool, self.frozen, self._digest = tool, None, ""
+                self.frozen = decide.freeze(policy, self.identity, tool, self.sent)
+            self.judgement = decide.judge(policy, self.identity, tool, self.frozen.json)
+            self._engine.breakers.check(tool)
+        except Refusal as refusal:
+            self.refusal = refusal
+
+    @property
+    def tool_name(self) -> str:
+        return self.tool.name if self.tool else decide.printable(self.name)
+
+    @property
+    def as_sent(self) -> dict[str, Any] | str:
+        """The arguments or, if they could not be parsed, the start of their text."""
+        return decide.printable(self.raw, 12_000) if self.sent is None else self.sent
+
+    @property
+    def digest(self) -> str:
+        """Equal for identical calls by one principal under one policy."""
+        if not self._digest:
+            args = self.frozen.json if self.frozen else self.as_sent
+            whole = canonical([self.policy.name, self.identity.principal, self.tool_name, args])
+            self._digest = self._engine.store.keys.digest(whole)
+        return self._digest
+
+    def consult(self) -> Standing:
+        """Raises Refusal."""
+        if self.refusal:
+            raise self.refusal
+        store, policy, who, tool = self._engine.store, self.policy, self.identity, self.tool
+        assert tool is not None and self.frozen is not None
+        asks, _, charges = self.judgement
+        limit = policy.file.limits.calls
+        made = budgets.calls_made(store, policy, who, limit) if limit else None
+        holds = budgets.look_up(store, policy, who, charges) if charges else ()
+        budgets.check(holds)
+        if tool.effect == "read" and not asks:
+            return Standing(asks, holds, None, None, made)
+        marks = store.effects.marks(who.root, self.digest)
+        if "succeeded" in marks and tool.effect == "irreversible":
+            asks = {REPEAT: "The identical call has already succeeded in this session."} | asks
+        if "unknown" in marks:
+            asks = {AFTER_UNKNOWN: "The identical call may or may not have taken effect."} | asks
+        standing = Standing(asks, holds, None, marks.get("unknown"), made)
+        if not asks:
+            return standing
+        if "rejected" in marks:
+            raise Refusal("rejected", *marks["rejected"])
+        if standing.grantable:
+            for grant in store.grants.for_call(policy.name, tool.name, who.root):
+                if grant_covers(grant, self.reach(asks)):
+                    return standing._replace(grant=grant)
+        return standing
+
+    def reach(self, asks: dict[str, str]) -> dict[str, Any]:
+        """What an approval or a grant has to cover."""
+        assert self.tool is not None and self.frozen is not None
+        return {
+            "tool": self.tool.name,
+            "args": self.frozen.json,
+            "asks": asks,
+            "confinement": self.tool.confinement,
+            "principal": self.identity.principal,
+            "root": self.identity.root,
+        }
+
+    def decision(self) -> Decision:
+        try:
+            standing = self.consult()
+        except Refusal as refusal:
+            return Decision("deny", refusal.rule, refusal.reason)
+        if standing.grant:
+            return Decision("allow", f"grant {standing.grant['id']}")
+        if standing.asks:
+            return Decision("ask", next(iter(standing.asks)), " ".join(standing.asks.values()))
+        return Decision("allow", self.judgement.allowed_by)

@@ -1,0 +1,119 @@
+"""Checking, reserving and settling spend. A reservation counts as spent until it is released."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta, tzinfo
+from decimal import Decimal
+from typing import NamedTuple
+
+from gateway.base.jsonvalue import dump_text, load
+from gateway.base.text import shorten
+from gateway.base.units import EXACT, amount_text
+from gateway.policy.compiled import Policy
+from gateway.policy.decide import Charge, Identity, Refusal
+from gateway.store import Store
+from gateway.store.counters import Counter
+
+CALLS = "limits.calls"
+SESSION_PERIOD = "session "
+
+_PERIODS = {"minute": "%Y-%m-%d %H:%M%z", "hour": "%Y-%m-%d %H:00%z", "day": "%Y-%m-%d"}
+_PHRASES = {"session": "in this session", "day": "today"}
+_windows: dict[tuple[str, tzinfo], tuple[str, float, float]] = {}
+
+
+class Hold(NamedTuple):
+    charge: Charge
+    counter: Counter
+    used: Decimal  # before this charge
+    ends: float | None
+
+    @property
+    def left(self) -> Decimal:
+        return max(EXACT.subtract(self.charge.limit, self.used), Decimal(0))
+
+
+def window(per: str, zone: tzinfo, now: float) -> tuple[str, float]:
+    """The name of the calendar period that holds this moment, and when it ends."""
+    known = _windows.get((per, zone))
+    if known is None or not known[1] <= now < known[2]:
+        local = datetime.fromtimestamp(now, zone)
+        midnight = local.replace(hour=0, minute=0, second=0, microsecond=0)
+        if per == "month":
+            ends = (midnight.replace(day=28) + timedelta(days=4)).replace(day=1).timestamp()
+        elif per == "day":
+            ends = (midnight + timedelta(days=1)).timestamp()
+        else:
+            passed = local.second + (local.minute * 60 if per == "hour" else 0)
+            ends = int(local.timestamp()) - passed + (3600 if per == "hour" else 60)
+        name = local.strftime(_PERIODS.get(per, "%Y-%m"))
+        known = _windows[per, zone] = (name, now, ends)
+    return known[0], known[2]
+
+
+def look_up(store: Store, policy: Policy, who: Identity, charges: Iterable[Charge]) -> list[Hold]:
+    holds = []
+    for charge in charges:
+        meter = charge.meter
+        period, ends = SESSION_PERIOD + who.root, None
+        if meter.per != "session":
+            period, ends = window(meter.per, meter.zone, time.time())
+        split = store.keys.digest(charge.key.encode()) if meter.by else ""
+        counter = Counter(policy.name, meter.budget, period, split)
+        holds.append(Hold(charge, counter, store.counters.used(counter), ends))
+    return holds
+
+
+def check(holds: Iterable[Hold]) -> None:
+    for hold in holds:
+        meter, _, amount, limit = hold.charge
+        # A cost that is known only afterwards can't be let through on an empty budget.
+        if EXACT.add(hold.used, amount) > limit or (meter.actual and hold.used >= limit):
+            when = _PHRASES.get(meter.per, f"this {meter.per}")
+            raise Refusal(
+                "over_budget",
+                f"budgets.{meter.budget}",
+                f"It needs {amount_text(amount)} from the budget `{meter.budget}`, which has "
+                f"{amount_text(hold.left)} of {amount_text(limit)} left {when}.",
+            )
+
+
+def reserve(store: Store, policy: Policy, holds: Sequence[Hold]) -> None:
+    """In the transaction that looked them up."""
+    for charge, counter, used, ends in holds:
+        label = charge.key and shorten(policy.masker.text(charge.key), 80)
+        store.counters.put(counter, EXACT.add(used, charge.amount), charge.limit, label, ends)
+
+
+def settle(store: Store, holds: Sequence[Hold], amounts: Sequence[Decimal]) -> None:
+    """In the period that the reservation was made in, even if that has ended."""
+    for hold, amount in zip(holds, amounts, strict=True):
+        if amount != hold.charge.amount:
+            store.counters.add(hold.counter, EXACT.subtract(amount, hold.charge.amount))
+
+
+def held_text(holds: Sequence[Hold]) -> str:
+    return dump_text([(*hold.counter, hold.charge.amount) for hold in holds]) if holds else "[]"
+
+
+def held_amounts(text: str) -> dict[Counter, Decimal]:
+    return {Counter(*row[:4]): Decimal(row[4]) for row in load(text)}
+
+
+def spend_field(holds: Sequence[Hold], amounts: Iterable[Decimal]) -> dict[str, str]:
+    return {h.counter.budget: amount_text(a) for h, a in zip(holds, amounts, strict=True)}
+
+
+def calls_counter(policy: str, session: str) -> Counter:
+    return Counter(policy, CALLS, SESSION_PERIOD + session, "")
+
+
+def calls_made(store: Store, policy: Policy, who: Identity, limit: int) -> Decimal:
+    """How many calls have run in this user turn. Raises Refusal if no more may."""
+    made = store.counters.used(calls_counter(policy.name, who.root))
+    if made >= limit:
+        reason = f"The limit of {limit} calls for one user turn is reached. Answer the user."
+        raise Refusal("denied", CALLS, reason)
+    return made

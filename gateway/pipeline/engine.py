@@ -1,0 +1,185 @@
+"""What every call shares: the policy in force, its tools' runners, the store and the approver."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gateway.approval.desk import Approvals
+from gateway.approval.request import Approver
+from gateway.approval.waiting import Waiting
+from gateway.base.diagnostics import log
+from gateway.base.errors import GatewayError, PolicyError, StoreError
+from gateway.base.jsonvalue import dump_text
+from gateway.base.running import Runner
+from gateway.pipeline import recovery, sources
+from gateway.pipeline.breaker import Breakers
+from gateway.pipeline.host import HostRunner, rule_functions
+from gateway.pipeline.order import Lines
+from gateway.policy import document
+from gateway.policy.build import build_policy
+from gateway.policy.compiled import Policy
+from gateway.policy.granting import Protected
+from gateway.policy.reading import read_policy
+from gateway.sandbox.grants import ConfinedTool
+from gateway.store import Location, Store, store_files, store_path
+
+if TYPE_CHECKING:
+    from gateway.sandbox import Sandbox
+
+PolicySource = str | os.PathLike[str] | Mapping[str, Any]
+Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
+
+# Half of a file that is being saved may be a valid policy with fewer rules.
+_SETTLE_SECONDS = 0.1
+
+
+class Loaded(NamedTuple):
+    policy: Policy
+    runners: Mapping[str, Runner]
+
+
+class Engine:
+    def __init__(
+        self,
+        policy: PolicySource,
+        tools: Iterable[Any],
+        functions: Functions,
+        store: Location,
+        approver: Approver | None,
+    ) -> None:
+        if approver is not None and not callable(approver):
+            raise TypeError("`approver` must be a function that takes a request.")
+        self._source = policy
+        self._path = None if isinstance(policy, Mapping) else os.path.abspath(policy)
+        self._tools = sources.by_name(tools)
+        self._functions = functions if isinstance(functions, Mapping) else list(functions)
+        self._store_path = store_path(store)
+        self._sandbox: Sandbox | None = None
+        self._reloading = threading.RLock()
+        self._stamp = self._file_stamp()
+        checked = self._build()
+        self.store = Store(self._store_path)
+        try:
+            recovery.tidy_up(self.store)
+            self._loaded = self._put_in_force(checked)
+        except BaseException:
+            self.close()
+            raise
+        self.name = checked.name
+        self.approvals = Approvals(self.store, self.name)
+        hint = f" --store {shlex.quote(str(self._store_path))}" if store else ""
+        self.waiting = Waiting(self.approvals, approver, hint)
+        self.lines = Lines()
+        self.breakers = Breakers()
+
+    def current(self) -> Loaded:
+        """The policy in force, read again first if its file has changed."""
+        if self._path is not None and self._file_stamp() != self._stamp:
+            self._follow_file()
+        return self._loaded
+
+    @property
+    def latest(self) -> Policy:
+        """The policy in force, without looking at its file."""
+        return self._loaded.policy
+
+    def reload(self, policy: Mapping[str, Any] | None = None) -> None:
+        """Raises if the new policy does not load, and the old one stays in force."""
+        with self._reloading:
+            if policy is not None and self._path is not None:
+                raise ValueError("This gateway follows a file. Change the file instead.")
+            stamp = self._file_stamp()
+            checked = self._build(policy)
+            if checked.name != self.name:
+                message = f"The name can't change from `{self.name}` while the gateway runs."
+                fix = "Budgets and sessions are kept under it: restore it, or restart."
+                raise PolicyError(checked.document.problem(("name",), message, fix))
+            self._loaded = self._put_in_force(checked)
+            self._source, self._stamp = self._source if policy is None else policy, stamp
+
+    def close(self) -> None:
+        if self._sandbox is not None:
+            self._sandbox.close()
+        self.store.close()
+
+    def _follow_file(self) -> None:
+        with self._reloading:
+            stamp = self._file_stamp()
+            if stamp == self._stamp:
+                return
+            for _ in range(20):
+                if stamp is not None and abs(time.time() - stamp[0] / 1e9) > _SETTLE_SECONDS:
+                    break
+                time.sleep(_SETTLE_SECONDS)
+                earlier, stamp = stamp, self._file_stamp()
+                if stamp == earlier:
+                    break
+            try:
+                self.reload()
+            except StoreError:
+                raise  # the policy is not at fault: try again at the next call
+            except GatewayError as error:
+                self._stamp = stamp
+                log("error", f"The changed policy was not loaded, so the old one stays: {error}")
+
+    def _file_stamp(self) -> tuple[int, ...] | None:
+        if self._path is None:
+            return None
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return None
+        return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
+
+    def _build(self, replacement: Mapping[str, Any] | None = None) -> Policy:
+        source = self._source if replacement is None else replacement
+        if isinstance(source, Mapping):
+            text = document.from_mapping(source)
+        else:
+            text = document.from_file(Path(str(self._path)), os.fspath(source))
+        file = read_policy(text)
+        # Whoever can write a source runs code in the host at its next start.
+        read_only = dict.fromkeys(sources.source_files(text, file), "a file of tools")
+        if text.path:
+            read_only[text.path] = "the policy itself"
+        hidden = dict.fromkeys(store_files(self._store_path), f"the store, {self._store_path}")
+        return build_policy(
+            text,
+            file,
+            sources.find_tools(text, file, self._tools),
+            list(rule_functions(self._functions, file.limits.function_timeout)),
+            Protected(hidden, read_only),
+        )
+
+    def _put_in_force(self, policy: Policy) -> Loaded:
+        runners: dict[str, Runner] = {}
+        confined = []
+        for name, entry in policy.tools.items():
+            tool = entry.tool
+            if entry.grants is None:
+                runners[name] = HostRunner(tool.handler)
+            else:
+                types = tool.signature.types if tool.signature else ()
+                confined.append(ConfinedTool(name, tool.handler, entry.grants, types))
+        if confined:
+            runners |= self._started_sandbox().prepare(confined)
+        text = dump_text(policy.masker.for_record(policy.document.data))
+        with self.store.transaction():
+            self.store.log.note_policy(policy.name, policy.digest, text, self._path)
+        for warning in policy.warnings:
+            log("warning", warning)
+        return Loaded(policy, runners)
+
+    def _started_sandbox(self) -> Sandbox:
+        if self._sandbox is None:
+            from gateway.sandbox import Sandbox
+
+            read_only = [Path(self._path)] if self._path else []
+            self._sandbox = Sandbox(hidden=store_files(self._store_path), read_only=read_only)
+        return self._sandbox

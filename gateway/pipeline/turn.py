@@ -1,0 +1,171 @@
+"""One reply of a model: its calls in order, and the limits that stop a runaway loop."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import Any
+
+from gateway.base import threads
+from gateway.base.errors import Pending, StoreError
+from gateway.base.jsonvalue import canonical
+from gateway.base.running import Caller
+from gateway.pipeline import budgets
+from gateway.pipeline.engine import Engine
+from gateway.pipeline.life import CallLife, Origin
+from gateway.pipeline.messages import Observer, Result, ToolCall, Turn, TurnOutcome
+from gateway.policy.decide import Identity, Refusal, printable
+from gateway.policy.model import Limits
+from gateway.store.sessions import Progress
+
+_PARALLEL_READS = 16
+_UNFINISHED = {
+    "cut_short": "Your reply was cut off, so its calls may be incomplete. Send shorter ones.",
+    "refused": "Your reply ended in a refusal, so its calls were dropped.",
+    "paused": "Your reply was paused before its end. Send the call again.",
+    "final": "Your reply did not end in a request for tools. Send the call again.",
+}
+
+
+def end_user_turn(engine: Engine, identity: Identity) -> None:
+    store, name, session = engine.store, engine.name, identity.session
+
+    def write() -> None:
+        store.sessions.advance(
+            name, session, Progress(store.sessions.progress(name, session).turn + 1)
+        )
+        # A child's turns end inside its parent's, whose count of calls and refusals go on.
+        store.counters.remove(budgets.calls_counter(name, session))
+        store.effects.clear_rejections(session)
+
+    store.write_eventually(write)
+
+
+class TurnLife:
+    def __init__(
+        self, engine: Engine, identity: Identity, caller: Caller, observer: Observer | None
+    ) -> None:
+        self._engine, self._identity, self._store = engine, identity, engine.store
+        self._caller, self._observer = caller, observer
+
+    def live(self, turn: Turn, *, wait: bool, fresh: bool) -> TurnOutcome:
+        try:
+            limits = self._engine.current().policy.file.limits
+            progress = self._store.sessions.progress(self._engine.name, self._identity.session)
+        except StoreError:  # each call will meet the same error, and answer with it
+            limits, progress = self._engine.latest.file.limits, Progress(0)
+        refusal = None
+        if turn.state != "calls":
+            refusal = Refusal("denied", "turn", _UNFINISHED[turn.state])
+        elif reached := _limit_reached(progress, limits):
+            refusal = Refusal("denied", f"limits.{reached[0]}", reached[1])
+        scope = f"response {printable(turn.id)}" if turn.id else self._nameless(turn, progress)
+        lives = [
+            CallLife(
+                self._engine,
+                self._identity,
+                call.name,
+                call.args,
+                Origin(scope, printable(call.id), fresh),
+                refusal,
+            )
+            for call in turn.calls
+        ]
+        results = self._answer(list(zip(turn.calls, lives, strict=True)), wait)
+        if turn.state not in ("calls", "paused"):
+            end_user_turn(self._engine, self._identity)
+            return TurnOutcome(results)
+        if any(result.rule == "store" for result in results):
+            return TurnOutcome(results, "store", "The run stopped: the store can't be written.")
+        reached = _limit_reached(self._advance(progress, lives, results), limits)
+        return TurnOutcome(results, *reached) if reached else TurnOutcome(results)
+
+    def _nameless(self, turn: Turn, progress: Progress) -> str:
+        """With no id, a response is known by its content, and only within this user turn."""
+        content = [turn.text, *(printable([c.id, c.name, c.args], 12_000) for c in turn.calls)]
+        digest = self._store.keys.digest(printable(content, 10**7).encode())
+        return f"session {self._identity.session} {progress.turn} {digest}"
+
+    def _answer(self, calls: Sequence[tuple[ToolCall, CallLife]], wait: bool) -> list[Result]:
+        """Neighbouring reads run together. Any other call waits for all that come before it."""
+        results: list[Result] = []
+        for are_reads, neighbours in itertools.groupby(calls, lambda pair: pair[1].is_read):
+            group = list(neighbours)
+            for batch in [group] if are_reads else [[pair] for pair in group]:
+                answered = self._together(batch, wait)
+                if waiting := [result.id for result in answered if result.status == "pending"]:
+                    raise Pending(list(dict.fromkeys(waiting)))
+                results += answered
+        return results
+
+    def _together(self, calls: Sequence[tuple[ToolCall, CallLife]], wait: bool) -> list[Result]:
+        if len(calls) == 1:
+            return [self._one(*calls[0], wait)]
+        results: dict[int, Result] = {}
+        queue = iter(list(enumerate(calls)))
+        ended: SimpleQueue[BaseException | None] = SimpleQueue()
+
+        def work() -> None:
+            for index, (call, life) in queue:
+                results[index] = self._one(call, life, wait)
+
+        running = min(len(calls), _PARALLEL_READS)
+        for _ in range(running):
+            threads.start(work, lambda _, error: ended.put(error))
+        errors: list[BaseException | None] = []
+        try:
+            while len(errors) < running:
+                errors.append(ended.get())
+        except KeyboardInterrupt:
+            self._caller.cancel()
+            for _ in range(running - len(errors)):
+                ended.get()
+            raise
+        if error := next(filter(None, errors), None):
+            raise error
+        return [results[index] for index in range(len(calls))]
+
+    def _one(self, call: ToolCall, life: CallLife, wait: bool) -> Result:
+        if self._observer:
+            self._observer.started(call)
+        result = life.live(self._caller, wait)
+        if self._observer:
+            self._observer.ended(call, result)
+        return result
+
+    def _advance(
+        self, before: Progress, lives: Sequence[CallLife], results: Sequence[Result]
+    ) -> Progress:
+        store, name, session = self._store, self._engine.name, self._identity.session
+        seen: list[Any] = [
+            (life.signature, result.status, result.content)
+            for life, result in zip(lives, results, strict=True)
+            if not life.replayed
+        ]
+        distinct = sorted(map(list, set(seen)))
+        signature = store.keys.digest(canonical(distinct)) if seen else ""
+        times = len(seen) if len(distinct) == 1 else 1
+        after = [before._replace(steps=before.steps + 1)]
+
+        def write() -> None:
+            now = store.sessions.progress(name, session)
+            now = now._replace(steps=now.steps + 1)
+            if seen:
+                repeats = times + (now.repeats if signature == now.repeated else 0)
+                now = now._replace(repeated=signature, repeats=repeats)
+            store.sessions.advance(name, session, now)
+            after[0] = now
+
+        store.write_eventually(write)
+        return after[0]
+
+
+def _limit_reached(progress: Progress, limits: Limits) -> tuple[str, str] | None:
+    if progress.repeats >= limits.repeats:
+        return "repeats", (
+            f"The model made the same call {limits.repeats} times in a row, with the same result."
+        )
+    if progress.steps >= limits.steps:
+        return "steps", f"The limit of {limits.steps} steps for one user turn is reached."
+    return None
