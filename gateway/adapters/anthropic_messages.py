@@ -50,8 +50,7 @@ def read(response: Json) -> Reply:
         wire.sendable(text),
     )
     echo = [{"role": "assistant", "content": wire.sendable(blocks)}] if blocks else []
-    hosted = any(text_of(block.get("type")).endswith("_tool_result") for block in blocks)
-    return Reply(turn, echo, hosted)
+    return Reply(turn, echo)
 
 
 def _tool_uses(blocks: list[Json]) -> list[Json]:

@@ -14,11 +14,11 @@ from gateway.adapters.prices import PriceList, fingerprint, unmeterable
 from gateway.adapters.wire import Json, member, plain, text_of
 from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
 from gateway.base.diagnostics import log
-from gateway.base.errors import GatewayError, LimitReached
-from gateway.pipeline.messages import ModelUse
+from gateway.base.errors import LimitReached
 
 if TYPE_CHECKING:
     from gateway.pipeline.conversation import Conversation
+    from gateway.pipeline.models import Hold
 
 _SHORTEST_REPLY = 256
 _REMEMBERED = 10_000
@@ -80,7 +80,7 @@ class Bill:
         self._prices = PriceList(self._models.prices, str(request.url.copy_with(query=None)))
         self._model = ""
         self._reserved: Decimal | None = None
-        self._holds: list[Any] = []  # whoever pops the hold settles it
+        self._holds: list[Hold] = []  # whoever pops the hold settles it
 
     @property
     def open(self) -> bool:
@@ -107,7 +107,7 @@ class Bill:
             if unset and self.route.limit_key and not signed and not worst.tariff.free:
                 limit = self._affordable(worst, limit)
                 keys = [key for key in OUTPUT_LIMITS if body.get(key) is not None]
-                changes |= dict.fromkeys(keys or [self._limit_key()], limit)
+                changes |= dict.fromkeys(keys or [self._limit_key(self.route.limit_key)], limit)
             self._reserved, advice = worst.cost(limit), worst.advice
         try:
             self._holds.append(self._models.reserve(self._model, self._reserved or Decimal(0)))
@@ -123,23 +123,23 @@ class Bill:
             wanted = max(wanted * 3 // 4, _SHORTEST_REPLY)
         return wanted
 
-    def _limit_key(self) -> str | None:
+    def _limit_key(self, usual: str) -> str:
         # OpenAI's newer models refuse `max_tokens`, and other servers ignore its successor.
         at_openai = re.search(r"(openai|azure)\.com$", self._request.url.host)
         theirs = at_openai or re.match(r"gpt-\d|o\d", self._model)
         chat = self.route.wire is openai_chat and self.route.converses
-        return "max_completion_tokens" if chat and theirs else self.route.limit_key
+        return "max_completion_tokens" if chat and theirs else usual
 
     def release(self) -> None:
         """The provider has certainly not billed the request."""
         for hold in self._take():
-            self._record(self._models.release, hold)
+            self._models.release(hold)
 
     def forfeit(self) -> None:
         """The provider may have billed it, for an amount that will never be known."""
         for hold in self._take():
             self._account.add(self._reserved)
-            self._record(self._models.settle, hold, None)
+            self._models.settle(hold, None)
 
     def settle(self, response: Any) -> None:
         """Charge what a whole response used."""
@@ -155,35 +155,23 @@ class Bill:
         reply, parts = wire.read(response), wire.usage(response)
         mark = fingerprint(reply, [] if self.hides_usage else parts)
         use = self._prices.use(response, parts, mark, self._model)
-        if use.cost is None:
-            use = ModelUse(use.model, mark, self._reserved, use.tokens)
         for hold in self._take():
-            self._account.add(use.cost)
-            if self._record(self._models.settle, hold, use):
-                metered.add(mark)
+            self._account.add(self._reserved if use.cost is None else use.cost)
+            self._models.settle(hold, use)
+            metered.add(mark)
         if reply.turn.id and parts:
             size = use.tokens.get("input_tokens", 0) + use.tokens.get("output_tokens", 0)
             _sizes.add(reply.turn.id, size)
         # A request that has nothing to do with tools, such as for a summary, ends no turn.
         final = self.route.converses and reply.turn.state == "final"
         if final and _TOOL_USE.search(self._request.content):
-            self._record(conversation.new_turn)
+            conversation.new_turn()
 
-    def _take(self) -> list[Any]:
+    def _take(self) -> list[Hold]:
         try:
             return [self._holds.pop()]
         except IndexError:
             return []
-
-    @staticmethod
-    def _record(change: Any, *arguments: Any) -> bool:
-        # The response is paid for, so don't lose it: the hold still counts against the cap.
-        try:
-            change(*arguments)
-        except GatewayError as error:
-            log("error", "A model request could not be settled", error=error)
-            return False
-        return True
 
 
 def _with_body(request: Any, body: Json) -> Any:

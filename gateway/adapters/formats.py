@@ -7,13 +7,28 @@ from typing import Any
 from gateway.adapters import anthropic_messages, openai_chat, openai_responses
 from gateway.adapters.wire import Json, Wire, member, plain, text_of
 from gateway.base.errors import GatewayError
-from gateway.base.text import shorten, suggest
+from gateway.base.text import shorten, suggest, visible
 
 FORMATS: dict[str, Wire] = {
     "anthropic": anthropic_messages,
     "openai": openai_chat,
     "openai-responses": openai_responses,
 }
+
+
+class NotAReply(GatewayError, TypeError):
+    """What was sent or handed in is not a model's response."""
+
+    def __init__(self, found: str) -> None:
+        super().__init__(found)
+        self.found = found
+
+    def __str__(self) -> str:
+        return (
+            "Expected a whole Anthropic message, OpenAI chat completion or OpenAI response, or "
+            f"its dict, but got {self.found}. Await an async request; of a stream, take the "
+            "final message."
+        )
 
 
 def named(format: str) -> Wire:
@@ -37,10 +52,7 @@ def recognise(response: Any) -> tuple[Wire, Json]:
         return anthropic_messages, data
     elif "error" in data:
         why = text_of(member(data, "error").get("message")) or str(data["error"])
-        raise GatewayError(f"The model's server sent an error, not a reply: {shorten(why, 500)}")
+        found = f"the error `{visible(shorten(why, 300))}`"
     else:
         found = f"an object with the fields {shorten(str(list(data)), 200)}"
-    raise TypeError(
-        "Expected a whole Anthropic message, OpenAI chat completion or OpenAI response, or its "
-        f"dict, but got {found}. Await an async request, and take a stream's final message."
-    )
+    raise NotAReply(found)

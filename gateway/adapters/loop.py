@@ -49,14 +49,14 @@ def run(conversation: Conversation, client: Any, prompt: Any = None, **options: 
 
     loop = _Loop(conversation, client, prompt, is_async=False, **options)
 
-    def ask() -> Any:
+    def ask() -> Reply:
         response = loop.send()
-        if not loop.streams:
-            return response
-        with response:
-            for event in response:
-                loop.hear(event)
-        return loop.heard.response()
+        if loop.is_stream(response):
+            with response:
+                for event in response:
+                    loop.hear(event)
+        loop.receive(response)
+        return loop.reply
 
     with loop.keeping_progress():
         loop.begin()
@@ -70,25 +70,31 @@ async def arun(conversation: Conversation, client: Any, prompt: Any = None, **op
 
     loop = _Loop(conversation, client, prompt, is_async=True, **options)
 
-    async def ask() -> Any:
+    async def ask() -> Reply:
         response = await loop.send()
-        if not loop.streams:
-            return response
-        async with response:
-            async for event in response:
-                if inspect.isawaitable(shown := loop.hear(event)):
-                    await shown
-        return loop.heard.response()
+        if loop.is_stream(response):
+            async with response:
+                async for event in response:
+                    await _if_awaitable(loop.hear(event))
+        await _if_awaitable(loop.receive(response))
+        return loop.reply
 
     with loop.keeping_progress():
         await in_thread(lambda _: loop.begin())
         while True:
-            response = await AsyncRetrying(**loop.retries)(ask)
-            if ended := await in_thread(partial(loop.advance, response)):
+            reply: Reply = await AsyncRetrying(**loop.retries)(ask)
+            if ended := await in_thread(partial(loop.advance, reply)):
                 return ended
 
 
+async def _if_awaitable(value: object) -> None:
+    if inspect.isawaitable(value):
+        await value
+
+
 class _Loop:
+    reply: Reply  # the latest
+
     def __init__(
         self,
         conversation: Conversation,
@@ -120,13 +126,14 @@ class _Loop:
         if prompt is not None:
             self._messages.append({"role": "user", "content": prompt})
 
-        self.streams = bool(request.pop("stream", on_text is not None))
-        self._request = {**request, "model": model} | ({"stream": True} if self.streams else {})
+        self._streams = bool(request.pop("stream", on_text is not None))
+        self._request = {**request, "model": model} | ({"stream": True} if self._streams else {})
         if output:
             self._request = self._wire.ask_for(output, self._request)
         self._account = Account(conversation, may_shorten=output_limit(request) is None)
         self._create = self._wire.endpoint(meter.charging(self._account, client, max_retries=0))
-        self.heard: Assembler = self._wire.assembler()
+        self._heard: Assembler = self._wire.assembler()
+        self._response: Any = None
         self._shown = False
         # Text that has been shown can't be taken back, so its request is not repeated.
         self.retries = retries.plan(int(client.max_retries) + 1, lambda: not self._shown)
@@ -134,33 +141,43 @@ class _Loop:
     def begin(self) -> None:
         if self._prompt is not None:
             self._conversation.new_turn()
-            blocks = (b.get("text") for b in objects(self._prompt) if "text" in str(b.get("type")))
-            for text in filter(None, map(text_of, (self._prompt, *blocks))):
-                self._conversation.trust(text)
         self._offer()
 
     def _offer(self) -> None:
         self._tools = turns.tools(self._conversation, self._format) + self._other_tools
 
     def send(self) -> Any:
-        self.heard, self._shown = self._wire.assembler(), False
+        self._heard, self._shown = self._wire.assembler(), False
         options = self._request | ({"tools": self._tools} if self._tools else {})
         return self._create(**self._wire.request(list(self._messages), self._system, options))
 
+    def is_stream(self, response: Any) -> bool:
+        # A server that can't stream may send the whole response instead.
+        return self._streams and "json" not in response.response.headers.get("content-type", "")
+
     def hear(self, event: Any) -> object:
-        text = self.heard.add(plain(event))
+        return self._show(self._heard.add(plain(event)))
+
+    def receive(self, response: Any) -> object:
+        streamed = self.is_stream(response)
+        if self._streams:
+            response = self._heard.response() if streamed else response.response.json()
+        self._response = response
+        self.reply = self._wire.read(formats.recognise(response)[1])
+        return None if streamed else self._show(self.reply.turn.text)
+
+    def _show(self, text: str) -> object:
         if not text or self._on_text is None:
             return None
         self._shown = True
         return self._on_text(text)
 
-    def advance(self, response: Any, caller: Caller) -> Run | None:
-        """Answer one response. Returns the run if it ends here."""
-        reply = self._wire.read(formats.recognise(response)[1])
+    def advance(self, reply: Reply, caller: Caller) -> Run | None:
+        """Answer one reply. Returns the run if it ends here."""
         try:
             self._answer(reply, caller)
         except Pending as pending:
-            pending.response = response
+            pending.response = self._response
             raise
         turn = reply.turn
         if turn.state in ("calls", "paused"):

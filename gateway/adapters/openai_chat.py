@@ -39,14 +39,14 @@ def read(response: Json) -> Reply:
         state = "cut_short"
     text = _text(message.get("content")) or text_of(message.get("refusal"))
 
-    hosted = bool(message.pop("annotations", None))
+    message.pop("annotations", None)
     if "audio" in message:
         message["audio"] = {"id": member(message, "audio").get("id")}
     message = {"content": None if calls else "", **message, "role": "assistant"}
     if calls:
         message["tool_calls"] = [_echo(*pair) for pair in zip(entries, calls, strict=True)]
     turn = Turn(text_of(response.get("id")) or None, state, stop, calls, wire.sendable(text))
-    return Reply(turn, [wire.sendable(message)], hosted)
+    return Reply(turn, [wire.sendable(message)])
 
 
 def _text(content: Any) -> str:

@@ -20,15 +20,6 @@ _FOR_THE_CLIENT = (
     "apply_patch_call",
     "mcp_approval_request",
 )
-_HOSTED = (
-    "web_search_call",
-    "file_search_call",
-    "code_interpreter_call",
-    "mcp_call",
-    "mcp_list_tools",
-    "shell_call_output",
-    "video_read_call_output",
-)
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -56,14 +47,14 @@ def read(response: Json) -> Reply:
         for message in answers or messages
         for part in objects(message.get("content"))
     )
-    state, stop = ("refused", "refusal") if refusal else _ending(response, items)
+    state, stop = _ending(response, items, refusal)
     turn = Turn(
         text_of(response.get("id")) or None, state, stop, calls, wire.sendable(text or refusal)
     )
     # The API refuses a reasoning item that nothing follows.
     while items and items[-1].get("type") == "reasoning":
         items.pop()
-    return Reply(turn, wire.sendable(items), any(item.get("type") in _HOSTED for item in items))
+    return Reply(turn, wire.sendable(items))
 
 
 def _call_items(items: list[Json]) -> list[Json]:
@@ -75,7 +66,9 @@ def _sent(item: Json) -> tuple[Any, Any, Any]:
     return item.get("call_id"), name, item.get("arguments", item.get("input"))
 
 
-def _ending(response: Json, items: list[Json]) -> tuple[Any, str]:
+def _ending(response: Json, items: list[Json], refusal: str) -> tuple[Any, str]:
+    if refusal:
+        return "refused", "refusal"
     status = text_of(response.get("status")) or "incomplete"
     if status != "completed":
         stop = text_of(member(response, "incomplete_details").get("reason")) or status

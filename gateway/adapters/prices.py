@@ -100,9 +100,10 @@ class PriceList:
     def _listing(self, name: str) -> Any:
         from genai_prices.data_snapshot import get_snapshot
 
-        for url in (self.url, None) if self.url else (None,):
+        # By the host, else by the name, which does not give away OpenAI's embedding models.
+        for provider, url in ((None, self.url), (None, None), ("openai", None)):
             with contextlib.suppress(LookupError):
-                listing = get_snapshot().find_provider_model(name[:200], None, None, url)[1]
+                listing = get_snapshot().find_provider_model(name[:200], None, provider, url)[1]
                 # Some models are listed without a price, which does not make them free.
                 if any(p is not None for p in vars(listing.get_prices(datetime.now(UTC))).values()):
                     return listing

@@ -87,8 +87,6 @@ def answer(
     observer: Observer | None = None,
 ) -> tuple[list[Any], list[Result]]:
     """The assistant's turn with an answer to each of its calls, and the results."""
-    if reply.hosted:
-        conversation.taint()
     outcome = conversation.take_turn(reply.turn, caller, wait=wait, fresh=fresh, observer=observer)
     messages = [*reply.echo, *wire.answer(reply, outcome.results)]
     if outcome.limit:

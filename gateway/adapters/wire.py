@@ -32,7 +32,6 @@ class Usage:
 class Reply:
     turn: Turn
     echo: list[Json]  # the assistant's turn, fit to send back
-    hosted: bool = False  # a tool ran at the provider, so the model has read outside text
 
 
 class Assembler(Protocol):
