@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pexpect
 
+from gateway import Gateway
 from gateway.approval.request import BudgetUse, Request
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +18,7 @@ QUESTION = r"Approve\?"
 PRELUDE = """
 import os, sys, threading, time
 from gateway.approval.prompt import default_approver
-from tests.approval.prompting import request
+from tests.approval.prompting import request, shop
 """
 
 
@@ -37,6 +38,25 @@ def request(**changes):
         "budgets": (BudgetUse("refunds", Decimal(90), Decimal(410), Decimal(500), "day"),),
     }
     return Request(**fields | changes)
+
+
+def refund(order_id: str, amount: int) -> str:
+    """Refund an order."""
+    return f"refunded {amount} of {order_id}"
+
+
+def shop(timeout="5m"):
+    """A real gateway, on the store that GATEWAY_STORE names."""
+    rules = [{"deny": "args.amount > 1000", "reason": "That is too much."}]
+    tool = {"effect": "irreversible", "sandbox": "none", "spend": {"refunds": "args.amount"}}
+    policy = {
+        "version": 1,
+        "name": "shop",
+        "approval": {"timeout": timeout},
+        "budgets": {"refunds": {"limit": 500, "per": "day"}},
+        "tools": {"refund": tool | {"rules": rules}},
+    }
+    return Gateway(policy, tools=[refund])
 
 
 def script(folder, body):

@@ -15,7 +15,9 @@ class Notebook:
         self.client = client
 
     def start(self, code, allow_stdin=True):
-        self.cell = self.client.execute(textwrap.dedent(code), allow_stdin=allow_stdin)
+        self.cell = self.client.execute(
+            textwrap.dedent(code), allow_stdin=allow_stdin, stop_on_error=False
+        )
         self.output = ""
 
     def question(self):
@@ -120,3 +122,26 @@ def test_a_prompt_ends_with_its_cell(notebook, tmp_path):
     notebook.finish()
     notebook.start("thread.join(); print(answers)")
     assert notebook.finish() == "[None]\n"
+
+
+@pytest.mark.parametrize("call", ["session.call", "await session.acall"])
+def test_a_real_call_is_approved_in_its_cell(notebook, call):
+    notebook.start(f"""
+        session = shop().session()
+        print("GOT", ({call}("refund", {{"order_id": "A7", "amount": 90}})).content)
+    """)
+    notebook.answer("y")
+    output = notebook.finish()
+    assert "amount = 90" in output and "GOT refunded 90 of A7" in output
+
+
+def test_interrupting_the_kernel_withdraws_the_request(notebook):
+    notebook.start("""
+        gateway = shop()
+        gateway.session().call("refund", {"order_id": "B1", "amount": 5})
+    """)
+    notebook.question()
+    notebook.manager.interrupt_kernel()
+    assert "KeyboardInterrupt" in notebook.finish()
+    notebook.start("print(gateway.approvals.list())")
+    assert notebook.finish() == "[]\n"

@@ -1,7 +1,7 @@
 """The prompt on a real pseudo-terminal."""
 
-import getpass
 import os
+import pwd
 import re
 import signal
 import subprocess
@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.approval.prompting import QUESTION, Terminal, environment, script
+from tests.approval.prompting import QUESTION, Terminal, environment, script, shop
 
 ASK = "print('GOT', default_approver()(request()))"
 CLOSE_ON_SIGNAL = """
@@ -45,7 +45,7 @@ def test_it_works_with_stdin_and_stdout_piped(tmp_path):
     assert re.search(r"\d+[ms] left", seen)
     got, stdin = (tmp_path / "out").read_text().split("\n")[:2]
     assert got.startswith("GOT Answer(approved=True")
-    assert f"by='{getpass.getuser()}'" in got
+    assert f"by='{pwd.getpwuid(os.getuid()).pw_name}'" in got
     assert stdin == "STDIN n"
 
 
@@ -224,3 +224,42 @@ def test_a_dumb_terminal_gets_no_escape_sequences(tmp_path):
         seen = terminal.finish()
     assert "approved=True" in seen
     assert "\x1b" not in seen
+
+
+CALL = """
+    result = shop(%r).session().call("refund", {"order_id": "A7", "amount": 90})
+    print("GOT", result.status, result.content)
+"""
+
+
+def test_a_real_call_runs_as_edited_once_the_edit_passes_the_rules(tmp_path):
+    with Terminal(script(tmp_path, CALL % "5m")) as terminal:
+        terminal.expect("500 left of 500 per day; this call takes 90")
+        terminal.answer(QUESTION, "e amount")
+        terminal.answer("New value", "4000")
+        terminal.expect("That is too much")
+        terminal.answer(QUESTION, "e amount")
+        terminal.answer("New value", "40")
+        terminal.answer(QUESTION, "y")
+        terminal.expect("GOT ok")
+        terminal.expect("refunded 40 of A7")
+
+
+def test_ctrl_c_rejects_a_real_call(tmp_path):
+    with Terminal(script(tmp_path, CALL % "5m")) as terminal:
+        terminal.expect(QUESTION)
+        terminal.sendintr()
+        assert "GOT rejected" in terminal.finish()
+
+
+def test_an_unanswered_call_expires(tmp_path):
+    with Terminal(script(tmp_path, CALL % "2s")) as terminal:
+        assert "GOT expired" in terminal.finish()
+
+
+def test_an_answer_from_elsewhere_ends_the_prompt(tmp_path):
+    with Terminal(script(tmp_path, CALL % "5m")) as terminal:
+        terminal.expect(QUESTION)
+        with shop() as gateway:
+            gateway.approvals.approve(gateway.approvals.list()[0].id)
+        assert "GOT ok refunded 90" in terminal.finish()

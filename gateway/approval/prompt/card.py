@@ -66,11 +66,11 @@ def reach(
     """Exactly which later calls a grant would approve."""
     who = f"principal {request.principal}" if request.principal else "callers with no principal"
     if span == "session":
-        covers = f"session {request.session} only ({who}), for as long as it is used"
+        covers = f"session {request.session} only ({who}), with its parent and child sessions"
     else:
         length = layout.duration(span) if span == int(span) else f"{span:g}s"
         covers = f"any session of {who}, for {length}"
-    yield from title("Grant: this call, and later ones without asking", width)
+    yield from title("Grant: this call, and any like it that wait or come later", width)
     yield from layout.field("Tool", f"{request.tool} (policy {request.policy})", width, "title")
     yield from layout.field("Covers", covers, width, "warning")
     yield from layout.field("Answers", f"only this reason to ask: {request.reason}", width)

@@ -137,6 +137,9 @@ class Dialogue:
         rows = [card.title(heading, width), card.call(self._request, width, self._draft.edited)]
         if self._draft.problem:
             rows.append(layout.field("Refused", self._draft.problem, width, "warning"))
+        elif self._draft.edited is not None and self._request.check_edit is None:
+            unchecked = "The edit is checked after you approve it. If it fails, the call ends."
+            rows.append(layout.field("Unchecked", unchecked, width, "warning"))
         self._page(itertools.chain([Row("")], *rows))
 
     def _page(self, rows: Iterator[Row]) -> None:

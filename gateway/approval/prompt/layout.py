@@ -16,27 +16,24 @@ from gateway.base.text import visible
 _MAX_STACKED_MARKS = 3  # real scripts need no more, and a taller stack draws over other rows
 _LABEL_WIDTH = 11
 _LONG_TEXT = 200
+_MAX_INDENTED = 100_000  # indenting can make a value many times longer
 
 
 def escaped(text: str) -> str:
-    text = visible(text)
-    if text.isascii():
+    if text.isascii() and text.isprintable():
         return text
-    shown = []
-    stacked = 0
-    for char in text:
-        stacked = stacked + 1 if unicodedata.category(char) in ("Mn", "Me") else 0
-        shown.append(char if stacked <= _MAX_STACKED_MARKS else ascii(char)[1:-1])
-    return "".join(shown)
+    chars = set(text)
+    if marks := "".join(char for char in chars if unicodedata.category(char) in ("Mn", "Me")):
+        excess = f"(?<=[{marks}]{{{_MAX_STACKED_MARKS}}})[{marks}]+"
+        text = re.sub(excess, lambda stack: ascii(stack[0])[1:-1], text)
+    return text.translate({ord(char): visible(char) for char in chars if visible(char) != char})
 
 
 def as_json(value: Any, indent: int | None = None) -> str:
     """JSON that is safe to print and reads back as the same value."""
-    return re.sub(
-        r"[^\n -~]",
-        lambda char: char[0] if visible(char[0]) == char[0] else json.dumps(char[0])[1:-1],
-        json.dumps(value, ensure_ascii=False, indent=indent),
-    )
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    hidden = (char for char in set(text) if visible(char, keep="\n") != char)
+    return text.translate({ord(char): json.dumps(char)[1:-1] for char in hidden})
 
 
 def note(text: str, width: int, style: Style = "plain") -> Iterator[Row]:
@@ -55,15 +52,15 @@ def argument(number: int, name: str, value: Any, width: int, remark: str = "") -
     first = f"{number:>3}. "
     if isinstance(value, str) and "\n" in value:
         lines, remarks = _spelled_out(value)
-        yield from _wrap(escaped(f"{label} = text ({remarks}):"), width, first, "     : ")
-        digits = len(str(len(lines)))
+        yield from _wrap(escaped(f"{label} = text ({remarks})"), width, first, "     : ")
+        digits = len(str(value.count("\n") + 1))
         for count, line in enumerate(lines, 1):
             yield from _wrap(line, width, f"     | {count:>{digits}}  ", f"     : {'':{digits}}  ")
         return
     text = as_json(value)
     if len(text) > _LONG_TEXT and isinstance(value, str):
         label += f" ({len(value):,} characters)"
-    elif len(first + label + text) + 3 >= width:
+    elif width <= len(first) + len(label) + len(text) + 3 < _MAX_INDENTED:
         text = as_json(value, indent=2)
     for line in f"{label} = {text}".split("\n"):
         yield from _wrap(escaped(line), width, first, "     : ")
@@ -93,22 +90,20 @@ def duration(seconds: float) -> str:
     return " ".join(parts) or "0s"
 
 
-def _spelled_out(text: str, margin: int = 0) -> tuple[list[str], str]:
+def _spelled_out(text: str, margin: int = 0) -> tuple[Iterator[str], str]:
     """The text's lines, and what a reader must know to tell exactly what it holds."""
-
-    def spell(line: str) -> str:
-        trailing_space = line.endswith(" ") and len(line) > margin
-        return escaped(line[:-1]) + r"\x20" if trailing_space else escaped(line)
-
-    lines = text.removesuffix("\n").split("\n")
-    remarks = [f"{len(lines):,} line{'s' * (len(lines) != 1)}"]
-    if text.endswith("\n") and not margin:
+    body = text.removesuffix("\n")
+    count = body.count("\n") + 1
+    remarks = [f"{count:,} line{'s' * (count != 1)}"]
+    if body != text and not margin:
         remarks.append("final line break")
-    if any(spell(line) != line for line in lines):
+    trailing_space = re.compile(f"(?m)(?<=.{{{margin}}}) $")
+    flat = body.replace("\n", " ")
+    if escaped(flat) != flat or trailing_space.search(body):
         # Otherwise an escape would look like the same characters typed out.
-        lines = [spell(line.replace("\\", "\\\\")) for line in lines]
-        remarks.append(r"with escapes, \\ is one backslash")
-    return lines, ", ".join(remarks)
+        body = trailing_space.sub(r"\\x20", body.replace("\\", "\\\\"))
+        remarks.append("backslashes escaped")
+    return (escaped(line[0]) for line in re.finditer("(?m)^.*$", body)), ", ".join(remarks)
 
 
 def _wrap(

@@ -1,0 +1,89 @@
+"""The live inbox: a prompt for each request in the store, as it arrives."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from gateway.approval.prompt.dialogue import Dialogue, Quit, Skip
+from gateway.approval.prompt.screen import Closed
+from gateway.approval.prompt.terminal import open_terminal
+from gateway.approval.request import Request
+from gateway.base.errors import ApprovalError, StoreError
+
+if TYPE_CHECKING:
+    from gateway.approval.desk import Approvals
+
+_LOOK_EVERY_SECONDS = 0.25
+
+
+class Inbox:
+    def __init__(self, approvals: Approvals, report: Callable[[str], object]) -> None:
+        self._approvals = approvals
+        self._report = report
+        self._skipped: set[str] = set()
+
+    def run(self) -> None:
+        """Until the person quits. Raises Unreachable if the terminal is lost."""
+        with contextlib.suppress(Quit, KeyboardInterrupt):
+            while True:
+                served = 0
+                while waiting := self._waiting():
+                    self._prompt(waiting[0], f"{served + 1} of {served + len(waiting)}")
+                    served += 1
+                self._report("Waiting for requests. Ctrl-C quits.")
+                while not self._waiting():
+                    time.sleep(_LOOK_EVERY_SECONDS)
+
+    def _waiting(self) -> list[Request]:
+        return [request for request in self._approvals.list() if request.id not in self._skipped]
+
+    def _prompt(self, request: Request, counter: str) -> None:
+        request = dataclasses.replace(request, closed=threading.Event())
+        try:
+            with self._watching(request), open_terminal(request.closed) as screen:
+                answer = Dialogue(request, screen, lambda: counter, inbox=True).run()
+        except Closed:
+            return
+        except Skip:
+            self._skipped.add(request.id)
+            self._report(f"Skipped {request.id}. It still waits, and a new inbox shows it again.")
+            return
+        if answer is None:
+            return
+        try:
+            self._approvals.answer(request.id, answer, shown=request)
+        except ApprovalError as error:
+            self._report(f"Your answer was not used. {error}")
+        else:
+            self._report(f"{'Approved' if answer.approved else 'Rejected'} {request.id}.")
+
+    @contextlib.contextmanager
+    def _watching(self, request: Request) -> Iterator[None]:
+        """Close the request as soon as the store has no use for an answer."""
+
+        def watch() -> None:
+            while not request.closed.wait(_LOOK_EVERY_SECONDS):
+                # A busy store is no reason to drop what is being typed; answering reports it.
+                with contextlib.suppress(StoreError):
+                    if not self._still_stands(request):
+                        request.closed.set()
+
+        watcher = threading.Thread(target=watch, name="gateway-inbox", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            request.closed.set()
+            watcher.join()
+
+    def _still_stands(self, request: Request) -> bool:
+        try:
+            # A call that changed is asked about again, under the same id.
+            return self._approvals.get(request.id).created == request.created
+        except ApprovalError:
+            return False

@@ -1,0 +1,225 @@
+"""`gateway approvals`: the live inbox, and the same answers for scripts."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gateway.approval.prompt import card, device, layout
+from gateway.approval.prompt.dialogue import parse_span
+from gateway.approval.prompt.screen import Unreachable
+from gateway.approval.prompt.user import os_user
+from gateway.base import jsonvalue
+from gateway.base.errors import ApprovalError
+from gateway.base.text import visible
+from gateway.base.units import amount_text
+from gateway.cli.common import (
+    FINDING,
+    MISUSE,
+    JsonOption,
+    StoreOption,
+    fail,
+    open_store,
+    print_json,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from gateway.approval.desk import Approvals
+    from gateway.approval.request import Grant, Request
+
+app = typer.Typer()
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The id, or its last six or more digits.")]
+
+
+@app.callback(invoke_without_command=True)
+def inbox(context: typer.Context, store: StoreOption = None) -> None:
+    """Answer requests for approval. With no command, prompt for each one as it arrives."""
+    if context.invoked_subcommand:
+        return
+    if not device.available():
+        fail("The inbox needs a terminal. Use `gateway approvals list`, `approve` and `reject`.")
+    from gateway.approval.desk import Approvals
+    from gateway.approval.prompt.inbox import Inbox
+    from gateway.store import Store
+
+    # The inbox may be opened before any agent has run, but a named store may be a typing slip.
+    with contextlib.closing(open_store(store) if store else Store()) as opened:
+        try:
+            Inbox(Approvals(opened), lambda text: print(visible(text), flush=True)).run()
+        except Unreachable:
+            fail("The inbox lost its terminal. Unanswered requests still wait.", FINDING)
+
+
+@app.command("list")
+def list_requests(
+    context: typer.Context, store: StoreOption = None, as_json: JsonOption = False
+) -> None:
+    """List the requests that wait, oldest first."""
+    with _desk(context, store) as approvals:
+        requests = approvals.list()
+    if as_json:
+        for request in requests:
+            print_json(_request_json(request))
+    elif requests:
+        print_table(("ID", "TOOL", "LEFT", "ARGUMENTS"), map(_request_row, requests))
+    else:
+        print("No request is waiting.")
+
+
+@app.command()
+def show(
+    context: typer.Context, id: Id, store: StoreOption = None, as_json: JsonOption = False
+) -> None:
+    """Show one request in full, as the prompt would."""
+    with _desk(context, store, id) as approvals:
+        request = approvals.get(id)
+    if as_json:
+        print_json(_request_json(request))
+        return
+    width = shutil.get_terminal_size().columns
+    for rows in (card.title(card.time_left(request), width), card.call(request, width)):
+        for row in rows:
+            print(row.text)
+
+
+@app.command()
+def approve(
+    context: typer.Context,
+    id: Id,
+    args: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Replace all the arguments with these.")
+    ] = None,
+    grant: Annotated[
+        str | None,
+        typer.Option(metavar="session|DURATION", help="Also approve calls like it, for this long."),
+    ] = None,
+    free: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Let the grant cover any value of this. Repeatable."),
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """Approve a request."""
+    if free and grant is None:
+        fail("--free goes with --grant, as in --grant 30m --free amount.")
+    if args is not None and grant is not None:
+        fail("An edited call can be approved only once. Give --args or --grant, not both.")
+    try:
+        span = None if grant is None else parse_span(grant)
+    except ValueError as error:
+        fail(f"--grant takes `session` or a duration. {error}")
+    edit = None if args is None else _edited_arguments(args)
+    with _desk(context, store, id) as approvals:
+        request = approvals.get(id)
+        approvals.approve(request.id, args=edit, grant=span, free=free or (), by=os_user())
+    print(f"Approved {request.id}.")
+    if span is not None:
+        for row in card.reach(request, span, free or (), shutil.get_terminal_size().columns):
+            print(row.text)
+
+
+@app.command()
+def reject(
+    context: typer.Context,
+    id: Id,
+    reason: Annotated[str | None, typer.Option(help="Why. The model reads this.")] = None,
+    store: StoreOption = None,
+) -> None:
+    """Reject a request."""
+    with _desk(context, store, id) as approvals:
+        request = approvals.get(id)
+        approvals.reject(request.id, reason, by=os_user())
+    print(f"Rejected {request.id}.")
+
+
+@app.command()
+def grants(context: typer.Context, store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """List the grants in force."""
+    with _desk(context, store) as approvals:
+        standing = approvals.grants()
+    if as_json:
+        for grant in standing:
+            print_json(vars(grant) | {"expires": _time(grant.expires)})
+    elif standing:
+        width = shutil.get_terminal_size().columns
+        print("\n\n".join("\n".join(_grant_lines(grant, width)) for grant in standing))
+    else:
+        print("No grant is in force.")
+
+
+@app.command()
+def revoke(context: typer.Context, id: Id, store: StoreOption = None) -> None:
+    """End a grant."""
+    with _desk(context, store) as approvals:
+        approvals.revoke(id, by=os_user())
+    print(f"Revoked {visible(id)}.")
+
+
+@contextlib.contextmanager
+def _desk(context: typer.Context, path: Path | None, request_id: str = "") -> Iterator[Approvals]:
+    from gateway.approval.desk import Approvals
+
+    # `--store` may come before the command or after it.
+    given_before = context.parent.params["store"] if context.parent else None
+    with contextlib.closing(open_store(path or given_before)) as store:
+        try:
+            yield Approvals(store)
+        except ApprovalError as error:
+            # Coming too late is a finding. A wrong id, or an answer that can't be used, is misuse.
+            named = store.requests.ending_with(request_id) if request_id else []
+            found = store.requests.find(named[0].id if len(named) == 1 else request_id)
+            too_late = found is not None and not store.requests.is_open(found.id)
+            fail(str(error), FINDING if too_late else MISUSE)
+
+
+def _edited_arguments(text: str) -> dict[str, Any]:
+    try:
+        edit = jsonvalue.parse(text)
+    except jsonvalue.BadJson as error:
+        fail(f"--args: {error}.")
+    if not isinstance(edit, dict):
+        fail("""--args takes a JSON object with every argument, such as '{"amount": 40}'.""")
+    return edit
+
+
+def _time(seconds: float | None) -> str | None:
+    from gateway.store.log import timestamp
+
+    return None if seconds is None else timestamp(seconds)
+
+
+def _request_json(request: Request) -> dict[str, Any]:
+    fields = {k: v for k, v in vars(request).items() if k not in ("closed", "check_edit")}
+    budgets = [
+        vars(use) | {key: amount_text(getattr(use, key)) for key in ("amount", "left", "limit")}
+        for use in request.budgets
+    ]
+    times = {"created": _time(request.created), "expires": _time(request.expires)}
+    return fields | times | {"budgets": budgets}
+
+
+def _request_row(request: Request) -> tuple[str, ...]:
+    left = layout.duration(request.expires - time.time())
+    return request.id, request.tool, left, layout.as_json(request.args)
+
+
+def _grant_lines(grant: Grant, width: int) -> Iterator[str]:
+    left = "" if grant.expires is None else layout.duration(grant.expires - time.time())
+    fields = {
+        "Grant": f"{grant.id}, by {grant.by}",
+        "Tool": f"{grant.tool} (policy {grant.policy})",
+        "Principal": grant.principal or "none",
+        "Covers": f"session {grant.session}" if grant.session else f"any session, {left} left",
+        "Answers": ", ".join(grant.rules),
+        "Pinned": layout.as_json(grant.pinned),
+        "Free": ", ".join(map(layout.argument_name, grant.free)) or "none",
+    }
+    return (row.text for label, text in fields.items() for row in layout.field(label, text, width))
