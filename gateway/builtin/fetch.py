@@ -18,7 +18,7 @@ _MAX_REDIRECTS = 5
 _MAX_START = 10_000_000
 _SOCKET_SECONDS = 60
 _REDIRECTS = (301, 302, 303, 307, 308)
-_TEXT_ENDINGS = ("json", "xml", "javascript", "yaml", "toml", "x-sh")
+_TEXT_ENDINGS = ("json", "xml", "javascript", "yaml", "toml", "x-sh", "octet-stream")
 
 
 def fetch_url(
@@ -101,6 +101,9 @@ def _text(response: http.client.HTTPResponse, url: str, start: int) -> str:
     body.read(start)
     text = body.read(MAX_OUTPUT + 1)
     body.detach()
+    # Servers give this type to any file that they don't know, source code included.
+    if kind.endswith("octet-stream") and ("\0" in text or "\ufffd" in text):
+        raise ToolError("The answer is binary data, not text.")
     if len(text) > MAX_OUTPUT:
         return f"{text[:MAX_OUTPUT]}\n[Cut. Go on with start={start + MAX_OUTPUT}.]"
     if response.length:

@@ -14,6 +14,11 @@ def test_text_is_decoded_as_the_server_says(site):
     assert fetch_url(f"{site.url}/é x?q=1#top") == "é"
 
 
+def test_text_of_an_unknown_type_is_read(site):
+    site.pages["/"] = (200, {"Content-Type": "application/octet-stream"}, b"all:\n")
+    assert fetch_url(site.url) == "all:\n"
+
+
 def test_a_long_page_comes_in_pieces(site):
     site.pages["/"] = (200, {}, ("é" * 50_000 + "end").encode())
     assert fetch_url(site.url).endswith("é\n[Cut. Go on with start=50000.]")
@@ -44,6 +49,7 @@ def test_only_plain_web_urls_are_fetched(site, work):
     [
         ((404, {}, b"gone"), "404 Not Found. gone"),
         ((200, {"Content-Type": "image/png"}, b"x"), "not text"),
+        ((200, {"Content-Type": "application/octet-stream"}, b"\xff"), "not text"),
         ((200, {"Content-Encoding": "gzip"}, b"x"), "compressed"),
         ((200, {"Content-Type": "text/plain; charset=zlib"}, b"x"), "character set"),
     ],
