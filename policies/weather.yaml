@@ -1,0 +1,25 @@
+# yaml-language-server: $schema=policy.schema.json
+# A weather helper that changes nothing.
+#   gateway run policies/weather.yaml "臺北市現在華氏幾度？"
+version: 1
+name: weather
+sources:
+  - python: ../tools/weather.py  # paths are relative to this file
+
+limits: {steps: 8, calls: 30}  # in one user turn
+
+# To cap what a paid model costs, add this. A model with no known price then needs `prices`.
+# budgets:
+#   model_usd: {limit: 0.50, per: session}
+
+defaults: {timeout: 10s}
+
+# Only these tools can be called. One with no `sandbox` key is confined, with no grants.
+tools:
+  get_weather:
+    effect: read
+    sandbox: {read: [../tools/data/weather.json]}
+  convert_temperature:
+    effect: read
+  calculate:
+    effect: read
