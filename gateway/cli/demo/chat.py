@@ -1,0 +1,74 @@
+"""The scripted model's side of the wire: its replies go through `session.handle` like any other."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gateway.api.session import Session
+from gateway.audit.calls import calls
+from gateway.base.jsonvalue import dump_text
+from gateway.cli.common import json_text
+from gateway.cli.demo.folder import DATA
+from gateway.cli.demo.stage import Stage
+from gateway.store import Store
+
+_STYLES = {"ok": "bold green", "denied": "bold red", "rejected": "bold red"}
+
+
+class Outcome(NamedTuple):
+    """How a call ended, by the audit log."""
+
+    status: str
+    rule: str | None
+    result: Any
+
+
+class Chat:
+    def __init__(self, session: Session, log: Store, stage: Stage, folder: Path) -> None:
+        self._session, self._log, self._stage, self._folder = session, log, stage, folder
+        self._numbers = itertools.count(1)
+        self.outcomes: list[Outcome] = []
+
+    def customer(self, text: str) -> None:
+        self._stage.line("Customer", text)
+
+    def say(self, text: str) -> None:
+        self._reply({"type": "text", "text": text}, "end_turn")
+        self._stage.line("Model", text)
+
+    def call(self, tool: str, **args: Any) -> Outcome:
+        shown = ", ".join(f"{name}={json_text(value)}" for name, value in args.items())
+        self._stage.line("Model", f"{tool}({shown})", "bold")
+        use = {"type": "tool_use", "id": f"call_{next(self._numbers)}", "name": tool, "input": args}
+        _, answers = self._reply(use, "tool_use")
+        *_, record = calls(self._log)
+        outcome = Outcome(record["status"], record["rule"], record.get("result"))
+        grounds = [outcome.status]
+        if outcome.rule:
+            grounds.append(f"rule {outcome.rule}")
+        if approver := record.get("approver"):
+            grounds.append(f"answered by {approver}")
+        self._stage.line("Gateway", ", ".join(grounds), _STYLES.get(outcome.status, "bold yellow"))
+        self._stage.line("", self._readable(answers["content"][0]["content"], outcome), "dim")
+        self.outcomes.append(outcome)
+        return outcome
+
+    def _readable(self, told: str, outcome: Outcome) -> str:
+        """What the model was told, with spaces for JSON to wrap at and with short paths."""
+        spaced = told.replace(dump_text(outcome.result), json_text(outcome.result))
+        return spaced.replace(f"{self._folder / DATA}/", ".../")
+
+    def _reply(self, block: dict[str, Any], stop: str) -> list[Any]:
+        return self._session.handle(
+            {
+                "id": f"reply_{next(self._numbers)}",
+                "type": "message",
+                "role": "assistant",
+                "model": "scripted",
+                "content": [block],
+                "stop_reason": stop,
+                "usage": {"input_tokens": 0, "output_tokens": 0},
+            }
+        )
