@@ -155,10 +155,11 @@ class Approvals:
         found = [grant for grant in self.grants() if _is_named(grant.id, id)]
         if len(found) != 1:
             raise ApprovalError(f"There is no grant {id!r}. See `gateway approvals grants`.")
-        with self._store.transaction(synced=True):
+        with self._store.transaction():
             self._store.grants.remove(found[0].id)
             fields = {"policy": found[0].policy, "grant": found[0].id}
             self._store.log.append("revoke", None, fields | {"by": _storable(by or _user_name())})
+        self._store.database.sync()
 
     @contextlib.contextmanager
     def watching(self, id: str, event: threading.Event) -> Iterator[None]:

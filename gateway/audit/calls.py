@@ -13,25 +13,34 @@ from gateway.store import Store
 
 Record = dict[str, Any]
 
-_ENVELOPE = {"v", "chain", "seq", "prev", "time", "kind", "call", "owner", "verdict", "expires"}
+BOOKKEEPING = {"v", "chain", "seq", "prev", "time", "kind", "call", "owner", "verdict", "continues"}
 _ALWAYS = ("time", "session", "principal", "tool", "args", "status", "rule")
 _SHORTEST_ID = 4
 
 
-def calls(store: Store, *, newest_first: bool = False) -> Iterator[dict[str, Any]]:
-    order = "DESC" if newest_first else "ASC"
+def calls(store: Store) -> Iterator[dict[str, Any]]:
+    """Every call, oldest first."""
     rows = store.database.stream(
-        "SELECT call, position, body FROM records WHERE call IS NOT NULL "
-        f"ORDER BY call {order}, position {order}"
+        "SELECT call, (SELECT body FROM records WHERE position = found.position) FROM "
+        "(SELECT call, position FROM records WHERE call IS NOT NULL ORDER BY 1, 2 LIMIT -1) found"
     )
     for _, group in itertools.groupby(rows, key=lambda row: row[0]):
-        yield summary(store, [_record(body) for _, _, body in sorted(group)])
+        yield summary(store, [_record(body) for _, body in group])
+
+
+def newest_calls(store: Store) -> Iterator[dict[str, Any]]:
+    """Every call, newest first, reading only as far back as is asked for."""
+    later: dict[bytes, list[Record]] = {}
+    sql = "SELECT call, body FROM records WHERE call IS NOT NULL ORDER BY position DESC"
+    for call, body in store.database.stream(sql):
+        record = _record(body)
+        later.setdefault(call, []).append(record)
+        if record.get("kind") == "decision" and not record.get("continues"):
+            yield summary(store, later.pop(call)[::-1])
 
 
 def find_calls(store: Store, id: str) -> list[str]:
     """The calls with this id, or whose ids end with these digits."""
-    if store.database.rows("SELECT 1 FROM records WHERE call = ? LIMIT 1", (id,)):
-        return [id]
     if len(id) < _SHORTEST_ID:
         return []
     sql = "SELECT DISTINCT call FROM records WHERE substr(call, -?) = ? LIMIT 10"
@@ -55,9 +64,10 @@ def summary(store: Store, records: Sequence[Record]) -> dict[str, Any]:
         if kind == "decision":
             decision, answered = record, False
             call.pop("reason", None)
+            call.pop("expires", None)
         answered |= kind == "answer"
         if kind in ("decision", "outcome"):
-            call.update((key, value) for key, value in record.items() if key not in _ENVELOPE)
+            call.update((key, value) for key, value in record.items() if key not in BOOKKEEPING)
     if call["status"] is None:
         call["status"] = _unfinished_status(store, decision, answered)
     return call

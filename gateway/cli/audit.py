@@ -24,7 +24,6 @@ from gateway.cli.common import (
 app = typer.Typer(help="Review and verify the audit log.", no_args_is_help=True)
 
 _SHOWN_BY_DEFAULT = 50
-_TOLD_ELSEWHERE = {"v", "chain", "seq", "prev", "time", "kind", "call", "verdict", "owner"}
 _IDENTITY = ("tool", "effect", "principal", "session", "policy")
 
 
@@ -42,7 +41,7 @@ def list_command(
     """List calls, oldest first."""
     from typing import get_args
 
-    from gateway.audit.calls import calls
+    from gateway.audit.calls import calls, newest_calls
     from gateway.pipeline.messages import Status
 
     statuses = (*get_args(Status), "running")
@@ -52,7 +51,7 @@ def list_command(
     count = last or (None if as_json else _SHOWN_BY_DEFAULT)
     found: Iterator[dict[str, Any]] = (
         call
-        for call in calls(open_store(store), newest_first=count is not None)
+        for call in (calls if count is None else newest_calls)(open_store(store))
         if all(value is None or call[key] == value for key, value in wanted.items())
     )
     chosen = found if count is None else reversed(list(itertools.islice(found, count)))
@@ -88,7 +87,7 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Tell the story of one call."""
-    from gateway.audit.calls import find_calls, records_of, summary
+    from gateway.audit.calls import BOOKKEEPING, find_calls, records_of, summary
 
     opened = open_store(store)
     matches = find_calls(opened, id)
@@ -105,7 +104,7 @@ def show(
     told = {key: call.get(key) for key in _IDENTITY}
     for record in records:
         print(visible(f"\n{_local(record.get('time'), '%Y-%m-%d %H:%M:%S')}  {_event(record)}"))
-        news = {k: v for k, v in record.items() if k not in _TOLD_ELSEWHERE and told.get(k) != v}
+        news = {k: v for k, v in record.items() if k not in BOOKKEEPING and told.get(k) != v}
         _print_fields({k: v for k, v in news.items() if not k.endswith("_digest")})
         told |= news
 

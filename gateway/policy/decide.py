@@ -89,6 +89,9 @@ def find_tool(policy: Policy, identity: Identity, name: Any) -> ToolPolicy:
     tool = policy.by_any_name.get(name) if isinstance(name, str) else None
     if tool is None:
         shown = printable(name)
+        if shown in policy.absent:
+            message = f"The policy lists `{shown}`, but the gateway was not given that tool."
+            raise Refusal("denied", "allowlist", message, broken=True)
         offered = [tool.alias for tool in callable_tools(policy, identity)]
         message = f"There is no tool `{shown}` that you may call. {suggest(shown, offered)}"
         raise Refusal("denied", "allowlist", message)
@@ -112,7 +115,7 @@ def freeze(policy: Policy, identity: Identity, tool: ToolPolicy, sent: dict[str,
     bound = {}
     for name, expression in tool.bind.items():
         try:
-            value = expression.evaluate(_activate(policy, identity, expression.reads))
+            value = expression.evaluate(_Values(policy, identity, expression.reads))
             bound[name] = checked_copy(value.isoformat() if isinstance(value, datetime) else value)
         except (RuleError, BadJson) as error:
             raise _broken(f"bind.{name}", error) from None
@@ -132,11 +135,11 @@ def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, 
     allowed_by = None
     charges: tuple[Charge, ...] = ()
     if tool.rules or tool.meters:
-        activation = _activate(policy, identity, tool.reads, args)
+        values = _Values(policy, identity, tool.reads, args)
         objections, broken = [], None
         for rule in tool.rules:
             try:
-                holds = rule.expression.holds(activation)
+                holds = rule.expression.holds(values)
             except RuleError as error:
                 broken = broken or _broken(rule.id, error)
                 continue
@@ -152,7 +155,7 @@ def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, 
             raise Refusal("denied", objections[0].id, " ".join(r.reason for r in objections))
         if broken:
             raise broken
-        charges = tuple([_charge(meter, activation) for meter in tool.meters])
+        charges = tuple([_charge(meter, values) for meter in tool.meters])
     if tool.effect == "irreversible" and not allowed_by and not asks:
         asks[IRREVERSIBLE] = "It can't be undone, and no rule allows it without approval."
     return Judgement(asks, allowed_by, charges)
@@ -161,8 +164,8 @@ def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, 
 def model_charges(policy: Policy, identity: Identity, amount: Decimal) -> tuple[Charge, ...]:
     if not policy.model_meters:
         return ()
-    activation = _activate(policy, identity, dict.fromkeys(("context", "session", "now")))
-    return tuple(_charge(m, activation)._replace(amount=amount) for m in policy.model_meters)
+    values = _Values(policy, identity, dict.fromkeys(("context", "session", "now")))
+    return tuple(_charge(m, values)._replace(amount=amount) for m in policy.model_meters)
 
 
 def reports_failure(
@@ -171,34 +174,43 @@ def reports_failure(
     """Raises RuleError if the policy's `failed` can't tell."""
     if tool.failed is None:
         return False
-    return tool.failed.holds(_activate(policy, identity, tool.failed.reads, args, result))
+    return tool.failed.holds(_Values(policy, identity, tool.failed.reads, args, result))
 
 
 def actual_amount(
     policy: Policy, identity: Identity, actual: Expression, args: dict[str, Any], result: Any
 ) -> Decimal:
-    return _amount(actual, _activate(policy, identity, actual.reads, args, result))
+    return _amount(actual, _Values(policy, identity, actual.reads, args, result))
 
 
-def _activate(
-    policy: Policy, identity: Identity, reads: Reads, args: Any = None, result: Any = None
-) -> Activation:
-    """Only what is read goes in, because CEL converts a map whole."""
-    values: dict[str, Any] = {}
-    for name, fields in reads.items():
-        if name == "args":
-            values[name] = _only(args, fields)
-        elif name == "context":
-            values[name] = _only(identity.context, fields)
-        elif name == "now":
-            values[name] = datetime.now(UTC)
-        elif name == "session":
-            scopes = sorted(identity.scopes_under(policy))
-            values[name] = {"id": identity.session, "principal": identity.principal}
-            values[name]["scopes"] = scopes
-        else:
-            values[name] = _result_for_rules(result, fields)
-    return policy.compiler.activate(values)
+class _Values:
+    """What expressions see. Only what they read goes to CEL, which converts a map whole."""
+
+    __slots__ = ("_activation", "_identity", "_policy", "_reads", "_result", "args", "context")
+
+    def __init__(
+        self, policy: Policy, identity: Identity, reads: Reads, args: Any = None, result: Any = None
+    ) -> None:
+        self._policy, self._identity, self._reads, self._result = policy, identity, reads, result
+        self.args, self.context = args, identity.context
+        self._activation: Activation | None = None
+
+    def activation(self) -> Activation:
+        if self._activation is None:
+            values = {name: self._value(name, fields) for name, fields in self._reads.items()}
+            self._activation = self._policy.compiler.activate(values)
+        return self._activation
+
+    def _value(self, name: str, fields: frozenset[str] | None) -> Any:
+        if name == "now":
+            return datetime.now(UTC)
+        if name == "result":
+            return _result_for_rules(self._result, fields)
+        if name == "session":
+            who = self._identity
+            scopes = sorted(who.scopes_under(self._policy))
+            return {"id": who.session, "principal": who.principal, "scopes": scopes}
+        return _only(self.args if name == "args" else self.context, fields)
 
 
 def _only(value: Any, fields: frozenset[str] | None) -> Any:
@@ -217,12 +229,10 @@ def _result_for_rules(result: Any, fields: frozenset[str] | None) -> Any:
         raise RuleError(f"in the result, {error}") from None
 
 
-def _charge(meter: Meter, activation: Activation) -> Charge:
+def _charge(meter: Meter, values: _Values) -> Charge:
     try:
-        key = "" if meter.by is None else _key(meter.by.evaluate(activation))
-        return Charge(
-            meter, key, _amount(meter.amount, activation), _amount(meter.limit, activation)
-        )
+        key = "" if meter.by is None else _key(meter.by.evaluate(values))
+        return Charge(meter, key, _amount(meter.amount, values), _amount(meter.limit, values))
     except RuleError as error:
         raise _broken(f"budgets.{meter.budget}", error) from None
 
@@ -233,10 +243,10 @@ def _key(value: Any) -> str:
     return value if isinstance(value, str) else canonical(value).decode()
 
 
-def _amount(quantity: Decimal | Expression, activation: Activation) -> Decimal:
+def _amount(quantity: Decimal | Expression, values: _Values) -> Decimal:
     if isinstance(quantity, Decimal):
         return quantity
-    value = quantity.evaluate(activation)
+    value = quantity.evaluate(values)
     if type(value) not in (int, float) or not 0 <= value < math.inf:
         raise RuleError(f"`{quantity.text}` must be a number, zero or more")
     # 3 * 0.1 is meant to be 0.3, and a float is good for 15 digits.
@@ -245,4 +255,5 @@ def _amount(quantity: Decimal | Expression, activation: Activation) -> Decimal:
 
 
 def _broken(rule: str, why: object) -> Refusal:
-    return Refusal("denied", rule, f"The rule `{rule}` could not be checked: {why}.", broken=True)
+    reason = f"The rule `{rule}` could not be checked: {str(why).rstrip('.')}."
+    return Refusal("denied", rule, reason, broken=True)

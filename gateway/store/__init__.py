@@ -62,7 +62,7 @@ class Store:
         known = self.database.rows("SELECT value FROM meta WHERE name = 'key'")
         keys = load_keys(self._key_path, create=not known)
         if not known:
-            with self.transaction(synced=True):
+            with self.transaction():
                 sql = "INSERT INTO meta VALUES ('key', ?) ON CONFLICT DO NOTHING"
                 self.database.change(sql, (keys.fingerprint,))
         elif known[0][0] != keys.fingerprint:
@@ -85,10 +85,10 @@ class Store:
     def grants(self) -> Grants:
         return Grants(self.database, self.keys)
 
-    def write_eventually(self, write: Callable[[], object]) -> None:
+    def write_eventually(self, write: Callable[[], object], *, log_only: bool = False) -> None:
         """For what has happened already: if the store fails now, `catch_up` writes it later."""
         try:
-            with self.transaction():
+            with self.database.lock if log_only else self.database:
                 write()
         except StoreError as error:
             log("error", f"{error} An outcome is kept in memory until then.")

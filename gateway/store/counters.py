@@ -10,6 +10,7 @@ from gateway.base.units import EXACT
 from gateway.store.database import Database
 
 _WHERE = "WHERE policy = ? AND budget = ? AND period = ? AND split = ?"
+_SELECT_USED = f"SELECT used FROM counters {_WHERE}"
 _ZERO = Decimal(0)
 
 
@@ -32,7 +33,7 @@ class Counters:
         self._database = database
 
     def used(self, counter: Counter) -> Decimal:
-        rows = self._database.rows(f"SELECT used FROM counters {_WHERE}", counter)
+        rows = self._database.recent_rows(_SELECT_USED, counter)
         return Decimal(rows[0][0]) if rows else _ZERO
 
     def put(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import sqlite3
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from gateway.base.errors import StoreError
@@ -18,7 +19,9 @@ from gateway.store.schema import APPLICATION_ID, MIGRATIONS
 
 LOCK_WAIT = 10.0  # seconds
 # SQLite's own waits grow to 100 ms, which lets a busy process starve the others.
-_BUSY_POLL = 0.01
+_BUSY_POLL_MS = 10
+_LOCK_GAP = 1.0  # after this long unseen, a lock is taken to be a new one
+_BURST = 0.001
 
 _FIXES = {
     "SQLITE_BUSY": "Another program has kept it locked: close that program.",
@@ -31,6 +34,7 @@ _FIXES = {
 }
 
 _open_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_last_write = object()  # replaced whenever any connection in this process has written
 
 
 class Database:
@@ -38,116 +42,173 @@ class Database:
 
     def __init__(self, path: Path, *, writable: bool) -> None:
         self.path = path
+        self.lock = threading.RLock()
+        self.epoch = 0  # grows whenever something that was written may have been undone
         self._writable = writable
-        self._lock = threading.RLock()
-        self._connection: sqlite3.Connection | None = None
-        self._syncing = False
+        self._cursor: sqlite3.Cursor | None = None
+        self._journal: _Journal | None = None
+        self._depth = 0
+        self._locked_since: float | None = None
+        self._last_found_locked = 0.0
         self._closed = False
-        self._plain, self._synced = _Transaction(self, False), _Transaction(self, True)
+        self._recent: tuple[object, float, dict[object, list[Any]]] = (None, 0.0, {})
         _open_databases.add(self)
         if self._version() < len(MIGRATIONS):
             self._migrate()
 
-    def transaction(self, *, synced: bool = False) -> _Transaction:
-        """A write transaction. It survives `kill -9` and, if synced, a power cut too."""
-        return self._synced if synced else self._plain
+    def transaction(self) -> Database:
+        """For `with`: a write transaction, or part of the one in hand. It survives `kill -9`."""
+        return self
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+        try:
+            if not self._depth:
+                self._execute("BEGIN IMMEDIATE", ())
+            self._depth += 1
+        except BaseException:
+            self._disconnect()
+            self.lock.release()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        global _last_write
+        try:
+            self._depth -= 1
+            if self._depth:
+                return
+            if error is None:
+                self._execute("COMMIT", ())
+            elif self._cursor is not None:
+                self.epoch += 1
+                self._cursor.connection.rollback()
+        except sqlite3.Error:
+            self._disconnect()  # the error in hand says why
+        except BaseException:
+            self._disconnect()
+            raise
+        finally:
+            _last_write = object()
+            self.lock.release()
+
+    def sync(self) -> None:
+        """Make all that is committed survive a power cut too.
+
+        Done here and not by SQLite, so that other writers need not wait for the disk.
+        """
+        try:
+            journal = self._journal
+            if journal is None:
+                with self.lock:
+                    self.rows("SELECT count(*) FROM meta")  # makes sure that the file exists
+                    journal = self._journal = _Journal(f"{self.path}-wal")
+            journal.sync()
+        except OSError as error:
+            raise StoreError(
+                f"The store {self.path} can't be synced: {error.strerror}. {_FIXES['SQLITE_IOERR']}"
+            ) from None
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        with self._lock:
+        with self.lock:
             try:
-                return (self._connection or self._connect()).execute(sql, parameters).fetchall()
+                return self._execute(sql, parameters).fetchall()
             except sqlite3.Error as error:
                 raise self._failure(error) from None
 
+    @property
+    def in_transaction(self) -> bool:
+        return self._depth > 0
+
+    def recent_rows(self, sql: str, parameters: tuple[Any, ...]) -> list[Any]:
+        """Like `rows`, but outside a transaction a burst of the same query shares one answer.
+
+        It may then miss what another process wrote in the last millisecond, and nothing else.
+        """
+        if self._depth:
+            return self.rows(sql, parameters)
+        write, until, answers = self._recent
+        if write is not _last_write or time.monotonic() > until:
+            answers = {}
+            self._recent = (_last_write, time.monotonic() + _BURST, answers)
+        rows = answers.get((sql, parameters))
+        if rows is None:
+            rows = answers[sql, parameters] = self.rows(sql, parameters)
+        return rows
+
     def change(self, sql: str, parameters: Sequence[Any] = ()) -> int:
-        """Only inside a transaction. Returns how many rows it changed."""
-        assert self._connection is not None and self._connection.in_transaction
-        return self._connection.execute(sql, parameters).rowcount
+        """With the lock held, as it is in a transaction. Returns how many rows it changed."""
+        return self._execute(sql, parameters).rowcount
 
     def stream(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
         """Any number of rows from one snapshot, text as bytes, without holding up writers."""
         try:
-            with contextlib.closing(self._new_connection()) as connection:
+            with contextlib.closing(self._connect(LOCK_WAIT)) as connection:
                 connection.text_factory = bytes
                 yield from connection.execute(sql, parameters)
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._closed = True
             self._disconnect()
 
-    def _new_connection(self) -> sqlite3.Connection:
+    def _execute(self, sql: str, parameters: Sequence[Any]) -> sqlite3.Cursor:
+        while True:
+            try:
+                cursor = (self._cursor or self._open()).execute(sql, parameters)
+            except sqlite3.Error as error:
+                if self._depth or not self._worth_waiting(error):
+                    self._disconnect()
+                    raise self._failure(error) from None
+                time.sleep(0.001)
+            else:
+                if self._locked_since and not sql.startswith("SELECT"):
+                    self._locked_since = None
+                return cursor
+
+    def _worth_waiting(self, error: sqlite3.Error) -> bool:
+        """Threads share one wait, so that ten of them don't wait ten times as long."""
+        if not (getattr(error, "sqlite_errorname", None) or "").startswith("SQLITE_BUSY"):
+            return False
+        now = time.monotonic()
+        if now > self._last_found_locked + _LOCK_GAP:
+            self._locked_since = None
+        self._locked_since, self._last_found_locked = self._locked_since or now, now
+        return now < self._locked_since + LOCK_WAIT
+
+    def _connect(self, timeout: float) -> sqlite3.Connection:
         return sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw",  # falls back to read-only, but never creates
             uri=True,
-            timeout=LOCK_WAIT,
+            timeout=timeout,
             isolation_level=None,
             check_same_thread=False,
         )
 
-    def _connect(self) -> sqlite3.Connection:
+    def _open(self) -> sqlite3.Cursor:
         if self._closed:
             raise StoreError("The gateway was closed. Create another to go on.")
-        connection = self._new_connection()
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA fullfsync = ON")
-        connection.execute(f"PRAGMA busy_timeout = {int(_BUSY_POLL * 1000)}")
-        self._connection, self._syncing = connection, False
-        return connection
+        if self._depth:
+            raise StoreError(f"The store {self.path} failed in the middle of a transaction.")
+        cursor = self._connect(_BUSY_POLL_MS / 1000).cursor()
+        cursor.execute("PRAGMA synchronous = NORMAL")
+        cursor.execute("PRAGMA fullfsync = ON")
+        self._cursor = cursor
+        return cursor
 
     def _disconnect(self) -> None:
-        if self._connection is not None:
+        self.epoch += 1
+        if self._cursor is not None:
             with contextlib.suppress(sqlite3.Error):
-                self._connection.close()
-            self._connection = None
-
-    def _begin(self, synced: bool) -> None:
-        give_up = time.monotonic() + LOCK_WAIT
-        self._lock.acquire()
-        try:
-            connection = self._connection or self._connect()
-            if synced is not self._syncing:
-                connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
-                self._syncing = synced
-            _when_unlocked(connection, "BEGIN IMMEDIATE", give_up)
-        except BaseException as error:
-            self._disconnect()
-            self._lock.release()
-            if isinstance(error, sqlite3.Error):
-                raise self._failure(error) from None
-            raise
-
-    def _end(self, error: BaseException | None) -> None:
-        try:
-            assert self._connection is not None
-            if isinstance(error, sqlite3.Error):
-                raise error
-            if self._connection.in_transaction:
-                self._connection.execute("COMMIT" if error is None else "ROLLBACK")
-            if isinstance(error, StoreError):
-                self._disconnect()
-        except BaseException as failure:
-            self._disconnect()
-            if isinstance(failure, sqlite3.Error):
-                raise self._failure(failure) from None
-            raise
-        finally:
-            self._lock.release()
+                self._cursor.connection.close()
+        self._cursor = self._journal = None
 
     def _version(self) -> int:
-        with self._lock:
-            try:
-                connection = self._connection or self._connect()
-                owner, version, tables = _when_unlocked(
-                    connection,
-                    "SELECT *, (SELECT count(*) FROM sqlite_master) "
-                    "FROM pragma_application_id, pragma_user_version",
-                    time.monotonic() + LOCK_WAIT,
-                ).fetchone()
-            except sqlite3.Error as error:
-                raise self._failure(error) from None
+        ((owner, version, tables),) = self.rows(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        )
         if owner != APPLICATION_ID and (tables or not self._writable):
             raise StoreError(f"{self.path} is not a gateway store. Name another file.")
         if version > len(MIGRATIONS):
@@ -158,13 +219,9 @@ class Database:
         return int(version)
 
     def _migrate(self) -> None:
-        try:
-            assert self._connection is not None
-            give_up = time.monotonic() + LOCK_WAIT
-            _when_unlocked(self._connection, "PRAGMA journal_mode = WAL", give_up).fetchall()
-        except sqlite3.Error as error:
-            raise self._failure(error) from None
-        with self.transaction(synced=True):
+        if self.rows("PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise StoreError(f"The store {self.path} must be on a local disk. Name another file.")
+        with self.transaction():
             # Read again under the lock: another process may have got here first.
             for script in MIGRATIONS[self._version() :]:
                 for statement in script.split(";\n"):
@@ -179,47 +236,35 @@ class Database:
         )
 
 
-class _Transaction:
-    __slots__ = ("_database", "_synced")
+class _Journal:
+    """The write-ahead log, open for as long as any thread may be syncing it."""
 
-    def __init__(self, database: Database, synced: bool) -> None:
-        self._database, self._synced = database, synced
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
 
-    def __enter__(self) -> None:
-        self._database._begin(self._synced)
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._database._end(error)
-
-
-def _when_unlocked(connection: sqlite3.Connection, sql: str, give_up: float) -> sqlite3.Cursor:
-    while True:
-        try:
-            return connection.execute(sql)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                raise
-            time.sleep(0.001)
+    def sync(self) -> None:
+        if sys.platform == "darwin":
+            fcntl.fcntl(self._descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(self._descriptor)
 
 
-_held_for_fork: list[Database] = []
+_forking = threading.local()
 
 
 def _before_fork() -> None:
     """SQLite's locks don't survive a fork, so no connection may cross one."""
-    for database in sorted(_open_databases, key=id):
-        database._lock.acquire()
+    held = sorted(_open_databases, key=id)
+    for database in held:
+        database.lock.acquire()
         database._disconnect()
-        _held_for_fork.append(database)
+    _forking.held = held
 
 
 def _after_fork() -> None:
-    held = _held_for_fork[:]
-    _held_for_fork.clear()
-    for database in held:
-        database._lock.release()
+    while _forking.held:
+        _forking.held.pop().lock.release()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

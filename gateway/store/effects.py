@@ -9,6 +9,9 @@ from gateway.store.keys import Keys
 
 Mark = Literal["succeeded", "rejected", "unknown"]
 
+_FEW = 32
+_SOME_MARKS = f"SELECT digest FROM marks WHERE session IN (?, '') LIMIT {_FEW}"
+
 
 class Running(NamedTuple):
     call: str
@@ -51,6 +54,11 @@ class Effects:
         return [Running(*row) for row in rows]
 
     def marks(self, session: str, digest: str) -> dict[Mark, Any]:
+        if not self._database.in_transaction:
+            # A burst of checks has a new digest each time, but can share a short list of all.
+            some = self._database.recent_rows(_SOME_MARKS, (session,))
+            if len(some) < _FEW and (digest,) not in some:
+                return {}
         rows = self._database.rows(
             "SELECT state, note FROM marks WHERE session = ?1 AND digest = ?2 "
             "UNION ALL SELECT state, note FROM marks WHERE session = '' AND digest = ?2",

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import time
-from datetime import UTC, datetime
 from typing import Any
 
 from gateway.base.jsonvalue import dump
@@ -14,9 +14,15 @@ from gateway.store.database import Database
 RECORD_VERSION = 1
 NO_PREVIOUS = "0" * 64
 
+# Does nothing unless the position lies past every other.
+_INSERT = (
+    "INSERT INTO records VALUES (max(?, (SELECT coalesce(max(position), 0) FROM records)), "
+    "?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+)
+
 
 def new_id() -> str:
-    """Sorts by time, so that indexes grow at their end. The last digits tell ids apart."""
+    """Sorts by time. The last digits tell ids apart."""
     return f"{time.time_ns() // 1000:013x}{os.urandom(4).hex()}"
 
 
@@ -25,7 +31,12 @@ def record_hash(body: bytes) -> str:
 
 
 def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+    return f"{_whole_second(int(seconds))}.{int(seconds % 1 * 1e6):06d}+00:00"
+
+
+@functools.lru_cache(maxsize=2)
+def _whole_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 class Log:
@@ -33,13 +44,26 @@ class Log:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        # The newest record that this object knows of, and the database's epoch at the time.
+        self._head: tuple[int, int, str, int, str] = (-1, 0, "", 0, "")
 
     def append(self, kind: str, call: str | None, fields: dict[str, Any]) -> None:
-        """Inside a transaction. `fields` are masked already."""
-        last = self._database.rows(
-            "SELECT chain, seq, hash FROM records ORDER BY position DESC LIMIT 1"
-        )
-        chain, seq, previous = last[0] if last else (os.urandom(6).hex(), 0, NO_PREVIOUS)
+        """As part of the transaction in hand, or else by itself. `fields` are masked already."""
+        database = self._database
+        with database.lock:
+            if self._head[0] == database.epoch and self._follow_head(kind, call, fields):
+                return
+            with database.transaction():
+                last = database.rows(
+                    "SELECT position, chain, seq, hash FROM records ORDER BY position DESC LIMIT 1"
+                )
+                head = last[0] if last else (0, os.urandom(6).hex(), 0, NO_PREVIOUS)
+                self._head = (database.epoch, head[0], head[1], head[2], head[3])
+                self._follow_head(kind, call, fields)
+
+    def _follow_head(self, kind: str, call: str | None, fields: dict[str, Any]) -> bool:
+        """False if another writer has taken that place."""
+        epoch, position, chain, seq, previous = self._head
         body = dump(
             {
                 "v": RECORD_VERSION,
@@ -52,10 +76,12 @@ class Log:
                 **fields,
             }
         )
-        self._database.change(
-            "INSERT INTO records (chain, seq, call, hash, body) VALUES (?, ?, ?, ?, ?)",
-            (chain, seq + 1, call, record_hash(body), body.decode()),
-        )
+        digest = record_hash(body)
+        row = (position + 1, chain, seq + 1, call, digest, body.decode())
+        if not self._database.change(_INSERT, row):
+            return False
+        self._head = (epoch, position + 1, chain, seq + 1, digest)
+        return True
 
     def note_policy(self, name: str, digest: str, text: str, path: str | None) -> None:
         """Record that this policy is in force, and keep its text."""

@@ -8,11 +8,11 @@ _VERSION_1 = """
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- The audit log. `hash` covers `body`, and `body` holds the other columns and the previous hash.
+-- It has no index, so that appending to a long log costs the same as to an empty one.
 CREATE TABLE records (
     position INTEGER PRIMARY KEY, chain TEXT NOT NULL, seq INTEGER NOT NULL, call TEXT,
     hash TEXT NOT NULL, body TEXT NOT NULL
 );
-CREATE INDEX records_by_call ON records (call);
 
 CREATE TABLE sessions (
     policy TEXT NOT NULL, id TEXT NOT NULL, root TEXT NOT NULL, principal TEXT,
@@ -57,6 +57,12 @@ CREATE TABLE grants (
     sealed BLOB NOT NULL
 );
 CREATE INDEX grants_by_tool ON grants (policy, tool);
+
+-- Tool definitions of MCP servers, as a person last accepted them and as they are now offered.
+CREATE TABLE pins (
+    policy TEXT NOT NULL, source TEXT NOT NULL, tool TEXT NOT NULL, accepted TEXT, offered TEXT,
+    PRIMARY KEY (policy, source, tool)
+);
 
 CREATE TABLE policies (digest TEXT PRIMARY KEY, name TEXT NOT NULL, text TEXT NOT NULL)
 """

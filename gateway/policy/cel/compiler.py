@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
@@ -16,6 +16,7 @@ from gateway.base.jsonvalue import checked_copy
 from gateway.base.text import nearest, shorten
 from gateway.policy.cel import tree
 from gateway.policy.cel.analysis import FINITE, HOST, Analysis, ExpressionFault
+from gateway.policy.cel.shortcut import UNSURE, Shortcut, shortcut_for
 from gateway.policy.library import RuleFunction
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
@@ -55,6 +56,15 @@ class RuleError(Exception):
     """An expression could not be evaluated."""
 
 
+class Values(Protocol):
+    """What an expression is evaluated on."""
+
+    args: Mapping[str, Any]
+    context: Mapping[str, Any]
+
+    def activation(self) -> cel.Activation: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Expression:
     text: str
@@ -63,15 +73,20 @@ class Expression:
     reads: Reads
     computes: bool  # does arithmetic, so a float result may carry rounding noise
     calls_host: bool
+    shortcut: Shortcut | None
 
-    def evaluate(self, activation: cel.Activation) -> Any:
-        result = self._run(activation)
+    def evaluate(self, values: Values) -> Any:
+        if self.shortcut and (value := self.shortcut(values.args, values.context)) is not UNSURE:
+            return value
+        result = self._run(values.activation())
         if result.type() == cel.Type.ERROR:
             raise RuleError(_explain(result.value()))
         return result.plain_value()
 
-    def holds(self, activation: cel.Activation) -> bool:
-        result = self._run(activation)
+    def holds(self, values: Values) -> bool:
+        if self.shortcut and type(value := self.shortcut(values.args, values.context)) is bool:
+            return value
+        result = self._run(values.activation())
         value = result.value()
         if value is True or value is False:
             return value
@@ -140,7 +155,8 @@ class Compiler:
             name: None if fields is None else frozenset(fields)
             for name, fields in analysis.reads.items()
         }
-        return Expression(text, program, shape, reads, analysis.computes, analysis.calls_host)
+        traits = (analysis.computes, analysis.calls_host, shortcut_for(root))
+        return Expression(text, program, shape, reads, *traits)
 
     def is_host_function(self, name: str) -> bool:
         return name in self._functions
