@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 MAX_RESULT_BYTES = 16 * 1024 * 1024
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallInfo:
     """What a running tool may know about its call."""
 
@@ -48,6 +47,13 @@ class Blocked:
     grant: str | None  # the policy line that would allow it, if one can
 
 
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str  # for the model
+    result: Any  # for rules
+    is_error: bool = False  # it ran and failed, and may have changed something
+
+
 @dataclass(slots=True)
 class Outcome:
     """How one attempt ended."""
@@ -62,7 +68,12 @@ class Outcome:
     output: str = ""  # captured stdout and stderr, bounded
     blocked: tuple[Blocked, ...] = ()
     notes: tuple[str, ...] = ()  # sentences for the model and the operator, such as lost memory
+    reply: Reply | None = None  # if `value` is a protocol's envelope: what it comes to
     error: BaseException | None = None  # the exception itself, when raised in the host
+
+    @property
+    def result(self) -> Any:
+        return self.reply.result if self.reply else self.value
 
 
 class Caller:
@@ -82,24 +93,32 @@ class Caller:
             for callback in self._callbacks:
                 callback()
 
-    @contextlib.contextmanager
-    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
-        """Call `callback` if the caller gives up before the block ends. It must not block."""
-        with self._lock:
-            self._callbacks.append(callback)
-            if self.cancelled:
-                callback()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._callbacks.remove(callback)
+    def on_cancel(self, callback: Callable[[], object]) -> _Watch:
+        """For `with`: call `callback` if the caller gives up meanwhile. It must not block."""
+        return _Watch(self, callback)
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but no longer than the caller waits."""
         woken = threading.Event()
         with self.on_cancel(woken.set):
             woken.wait(seconds)
+
+
+class _Watch:
+    __slots__ = ("_callback", "_caller")
+
+    def __init__(self, caller: Caller, callback: Callable[[], object]) -> None:
+        self._caller, self._callback = caller, callback
+
+    def __enter__(self) -> None:
+        with self._caller._lock:
+            self._caller._callbacks.append(self._callback)
+            if self._caller.cancelled:
+                self._callback()
+
+    def __exit__(self, *details: object) -> None:
+        with self._caller._lock:
+            self._caller._callbacks.remove(self._callback)
 
 
 class Runner(Protocol):

@@ -1,53 +1,7 @@
-"""The `gateway` command. Exit 0 is fine, 1 is a finding, 2 is misuse."""
-
-from __future__ import annotations
-
-import io
-import sys
-from typing import Annotated
-
-import typer
-
-from gateway.base.errors import GatewayError
-from gateway.cli import approvals, audit
-from gateway.cli.budgets import budgets_command
-from gateway.cli.common import fail
-from gateway.cli.schema import schema_command
-
-app = typer.Typer(
-    help="Check, approve, sandbox and record the tool calls of LLM agents.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,  # they would print local variables, which hold arguments
-)
-app.add_typer(approvals.app, name="approvals")
-app.command("budgets")(budgets_command)
-app.add_typer(audit.app, name="audit")
-app.command("schema")(schema_command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"tool-gateway {version('tool-gateway')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+"""The `gateway` command."""
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="gateway")
-    except GatewayError as error:
-        fail(str(error))
+    from gateway.cli.app import run_app
+
+    run_app()

@@ -84,6 +84,16 @@ class Assessment:
             self.refusal = refusal
 
     @property
+    def is_plain_read(self) -> bool:
+        """Whether nothing in the store bears on it."""
+        return (
+            self.refusal is None
+            and self.tool is not None
+            and self.tool.effect == "read"
+            and not (self.judgement.asks or self.judgement.charges or self.policy.file.limits.calls)
+        )
+
+    @property
     def tool_name(self) -> str:
         return self.tool.name if self.tool else decide.printable(self.name)
 

@@ -30,6 +30,7 @@ class Conversation:
         self.models = ModelSpend(engine, identity)
 
     def offers(self) -> list[Offer]:
+        self.engine.warn_of_absent_tools()
         return [
             Offer(
                 tool.alias,
@@ -46,16 +47,19 @@ class Conversation:
             deciding_for.set(caller)
         call = Assessment(self.engine, self.identity, name, args)
         try:
-            call.judge(self.engine.current().policy)
+            call.judge(self.engine.recent())
             return call.decision()
         except StoreError as error:
             return Decision("deny", "store", str(error))
 
-    def begin(self, name: Any, args: Any, call_id: str | None) -> CallLife:
+    def begin(
+        self, name: Any, args: Any, call_id: str | None, response_id: str | None = None
+    ) -> CallLife:
         """Takes the call's place in the session's line, so `live` must follow."""
         origin = None
         if call_id is not None:
-            origin = Origin(f"session {self.identity.session}", decide.printable(call_id))
+            scope = f"response {response_id}" if response_id else f"session {self.identity.session}"
+            origin = Origin(decide.printable(scope, 300), decide.printable(call_id))
         return CallLife(self.engine, self.identity, name, args, origin).take_place()
 
     def resume(self, id: str, caller: Caller, wait: bool) -> Result:

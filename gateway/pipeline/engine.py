@@ -6,7 +6,7 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,12 +31,15 @@ from gateway.store import Location, Store, store_files, store_path
 
 if TYPE_CHECKING:
     from gateway.sandbox import Sandbox
+    from gateway.tooling.tool import Tool
+    from gateway.upstream import Upstreams
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any]
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 
 # Half of a file that is being saved may be a valid policy with fewer rules.
 _SETTLE_SECONDS = 0.1
+_LOOK_EVERY = 0.001
 
 
 class Loaded(NamedTuple):
@@ -61,11 +64,14 @@ class Engine:
         self._functions = functions if isinstance(functions, Mapping) else list(functions)
         self._store_path = store_path(store)
         self._sandbox: Sandbox | None = None
+        self._store: Store | None = None
+        self._upstreams: Upstreams | None = None
+        self._warned: set[str] = set()
         self._reloading = threading.RLock()
-        self._stamp = self._file_stamp()
-        checked = self._build()
-        self.store = Store(self._store_path)
+        self._stamp, self._look_again = self._file_stamp(), 0.0
         try:
+            checked = self._build()
+            self.store = self._opened_store()
             recovery.tidy_up(self.store)
             self._loaded = self._put_in_force(checked)
         except BaseException:
@@ -83,6 +89,17 @@ class Engine:
         if self._path is not None and self._file_stamp() != self._stamp:
             self._follow_file()
         return self._loaded
+
+    def recent(self) -> Policy:
+        """For a burst of checks, which run nothing: the file is looked at once a millisecond."""
+        if (now := time.monotonic()) > self._look_again:
+            self.current()
+            self._look_again = now + _LOOK_EVERY
+        return self._loaded.policy
+
+    @property
+    def upstreams(self) -> Upstreams | None:
+        return self._upstreams
 
     @property
     def latest(self) -> Policy:
@@ -103,10 +120,34 @@ class Engine:
             self._loaded = self._put_in_force(checked)
             self._source, self._stamp = self._source if policy is None else policy, stamp
 
+    def add_tools(self, tools: Iterable[Any], *, replace: bool = False) -> None:
+        """Take on more tools, such as a framework's. If this raises, none of them is added."""
+        with self._reloading:
+            known = self._tools
+            new = {n: t for n, t in sources.by_name(tools).items() if not t.same_as(known.get(n))}
+            if not replace and (taken := new.keys() & known.keys()):
+                raise ValueError(f"Two tools are named `{min(taken)}`. Rename one.")
+            self._tools = known | new
+            try:
+                if new.keys() & self.latest.file.tools.keys():
+                    self.rebuild()
+            except BaseException:
+                self._tools = known
+                raise
+
+    def rebuild(self) -> None:
+        """Apply the policy in force to the tools as they are now."""
+        with self._reloading:
+            self._loaded = self._put_in_force(self._checked(self.latest.document), record=False)
+
+    def warn_of_absent_tools(self) -> None:
+        """Not at the start, because an adapter may bring its tools later."""
+        self._warn(self.latest.absent.values())
+
     def close(self) -> None:
-        if self._sandbox is not None:
-            self._sandbox.close()
-        self.store.close()
+        for part in (self._upstreams, self._sandbox, self._store):
+            if part is not None:
+                part.close()
 
     def _follow_file(self) -> None:
         with self._reloading:
@@ -143,38 +184,64 @@ class Engine:
             text = document.from_mapping(source)
         else:
             text = document.from_file(Path(str(self._path)), os.fspath(source))
+        return self._checked(text)
+
+    def _checked(self, text: document.Document) -> Policy:
         file = read_policy(text)
         # Whoever can write a source runs code in the host at its next start.
         read_only = dict.fromkeys(sources.source_files(text, file), "a file of tools")
         if text.path:
             read_only[text.path] = "the policy itself"
         hidden = dict.fromkeys(store_files(self._store_path), f"the store, {self._store_path}")
+        protected = Protected(hidden, read_only)
+        served: Sequence[Tool] = ()
+        if self._upstreams or any(source.mcp for source in file.sources):
+            served = self._started_upstreams().tools(text, file, protected)
         return build_policy(
             text,
             file,
-            sources.find_tools(text, file, self._tools),
+            sources.find_tools(text, file, self._tools, served),
             list(rule_functions(self._functions, file.limits.function_timeout)),
-            Protected(hidden, read_only),
+            protected,
+            self._upstreams.secrets if self._upstreams else (),
         )
 
-    def _put_in_force(self, policy: Policy) -> Loaded:
+    def _put_in_force(self, policy: Policy, *, record: bool = True) -> Loaded:
         runners: dict[str, Runner] = {}
         confined = []
         for name, entry in policy.tools.items():
             tool = entry.tool
             if entry.grants is None:
-                runners[name] = HostRunner(tool.handler)
+                runners[name] = tool.runner or HostRunner(tool.handler)
             else:
                 types = tool.signature.types if tool.signature else ()
                 confined.append(ConfinedTool(name, tool.handler, entry.grants, types))
         if confined:
             runners |= self._started_sandbox().prepare(confined)
-        text = dump_text(policy.masker.for_record(policy.document.data))
-        with self.store.transaction():
-            self.store.log.note_policy(policy.name, policy.digest, text, self._path)
-        for warning in policy.warnings:
-            log("warning", warning)
+        if record:
+            text = dump_text(policy.masker.for_record(policy.document.data))
+            with self.store.transaction():
+                self.store.log.note_policy(policy.name, policy.digest, text, self._path)
+        self._warn(policy.warnings)
         return Loaded(policy, runners)
+
+    def _warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log("warning", warning)
+
+    def _opened_store(self) -> Store:
+        if self._store is None:
+            self._store = Store(self._store_path)
+        return self._store
+
+    def _started_upstreams(self) -> Upstreams:
+        if self._upstreams is None:
+            from gateway.upstream import Upstreams
+
+            self._upstreams = Upstreams(self._opened_store(), self._started_sandbox, self.rebuild)
+        return self._upstreams
 
     def _started_sandbox(self) -> Sandbox:
         if self._sandbox is None:

@@ -6,24 +6,22 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple
 
 from gateway.base.diagnostics import log
+from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump_text
 from gateway.base.masking import Masker
 from gateway.base.running import Caller, CallInfo, Outcome, Runner
-from gateway.base.text import shorten
-from gateway.pipeline import budgets, retry, wording
+from gateway.pipeline import budgets, records, retry, wording
 from gateway.pipeline.breaker import Breakers
 from gateway.pipeline.messages import Result, Status
+from gateway.pipeline.records import Ending
 from gateway.policy import decide
 from gateway.policy.arguments import Frozen
 from gateway.policy.cel.compiler import RuleError
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.store import Store
 from gateway.tooling.jsonform import json_form
-
-RECORDED_LENGTH = 4000
 
 
 @dataclass(slots=True)
@@ -48,20 +46,14 @@ class Admitted:
     preface: str
 
 
-class _Ending(NamedTuple):
-    status: Status
-    content: str
-    value: Any = None
-    rule: str | None = None
-
-
 class Execution:
-    __slots__ = ("_attempts", "_breakers", "_call", "_caller", "_deadline", "_store")
+    __slots__ = ("_attempts", "_breakers", "_call", "_caller", "_deadline", "_stopped_by", "_store")
 
     def __init__(self, call: Admitted, store: Store, breakers: Breakers, caller: Caller) -> None:
         self._call, self._store, self._breakers, self._caller = call, store, breakers, caller
         self._attempts: list[Outcome] = []
         self._deadline = 0.0
+        self._stopped_by = "sandbox"  # if it never starts
 
     def finish(self) -> Result:
         started = time.monotonic()
@@ -85,10 +77,17 @@ class Execution:
     def _attempt(self) -> Outcome:
         call = self._call
         info = CallInfo(call.id, call.identity.session, call.origin, len(self._attempts) + 1)
-        if self._caller.cancelled:
-            outcome = Outcome("not_started", detail="the call was cancelled")
+        try:
+            if call.tool.effect != "read" and not self._attempts:
+                self._store.database.sync()
+        except StoreError as error:
+            log("error", f"{error} The call did not run.")
+            outcome, self._stopped_by = Outcome("not_started", detail=str(error)), "store"
         else:
-            outcome = call.runner.run(call.frozen.typed, info, self._deadline, self._caller)
+            if self._caller.cancelled:
+                outcome = Outcome("not_started", detail="the call was cancelled")
+            else:
+                outcome = call.runner.run(call.frozen.typed, info, self._deadline, self._caller)
         self._attempts.append(outcome)
         return outcome
 
@@ -133,24 +132,24 @@ class Execution:
             return retry.changed_nothing(outcome.failure, self._call.tool.entry.errors)
         return outcome.kind == "not_started"
 
-    def _ending(self) -> tuple[_Ending, bool]:
+    def _ending(self) -> tuple[Ending, bool]:
         """How the call ended, and whether its spend is to be released."""
         tool, last = self._call.tool, self._attempts[-1]
         earlier_harmless = all(map(self._is_harmless, self._attempts[:-1]))
         unsure: Status = "error" if tool.repeatable else "unknown"
         if last.kind == "returned":
-            ending = self._returned(last.value, unsure)
+            ending = self._returned(last, unsure)
             return ending, earlier_harmless and ending.rule == "failed"
         harmless = earlier_harmless and self._is_harmless(last)
         status: Status = "error" if harmless else unsure
         if last.failure is not None:
             if retry.is_tool_error(last.failure):
-                return _Ending("error", last.failure.message or "The tool failed."), harmless
+                return Ending("error", last.failure.message or "The tool failed."), harmless
             what = ": ".join(filter(None, (last.failure.name, last.failure.message)))
         elif last.kind == "not_started" and len(self._attempts) == 1:
-            rule = "cancelled" if self._caller.cancelled else "sandbox"
+            rule = "cancelled" if self._caller.cancelled else self._stopped_by
             reason = f"The tool could not be started: {last.detail.rstrip('.')}."
-            return _Ending("denied", wording.refusal("denied", rule, reason), None, rule), True
+            return Ending("denied", wording.refusal("denied", rule, reason), None, rule), True
         elif last.kind in ("timeout", "cancelled"):
             timed_out = last.kind == "timeout"
             status = "unknown" if tool.effect != "read" else "timeout" if timed_out else "error"
@@ -160,29 +159,31 @@ class Execution:
             what = last.detail or "its worker crashed"
         if len(self._attempts) > 1:
             what += f" (after {len(self._attempts)} attempts)"
-        return _Ending(status, wording.failure(status, what)), harmless
+        return Ending(status, wording.failure(status, what)), harmless
 
-    def _returned(self, value: Any, unsure: Status) -> _Ending:
+    def _returned(self, outcome: Outcome, unsure: Status) -> Ending:
         call = self._call
-        shown = call.policy.masker.for_model(value)
-        if type(shown) is str:
+        shown = call.policy.masker.for_model(outcome.value)
+        if outcome.reply:
+            content = call.policy.masker.for_model(outcome.reply.text) or wording.NO_OUTPUT
+            if outcome.reply.is_error:
+                return Ending("error", content, shown)
+        elif type(shown) is str:
             content = shown or wording.NO_OUTPUT
         else:
             content = wording.NO_OUTPUT if shown is None else dump_text(shown)
         try:
             if decide.reports_failure(
-                call.policy, call.identity, call.tool, call.frozen.json, value
+                call.policy, call.identity, call.tool, call.frozen.json, outcome.result
             ):
-                return _Ending("error", content, shown, "failed")
+                return Ending("error", content, shown, "failed")
         except RuleError as error:
             what = f"the policy's `failed` can't tell whether it worked, as {error}"
             log("warning", f"`{call.tool.name}`: {call.masker.text(what)}.", call=call.id)
-            return _Ending(
-                unsure, f"{wording.failure(unsure, what)}\nIt returned: {content}", shown
-            )
-        return _Ending("ok", content, shown)
+            return Ending(unsure, f"{wording.failure(unsure, what)}\nIt returned: {content}", shown)
+        return Ending("ok", content, shown)
 
-    def _amounts(self, ending: _Ending, released: bool) -> list[Decimal]:
+    def _amounts(self, ending: Ending, released: bool) -> list[Decimal]:
         call, amounts = self._call, []
         for hold in call.holds:
             amount = Decimal(0) if released else hold.charge.amount
@@ -193,7 +194,7 @@ class Execution:
                         call.identity,
                         actual,
                         call.frozen.json,
-                        self._attempts[-1].value,
+                        self._attempts[-1].result,
                     )
                 except RuleError as error:
                     why = call.masker.text(str(error))
@@ -211,7 +212,7 @@ class Execution:
         ending, released = self._ending()
         status = ending.status
         amounts = self._amounts(ending, released)
-        fields = self._outcome_fields(ending, duration)
+        fields = records.outcome(self._attempts, ending, duration, call.masker, store.keys)
         if call.holds:
             fields["spend"] = budgets.spend_field(call.holds, amounts)
         content = ending.content
@@ -223,7 +224,7 @@ class Execution:
         rule = ending.rule or call.rule
         result = Result(call.id, call.tool.name, status, content, ending.value, rule, call.approver)
         if last.kind != "cancelled" and not resumable and ending.rule != "cancelled":
-            self._breakers.ended(call.tool, failed=status != "ok" and not self._is_answer(ending))
+            self._breakers.ended(call.tool, failed=status != "ok" and not self._is_answer())
 
         def write() -> None:
             if call.tracked and store.effects.stop(call.id):
@@ -241,14 +242,14 @@ class Execution:
                 store.effects.remember(call.id, result)
             store.log.append("outcome", call.id, fields)
 
-        store.write_eventually(write)
+        store.write_eventually(write, log_only=not call.tracked and call.origin == call.id)
         return result
 
-    def _is_answer(self, ending: _Ending) -> bool:
+    def _is_answer(self) -> bool:
         """A tool that says no is working, and must not trip its breaker."""
         failure, errors = self._attempts[-1].failure, self._call.tool.entry.errors
         if failure is None:
-            return ending.rule == "failed"
+            return self._attempts[-1].kind == "returned"
         return retry.changed_nothing(failure, errors) and not retry.is_transient(failure, errors)
 
     def _remarks(self, status: Status) -> list[str]:
@@ -264,41 +265,3 @@ class Execution:
             tried = "; ".join(blocked.tried for blocked in last.blocked[:5])
             remarks.append(f"The sandbox does not allow this: {tried}. Trying again will not help.")
         return [call.policy.masker.for_model(remark) for remark in remarks]
-
-    def _outcome_fields(self, ending: _Ending, duration: float) -> dict[str, Any]:
-        masker, last = self._call.masker, self._attempts[-1]
-        fields: dict[str, Any] = {"status": ending.status, "duration_ms": round(duration * 1e3, 3)}
-        if ending.rule:
-            fields["rule"] = ending.rule
-        if last.kind != "returned" or ending.status == "unknown":
-            fields["message"] = recorded_text(masker, ending.content)
-        elif len(ending.content) <= RECORDED_LENGTH:
-            fields["result"] = masker.for_record(ending.value)
-        else:
-            fields["result_start"] = recorded_text(masker, ending.content)
-            fields["result_length"] = len(ending.content)
-        if last.kind == "returned":
-            fields["result_digest"] = self._store.keys.digest(ending.content.encode())
-        if len(self._attempts) > 1:
-            fields["attempts"] = [
-                recorded_text(masker, f"{one.failure.name}: {one.failure.message}", 300)
-                if one.failure
-                else one.kind
-                for one in self._attempts
-            ]
-        if last.still_running:
-            fields["still_running"] = True
-        if last.output:
-            fields["output"] = recorded_text(masker, last.output)
-        if last.blocked:
-            fields["blocked"] = [
-                masker.for_record({"tried": one.tried, "grant": one.grant}) for one in last.blocked
-            ]
-        if last.notes:
-            fields["notes"] = masker.for_record(list(last.notes))
-        return fields
-
-
-def recorded_text(masker: Masker, text: str, length: int = RECORDED_LENGTH) -> str:
-    # Masked before it is cut, and with room to spare, so that no secret is left in half.
-    return shorten(masker.text(text[: length + 8192]), length)

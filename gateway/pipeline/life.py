@@ -68,14 +68,15 @@ class CallLife:
         tool = engine.latest.by_any_name.get(name) if isinstance(name, str) else None
         # A tool that calls back into its own session would wait for itself.
         outer = running_call.get(None)
-        self._nested = outer is not None and outer.session == identity.session
+        self._unordered = outer is not None and outer.session == identity.session
+        self._unordered |= tool is not None and not tool.tool.ordered
         self.is_read = tool is None or tool.effect == "read"
         self._ticket: Ticket | None = None
         self.signature = ""  # equal for the same call, whether or not it is valid
 
     def take_place(self) -> CallLife:
         """Join the session's line. `live` must follow."""
-        if not (self.is_read or self._nested or self._ticket):
+        if not (self.is_read or self._unordered or self._ticket):
             self._ticket = self._engine.lines.join(self._identity.session)
         return self
 
@@ -133,8 +134,9 @@ class CallLife:
         call.judge(loaded.policy)
         if not self.signature:
             self._name_call()
-        will_act = call.refusal is None and call.tool is not None and call.tool.effect != "read"
-        with self._store.transaction(synced=will_act):
+        # One record by itself needs no transaction round it.
+        log_only = call.is_plain_read and not (self._key or self._asked)
+        with self._store.database.lock if log_only else self._store.transaction():
             if caller.cancelled:
                 return self._withdraw()
             if (earlier := self._recall()) is not None:
@@ -246,11 +248,11 @@ class CallLife:
             if recovery.is_orphan(self._store, work):
                 recovery.settle_orphan(self._store, work)
             elif work.session == session and work.effect not in ("read", "model"):
-                busy = not self._nested
+                busy = not self._unordered
         return busy
 
     def _ask(self, standing: Standing) -> StoredRequest | _Next:
-        store, call = self._store, self._call
+        store, call, continues = self._store, self._call, self._asked
         if not self._asked:
             self._asked = True
             if identical := store.requests.identical(asking.joining_key(self._engine, call)):
@@ -266,7 +268,7 @@ class CallLife:
             self._engine, self._id, call, standing, edited=self._edited
         )
         fields = records.asked(call, self._origin, standing, self._opened.expires)
-        store.log.append("decision", self._id, fields)
+        self._record(fields, continues)
         return self._opened
 
     def _admit(
@@ -301,7 +303,7 @@ class CallLife:
             fields["approver"] = approver
         if holds:
             fields["spend"] = budgets.spend_field(holds, [hold.charge.amount for hold in holds])
-        store.log.append("decision", self._id, fields)
+        self._record(fields, self._asked)
         return Admitted(
             self._id,
             policy,
@@ -329,7 +331,7 @@ class CallLife:
         name = call.tool_name
         result = Result(self._id, name, status, content, None, refusal.rule, approver or None)
         fields = records.refused(call, self._origin, refusal, approver or None)
-        store.log.append("decision", self._id, fields)
+        self._record(fields, self._asked)
         if request is not None:
             store.requests.close(self._id)
         elif self._key and self._forced is None and refusal.rule != "cancelled":
@@ -349,6 +351,11 @@ class CallLife:
             self._store.effects.forget(self._key)
         status = "expired" if request else "denied"
         return self._refuse(Refusal(status, "cancelled", "The call was cancelled."), request)
+
+    def _record(self, decision: dict[str, Any], continues: bool) -> None:
+        if continues:
+            decision["continues"] = True
+        self._store.log.append("decision", self._id, decision)
 
     def _preface(self) -> str:
         if not self._edited or self._call.sent is None:

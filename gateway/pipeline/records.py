@@ -1,18 +1,32 @@
-"""The fields of a call's decision records. Every value from outside is masked here."""
+"""The fields of the records that calls and turns leave. Every value from outside is masked here."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gateway.base.masking import Masker
+from gateway.base.running import Outcome
+from gateway.base.text import shorten
 from gateway.pipeline.assessment import Assessment, Standing
-from gateway.pipeline.execution import recorded_text
-from gateway.policy.decide import Refusal
+from gateway.pipeline.messages import Status, Turn
+from gateway.policy.compiled import Policy
+from gateway.policy.decide import Identity, Refusal, printable
 from gateway.store import Store
+from gateway.store.keys import Keys
 from gateway.store.log import timestamp
 
 if TYPE_CHECKING:
     from gateway.pipeline.life import Origin
+
+RECORDED_LENGTH = 4000
+
+
+class Ending(NamedTuple):
+    status: Status
+    content: str
+    value: Any = None
+    rule: str | None = None
 
 
 def decision(
@@ -63,8 +77,57 @@ def refused(
     return fields
 
 
+def outcome(
+    attempts: Sequence[Outcome], ending: Ending, duration: float, masker: Masker, keys: Keys
+) -> dict[str, Any]:
+    last = attempts[-1]
+    fields: dict[str, Any] = {"status": ending.status, "duration_ms": round(duration * 1e3, 3)}
+    if ending.rule:
+        fields["rule"] = ending.rule
+    if last.kind != "returned" or ending.status == "unknown":
+        fields["message"] = recorded_text(masker, ending.content)
+    elif len(ending.content) <= RECORDED_LENGTH:
+        fields["result"] = masker.for_record(ending.content if last.reply else ending.value)
+    else:
+        fields["result_start"] = recorded_text(masker, ending.content)
+        fields["result_length"] = len(ending.content)
+    if last.kind == "returned":
+        fields["result_digest"] = keys.digest(ending.content.encode())
+    if len(attempts) > 1:
+        fields["attempts"] = [
+            recorded_text(masker, f"{one.failure.name}: {one.failure.message}", 300)
+            if one.failure
+            else one.kind
+            for one in attempts
+        ]
+    if last.still_running:
+        fields["still_running"] = True
+    if last.output:
+        fields["output"] = recorded_text(masker, last.output)
+    if last.blocked:
+        fields["blocked"] = [
+            masker.for_record({"tried": one.tried, "grant": one.grant}) for one in last.blocked
+        ]
+    if last.notes:
+        fields["notes"] = masker.for_record(list(last.notes))
+    return fields
+
+
+def turn(store: Store, policy: Policy, identity: Identity, reply: Turn) -> None:
+    """What the model said, so that a session can be read as a story."""
+    if reply.text or not reply.calls:
+        fields = {"policy": policy.name, "session": identity.session, "stop": printable(reply.stop)}
+        text = recorded_text(policy.masker, printable(reply.text, 3 * RECORDED_LENGTH))
+        store.log.append("turn", None, fields | {"state": reply.state, "text": text})
+
+
 def repeat(store: Store, id: str, call: Assessment, how: str) -> None:
     store.log.append("repeat", id, {"session": call.identity.session, "how": how})
+
+
+def recorded_text(masker: Masker, text: str, length: int = RECORDED_LENGTH) -> str:
+    # Masked before it is cut, and with room to spare, so that no secret is left in half.
+    return shorten(masker.text(text[: length + 8192]), length)
 
 
 def _masker(call: Assessment) -> Masker:

@@ -25,11 +25,14 @@ def by_name(candidates: Iterable[Any]) -> dict[str, Tool]:
     return tools
 
 
-def find_tools(document: Document, file: PolicyFile, given: Mapping[str, Tool]) -> dict[str, Tool]:
-    if file.tools.keys() <= given.keys():
-        return dict(given)
-    found: dict[str, Tool] = {}
+def find_tools(
+    document: Document, file: PolicyFile, given: Mapping[str, Tool], served: Iterable[Tool]
+) -> dict[str, Tool]:
+    """`served` are those of the MCP sources."""
+    found = {tool.name: tool for tool in served}
     for index, source in enumerate(file.sources):
+        if source.mcp or file.tools.keys() <= given.keys():
+            continue
         place = ("sources", index)
         try:
             tools = by_name(_candidates(source, document.folder, file.tools))
@@ -38,7 +41,7 @@ def find_tools(document: Document, file: PolicyFile, given: Mapping[str, Tool]) 
             cause = f"{type(error).__name__}: {error}"
             raise PolicyError(document.problem(place, message, cause)) from error
         if clashes := tools.keys() & found.keys() & file.tools.keys():
-            message = f"An earlier source also has a tool `{min(clashes)}`."
+            message = f"Another source also has a tool `{min(clashes)}`."
             raise PolicyError(document.problem(place, message, "Rename one."))
         found |= tools
     return found | dict(given)

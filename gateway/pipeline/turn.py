@@ -11,7 +11,7 @@ from gateway.base import threads
 from gateway.base.errors import Pending, StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.running import Caller
-from gateway.pipeline import budgets
+from gateway.pipeline import budgets, records
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.life import CallLife, Origin
 from gateway.pipeline.messages import Observer, Result, ToolCall, Turn, TurnOutcome
@@ -60,6 +60,10 @@ class TurnLife:
             refusal = Refusal("denied", "turn", _UNFINISHED[turn.state])
         elif reached := _limit_reached(progress, limits):
             refusal = Refusal("denied", f"limits.{reached[0]}", reached[1])
+        self._store.write_eventually(
+            lambda: records.turn(self._store, self._engine.latest, self._identity, turn),
+            log_only=True,
+        )
         scope = f"response {printable(turn.id)}" if turn.id else self._nameless(turn, progress)
         lives = [
             CallLife(

@@ -49,11 +49,13 @@ def build_policy(
     tools: Mapping[str, Tool],
     functions: Sequence[RuleFunction],
     protected: granting.Protected,
+    secrets: Iterable[str] = (),
 ) -> Policy:
     """Raises PolicyError with every problem found."""
     own_names = {function.name for function in functions}
     shipped = [one for one in library(document.folder, Path.cwd()) if one.name not in own_names]
-    return _Builder(document, file, tools, Compiler([*shipped, *functions]), protected).build()
+    compiler = Compiler([*shipped, *functions])
+    return _Builder(document, file, tools, compiler, protected, secrets).build()
 
 
 class _Builder:
@@ -64,6 +66,7 @@ class _Builder:
         tools: Mapping[str, Tool],
         compiler: Compiler,
         protected: granting.Protected,
+        secrets: Iterable[str],
     ) -> None:
         self._document, self._file, self._tools = document, file, tools
         self._compiler, self._protected = compiler, protected
@@ -72,13 +75,14 @@ class _Builder:
         self._principals = {name: frozenset(p.scopes) for name, p in file.principals.items()}
         self._held_scopes = frozenset[str]().union(*self._principals.values())
         self._entries = {name: _with_defaults(e, file.defaults) for name, e in file.tools.items()}
-        self._secrets = {
+        self._absent_tools: dict[str, str] = {}
+        self._secrets = set(secrets) | {
             secret
             for entry in self._entries.values()
             if entry.sandbox
             for secret in granting.granted_secrets(entry.sandbox)
         }
-        self._masker = Masker(self._secrets)
+        self._masker = Masker(self._secrets, frozenset(file.redact))
         self._all_arguments = frozenset(
             name for tool in tools.values() for name in tool.schema.get("properties") or ()
         )
@@ -117,6 +121,7 @@ class _Builder:
             compiler=self._compiler,
             masker=self._masker,
             warnings=tuple(self._warnings),
+            absent=self._absent_tools,
         )
 
     def _tool(self, name: str, alias: str) -> ToolPolicy | None:
@@ -136,8 +141,8 @@ class _Builder:
         }
         if tool is None or checker is None:
             return None
-        grants = self._grants(name)
-        secret_names = _secret_fields(tool.schema)
+        grants = self._grants(tool)
+        secret_names = _secret_fields(tool.schema).union(entry.redact)
         spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
         return ToolPolicy(
             name=name,
@@ -158,7 +163,9 @@ class _Builder:
                 canonical(entry.sandbox and entry.sandbox.model_dump())
             ).hexdigest()[:16],
             approval_timeout=(entry.approval or self._file.approval).timeout,
-            masker=Masker(self._secrets, secret_names) if secret_names else self._masker,
+            masker=Masker(self._secrets, secret_names.union(self._file.redact))
+            if secret_names
+            else self._masker,
         )
 
     def _absent(self, name: str) -> ArgumentChecker | None:
@@ -168,7 +175,7 @@ class _Builder:
             self._problem(("tools", name), message, f"Did you mean `{near}`?")
         else:
             fix = "Calls to it are denied until it is in Gateway(tools=[…]) or under `sources`."
-            self._warn(("tools", name), message, fix)
+            self._absent_tools[name] = str(self._document.problem(("tools", name), message, fix))
         return None
 
     def _checker(self, tool: Tool, shape: Shape) -> ArgumentChecker | None:
@@ -267,9 +274,21 @@ class _Builder:
             actual=actual,
         )
 
-    def _grants(self, name: str) -> Grants | None:
+    def _grants(self, tool: Tool) -> Grants | None:
+        name = tool.name
         entry, place = self._entries[name], self._place(name, "sandbox")
         if entry.sandbox is None:
+            return None
+        if tool.runner:
+            if "sandbox" in self._file.tools[name].model_fields_set:
+                message = (
+                    f"`{name}` is not run by the gateway, so `sandbox` can't be enforced here."
+                )
+                self._problem(place, message, "Remove it. An MCP server's grants go on its source.")
+            return None
+        if tool.host_only:
+            message = f"`{name}` can't run in the sandbox: {tool.host_only}."
+            self._problem(place, message, "Give it `sandbox: none` to run it unconfined.")
             return None
         folder = self._document.folder
         for key, *fault in granting.grant_faults(
@@ -343,7 +362,8 @@ def combined_reads(expressions: Iterable[object]) -> Reads:
 def _with_defaults(entry: model.ToolEntry, defaults: model.Defaults) -> model.ToolEntry:
     inherited = defaults.model_fields_set - entry.model_fields_set
     update = {field: getattr(defaults, field) for field in inherited}
-    return entry.model_copy(update=update | {"scopes": defaults.scopes + entry.scopes})
+    added = {"scopes": defaults.scopes + entry.scopes, "redact": defaults.redact + entry.redact}
+    return entry.model_copy(update=update | added)
 
 
 def _aliases(names: Iterable[str]) -> dict[str, str]:
@@ -370,7 +390,7 @@ def _is_valid_schema(schema: Any) -> bool:
 
 def _handler_fault(tool: Tool, shape: Shape) -> str | None:
     """Found now, because at run time a TypeError would leave the outcome `unknown`."""
-    if tool.signature or isinstance(tool.handler, WithDict):
+    if tool.signature or tool.runner or isinstance(tool.handler, WithDict):
         return None
     try:
         inspect.signature(tool.handler).bind(**dict.fromkeys(shape.fields))

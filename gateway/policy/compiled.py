@@ -53,7 +53,7 @@ class ToolPolicy:
     meters: tuple[Meter, ...]
     failed: Expression | None
     reads: Reads  # what the rules and meters read
-    grants: Grants | None  # None: it runs in the host
+    grants: Grants | None  # None: it runs in the host, or has a runner of its own
     confinement: str  # a digest of the grants, to which approvals are bound
     approval_timeout: float
     masker: Masker
@@ -76,3 +76,4 @@ class Policy:
     compiler: Compiler
     masker: Masker
     warnings: tuple[str, ...]
+    absent: Mapping[str, str]  # tools that are listed but were not given, each with its warning

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.base.masking import is_secret_name
-from gateway.policy import model
+from gateway.policy.fields import Sandbox
 from gateway.sandbox.grants import Grants
 
 _LIMITS = {"memory", "cpu", "file_size", "processes", "output", "workers", "setup"}
@@ -29,7 +29,7 @@ def resolve(folder: Path, path: str) -> Path:
     return Path(os.path.realpath(folder / os.path.expanduser(path)))
 
 
-def grants_for(settings: model.Sandbox, folder: Path) -> Grants:
+def grants_for(settings: Sandbox, folder: Path) -> Grants:
     values = {n: os.environ.get(n) if text is None else text for n, text in settings.env.items()}
     return Grants(
         read=tuple(sorted({str(resolve(folder, path)) for path in settings.read})),
@@ -42,7 +42,7 @@ def grants_for(settings: model.Sandbox, folder: Path) -> Grants:
     )
 
 
-def granted_secrets(settings: model.Sandbox) -> Iterator[str]:
+def granted_secrets(settings: Sandbox) -> Iterator[str]:
     for name, placeholder in settings.env.items():
         value = os.environ.get(name, "") if placeholder is None else ""
         if name not in _HARMLESS_VARIABLES and (
@@ -52,7 +52,7 @@ def granted_secrets(settings: model.Sandbox) -> Iterator[str]:
 
 
 def grant_faults(
-    settings: model.Sandbox, effect: str, folder: Path, protected: Protected
+    settings: Sandbox, effect: str, folder: Path, protected: Protected
 ) -> Iterator[tuple[str, str, str]]:
     """Each fault's key, message and fix."""
     for key, paths in (("read", settings.read), ("write", settings.write)):

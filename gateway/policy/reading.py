@@ -16,7 +16,7 @@ from gateway.policy.document import Document, Place
 from gateway.policy.model import PolicyFile
 
 # Accepting one of these and doing nothing would be worse than refusing it.
-_NOT_SUPPORTED = {"remember", "returns", "withhold", "tests", "redact", "schemas", "mcp"}
+_NOT_SUPPORTED = {"remember", "returns", "withhold", "tests", "schemas"}
 _EXAMPLES = {
     "version": "Add `version: 1`.",
     "name": "Add a line such as `name: shop`.",

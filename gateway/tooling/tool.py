@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gateway.base.running import WithDict
+from gateway.base.running import Runner, WithDict
 from gateway.tooling.signature import Signature
 
 # Where each format keeps the schema of the arguments.
@@ -41,6 +41,10 @@ class Tool:
         self.extras: dict[str, Any] = fields
         self.handler = handler
         self.signature: Signature | None = None
+        # Set by adapters, for a tool that runs elsewhere: in an MCP server, or in a hooked client.
+        self.runner: Runner | None = None
+        self.ordered = True  # false if whoever runs it decides the order of calls
+        self.host_only: str | None = None  # why it can't be confined, as "it needs …"
         if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
             raise TypeError(f"`{name}` is a generator. A tool returns its whole result at once.")
 
@@ -71,6 +75,10 @@ class Tool:
                     "to_schema() and a method that takes a dict, named with method=…"
                 )
         return cls(source.to_schema(), WithDict(getattr(source, method)))
+
+    def same_as(self, other: Tool | None) -> bool:
+        parts = ("name", "description", "schema", "handler", "runner")
+        return other is not None and all(getattr(self, p) == getattr(other, p) for p in parts)
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"

@@ -266,6 +266,7 @@ def test_a_schema_cannot_reach_outside_itself(tmp_path):
 
 def test_a_listed_tool_that_was_not_given_is_denied_and_named(capsys):
     session = Gateway(policy({"absent": {"effect": "read"}})).session()
+    assert session.tools("anthropic") == []
     assert "No tool named `absent`" in capsys.readouterr().err
     assert session.call("absent").status == "denied"
 
