@@ -12,7 +12,7 @@ from gateway.adapters import wire
 from gateway.adapters.wire import Json, Reply, Usage, count, member, objects, text_of
 from gateway.pipeline.messages import Offer, Result, Turn
 
-DEFAULT_MAX_TOKENS = 8192
+_DEFAULT_MAX_TOKENS = 8192
 
 _STATES: dict[str, Any] = {
     "tool_use": "calls",
@@ -105,7 +105,8 @@ def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
 
 
 def request(messages: list[Any], system: Any, options: Json) -> Json:
-    body = {"max_tokens": DEFAULT_MAX_TOKENS, **options, "messages": messages}
+    thinking = count(member(options, "thinking").get("budget_tokens"))
+    body = {"max_tokens": _DEFAULT_MAX_TOKENS + thinking, **options, "messages": messages}
     return body | ({"system": system} if system else {})
 
 

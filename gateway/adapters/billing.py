@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from gateway.adapters import openai_chat, routes
+from gateway.adapters import anthropic_messages, openai_chat, routes
 from gateway.adapters.prices import PriceList, fingerprint, unmeterable
 from gateway.adapters.wire import Json, member, plain, text_of
 from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
@@ -44,7 +44,8 @@ class Recent(dict[str, int]):
 # The fingerprints that a meter has charged. It knew the request, so it may have had a price
 # where the response alone gives none.
 metered = Recent()
-_sizes = Recent()  # in tokens, by response id, for requests that continue a stored response
+prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
+_sizes = Recent()  # in tokens, of stored responses and reasoning that a request may name by id
 
 
 @dataclass
@@ -102,7 +103,9 @@ class Bill:
         advice = ""
         if self._models.capped:
             worst = WorstCase(body, self._model, self._prices, _sizes)
-            limit = output_limit(body) if self.route.writes else 0
+            # Anthropic takes 0 to mean "only fill the cache"; elsewhere it may mean no limit.
+            mute = self.route.wire is anthropic_messages and body.get("max_tokens") == 0
+            limit = output_limit(body) if self.route.writes and not mute else 0
             unset = limit is None or self._account.may_shorten
             if unset and self.route.limit_key and not signed and not worst.tariff.free:
                 limit = self._affordable(worst, limit)
@@ -159,9 +162,14 @@ class Bill:
             self._account.add(self._reserved if use.cost is None else use.cost)
             self._models.settle(hold, use)
             metered.add(mark)
+        written = use.tokens.get("output_tokens", 0)
         if reply.turn.id and parts:
-            size = use.tokens.get("input_tokens", 0) + use.tokens.get("output_tokens", 0)
-            _sizes.add(reply.turn.id, size)
+            _sizes.add(reply.turn.id, use.tokens.get("input_tokens", 0) + written)
+        elif reply.turn.id and response.get("background"):
+            prepaid.add(reply.turn.id)
+        for item in reply.echo:
+            if item.get("type") == "reasoning" and parts:
+                _sizes.add(text_of(item.get("id")), written)
         # A request that has nothing to do with tools, such as for a summary, ends no turn.
         final = self.route.converses and reply.turn.state == "final"
         if final and _TOOL_USE.search(self._request.content):

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from gateway.adapters import formats, meter, retries, structured, turns
 from gateway.adapters.billing import Account
-from gateway.adapters.wire import Assembler, Json, Reply, objects, plain, text_of
+from gateway.adapters.wire import Assembler, Json, Reply, member, objects, plain, text_of
 from gateway.adapters.worst_case import output_limit
 from gateway.base.errors import LimitReached, Pending
 from gateway.base.running import Caller
@@ -130,7 +130,9 @@ class _Loop:
         self._request = {**request, "model": model} | ({"stream": True} if self._streams else {})
         if output:
             self._request = self._wire.ask_for(output, self._request)
-        self._account = Account(conversation, may_shorten=output_limit(request) is None)
+        stated = request | member(request, "extra_body")
+        fixed = output_limit(stated) or member(stated, "thinking").get("budget_tokens")
+        self._account = Account(conversation, may_shorten=not fixed)
         self._create = self._wire.endpoint(meter.charging(self._account, client, max_retries=0))
         self._heard: Assembler = self._wire.assembler()
         self._response: Any = None
@@ -202,7 +204,8 @@ class _Loop:
         except Pending:
             raise
         except BaseException as error:
-            if isinstance(error, LimitReached) and error.results:
+            # A limit from a run inside a tool carries that run's messages, not this turn's.
+            if isinstance(error, LimitReached) and error.messages[:1] == reply.echo[:1]:
                 self._keep(error.messages, error.results)
             else:
                 # Some calls may have run, and a history without them would invite a repeat.

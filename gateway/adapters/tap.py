@@ -13,7 +13,7 @@ from typing import Any
 
 from gateway.adapters import openai_chat
 from gateway.adapters.billing import Bill
-from gateway.adapters.wire import plain
+from gateway.adapters.wire import objects, plain
 from gateway.pipeline.threads import in_thread
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
@@ -56,6 +56,8 @@ class _Tap:
         self._bill = bill
         self._assembler = bill.route.wire.assembler()
         self._buffer = bytearray()
+        self._ready = bytearray()
+        self._several_choices = False
         self._events = 0
         self._turned_away = False  # its first event was an error, so no model has run
         self._over = False
@@ -67,7 +69,7 @@ class _Tap:
             if self._over:
                 self._settle()
             yield passed
-        rest = self._pass(bytes(self._buffer))
+        rest = self._rest()
         self._settle()
         yield rest
 
@@ -77,7 +79,7 @@ class _Tap:
             if self._over:
                 await self._asettle()
             yield passed
-        rest = self._pass(bytes(self._buffer))
+        rest = self._rest()
         await self._asettle()
         yield rest
 
@@ -113,7 +115,15 @@ class _Tap:
         ends = [match.end() for match in _EVENT_END.finditer(self._buffer, searched)]
         events = [bytes(self._buffer[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
         del self._buffer[: ends[-1] if ends else 0]
-        return b"".join(map(self._pass, events))
+        self._ready += b"".join(map(self._pass, events))
+        # Callers often stop at a chat's `finish_reason`, so it waits for the usage behind it.
+        if self._assembler.complete and not self._over and not self._several_choices:
+            return b""
+        passed, self._ready = bytes(self._ready), bytearray()
+        return passed
+
+    def _rest(self) -> bytes:
+        return bytes(self._ready) + self._pass(bytes(self._buffer))
 
     def _pass(self, raw: bytes) -> bytes:
         data = b"\n".join(line[5:] for line in raw.splitlines() if line.startswith(b"data:"))
@@ -129,6 +139,7 @@ class _Tap:
         self._events += 1
         self._turned_away = self._events == 1 and "error" in (event.get("type"), *event)
         self._assembler.add(event)
+        self._several_choices |= any(c.get("index") for c in objects(event.get("choices")))
         # A chat completion's usage follows its last choice, so only `[DONE]` ends it.
         if self._bill.route.wire is not openai_chat:
             self._over = self._assembler.complete and event.get("type") != "message_delta"

@@ -43,7 +43,7 @@ async def ahandle(conversation: Conversation, response: Any, *, wait: bool = Tru
 def _handle(conversation: Conversation, response: Any, wait: bool, caller: Caller) -> list[Any]:
     wire, data = formats.recognise(response)
     reply = wire.read(data)
-    use = unmetered_use(conversation, wire, data, reply)
+    use = _use(conversation, wire, data, reply)
     spent = conversation.models.charge(use) if use else None
     try:
         messages, results = answer(conversation, wire, reply, caller, wait=wait)
@@ -56,12 +56,12 @@ def _handle(conversation: Conversation, response: Any, wait: bool, caller: Calle
     return messages
 
 
-def unmetered_use(
-    conversation: Conversation, wire: Wire, response: Json, reply: Reply
-) -> ModelUse | None:
+def _use(conversation: Conversation, wire: Wire, response: Json, reply: Reply) -> ModelUse | None:
     """What to charge for a response, when only the response is at hand."""
     models, parts = conversation.models, wire.usage(response)
     mark = fingerprint(reply, parts)
+    if reply.turn.id in billing.prepaid:
+        return None
     if not parts:
         if models.capped and mark not in billing.metered:
             log(

@@ -19,9 +19,12 @@ _IMAGE_TOKENS = {"image": 6_000} | dict.fromkeys(
     ("image_url", "input_image", "computer_screenshot"), 16_000
 )
 _GPT_4O_MINI_IMAGE_TOKENS = 50_000
-# Nothing in a request bounds what a hosted tool finds, so these two are allowances.
+# Nothing in a request bounds what a hosted tool finds, or reasoning that another process saw.
+# These are allowances.
 _HOSTED_USES = 10
 _HOSTED_RESULT_TOKENS = 15_000
+_REASONING_TOKENS = 16_000
+_FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
 
 _FILES = ("file", "input_file", "item_reference", "input_video", "video_url")
 _OWN_TOOLS = (None, "function", "custom", "namespace")
@@ -80,6 +83,18 @@ class _Input:
             self.unseen = True
 
 
+def _stored_reasoning(body: Json, earlier: Mapping[str, int]) -> int:
+    """Reasoning is sent back as an id, and the provider reads it in full."""
+    known = unknown = 0
+    for item in objects(body.get("input")):
+        if item.get("role") == "user":
+            unknown = 0  # that of past turns is seldom read, and would add up without end
+        elif item.get("type") == "reasoning" and not item.get("encrypted_content"):
+            known += earlier.get(text_of(item.get("id")), 0)
+            unknown += _REASONING_TOKENS * (text_of(item.get("id")) not in earlier)
+    return known + unknown
+
+
 class WorstCase:
     """`earlier` gives the size, in tokens, of responses that the provider may be holding."""
 
@@ -94,11 +109,14 @@ class WorstCase:
         self._hosted = [t for t in built_in if not text_of(t["type"]).startswith(_CLIENT_TOOLS)]
         if "web_search_options" in body:
             self._hosted.append({"type": "web_search", "max_uses": 1})
+        if body.get("mcp_servers") and not self._hosted:
+            self._hosted.append({"type": "mcp"})
         if any(tool["type"] == "image_generation" for tool in self._hosted):
             raise unmeterable("the `image_generation` tool")
         self._input = _Input(body, model)
         self._input.tokens += _TOOL_PROMPT_TOKENS * bool(self._tools)
         self._input.tokens += _BUILT_IN_TOOL_TOKENS * len(built_in)
+        self._input.tokens += _stored_reasoning(body, earlier)
         previous = text_of(
             body.get("previous_response_id") or member(body, "thread").get("previous_message_id")
         )
@@ -151,10 +169,12 @@ class WorstCase:
         # After each use of a hosted tool the model reads everything again, with the result.
         for tool in self._hosted:
             kind = text_of(tool["type"])
-            fee = "storage_searches" if kind == "file_search" else "web_searches"
+            fees = {fee: 1 for start, fee in _FEES.items() if kind.startswith(start)}
+            found = count(tool.get("max_content_tokens")) or _HOSTED_RESULT_TOKENS
+            if kind.startswith("tool_search"):
+                found = 0  # it finds definitions, which are in the request
             for _ in range(self._uses(tool)):
-                total += self._pass(tariff, read, 0, body) + tariff.cost({fee: 1}, {})
-                found = count(tool.get("max_content_tokens")) or _HOSTED_RESULT_TOKENS
+                total += self._pass(tariff, read, 0, body) + tariff.cost(fees, {})
                 read = min(read + found, max(read, window))
         return total + self._pass(tariff, read, written, body)
 

@@ -98,13 +98,28 @@ class Session:
 
         return meter(self._conversation, client)
 
-    def run(self, client: Any, prompt: Any = None, *, model: str, **options: Any) -> Run:
-        """The whole loop, within the policy's limits."""
+    def run(
+        self,
+        client: Any,
+        prompt: Any = None,
+        *,
+        model: str,
+        system: Any = None,
+        messages: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> Run:
+        """The whole loop, within the policy's limits.
+
+        Options: `wait`, `format`, `stream`, `on_text`, `observer`, `output` and `tools`.
+        Any other goes to the provider's request.
+        """
         from gateway.adapters import loop
 
-        return loop.run(self._conversation, client, prompt, model=model, **options)
+        options |= {"model": model, "system": system, "messages": messages}
+        return loop.run(self._conversation, client, prompt, **options)
 
     async def arun(self, client: Any, prompt: Any = None, *, model: str, **options: Any) -> Run:
+        """`run`, for an async client."""
         from gateway.adapters import loop
 
         return await loop.arun(self._conversation, client, prompt, model=model, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
@@ -109,6 +110,8 @@ class _Chat:
             return max(map(self.answer, filter(str.strip, _piped_lines())), default=_FINE)
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing, wide characters included)
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="surrogateescape")  # for `answer` to refuse
         self._notice(f"Chatting with {self._connection.model}. Ctrl-D leaves.", "dim")
         while True:
             try:

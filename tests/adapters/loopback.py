@@ -194,7 +194,7 @@ def events_of(body, format, request=None):
     return list(_EVENTS[format](body, request or {}))
 
 
-def _frame(event):
+def frame(event):
     if isinstance(event, str):
         return f"data: {event}\n\n"
     name = f"event: {event['type']}\n" if "type" in event else ""
@@ -279,7 +279,7 @@ class ModelServer:
             self.requests.append(body)
             step = next(self._script)
         history = body.get("messages") or body.get("input")
-        continued = body.get("previous_response_id")
+        continued = body.get("previous_response_id") or body.get("thread")
         if isinstance(history, list) and path in _PATHS and not continued:  # noqa: SIM102
             if fault := history_fault(history):
                 return fails(400, fault)
@@ -308,7 +308,7 @@ class _Handler(BaseHTTPRequestHandler):
         if request.get("stream"):
             events = events_of(body, _PATHS[path], request)[: step.keep_events]
             events += [step.last_event] if step.last_event else []
-            kind, text = "text/event-stream", "".join(map(_frame, events))
+            kind, text = "text/event-stream", "".join(map(frame, events))
         self._send(200, {"content-type": kind}, text, step.gzip)
 
     do_GET = do_POST

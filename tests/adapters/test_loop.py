@@ -234,3 +234,9 @@ def test_the_wrong_kind_of_client_names_the_other_method(shop, server):
         shop.session.run(server.client(is_async=True), "Hi", model=CLAUDE)
     with pytest.raises(TypeError, match=r"session\.run"):
         asyncio.run(shop.session.arun(server.client(), "Hi", model=CLAUDE))
+
+
+def test_the_default_output_limit_leaves_room_for_thinking(shop, server):
+    thinking = {"type": "enabled", "budget_tokens": 10_000}
+    shop.session.run(server.client(), "Hi", model=CLAUDE, thinking=thinking)
+    assert server.requests[0]["max_tokens"] > 10_000

@@ -13,9 +13,10 @@ import pytest
 
 from gateway import GatewayError, LimitReached
 from tests.adapters.asking import HELLO, USUAL_COST, ask, body, final_of, resource
-from tests.adapters.loopback import HANG_UP, Raw, calls, fails, says
+from tests.adapters.loopback import HANG_UP, Raw, body_of, calls, events_of, fails, frame, says
 
 API_ERRORS = (anthropic.APIError, openai.APIError)
+LOCAL = "http://127.0.0.1:9"
 ORDER = ("get_order", {"order_id": "A7"})
 
 
@@ -177,6 +178,27 @@ def test_the_usage_chunk_reaches_only_those_who_asked(shop, server):
     assert shop.spent() == 2 * USUAL_COST["openai"]
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_caller_that_stops_at_the_finish_pays_only_the_real_cost(shop, line_end):
+    asked = {"stream_options": {"include_usage": True}}
+    events = events_of(body_of(says("臺北市 is sunny."), "openai"), "openai", asked)
+    sent = "".join(map(frame, events)).replace("\n", line_end).encode()
+
+    def byte_by_byte(_):
+        pieces = (bytes([byte]) for byte in sent)
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=pieces)
+
+    http = httpx2.Client(transport=httpx2.MockTransport(byte_by_byte), trust_env=False)
+    client = shop.session.meter(openai.OpenAI(api_key="k", base_url=LOCAL, http_client=http))
+    text = ""
+    with ask(client, "openai", stream=True) as stream:
+        for chunk in stream:
+            if chunk.choices[0].finish_reason:
+                break
+            text += chunk.choices[0].delta.content or ""
+    assert (text, shop.spent()) == ("臺北市 is sunny.", USUAL_COST["openai"])
+
+
 def test_openai_with_the_older_http_library(shop, server):
     client = shop.session.meter(server.client("openai", http_client=httpx.Client()))
     ask(client, "openai")
@@ -251,3 +273,72 @@ def test_a_final_answer_ends_the_turn_but_a_side_request_does_not(open_shop, ser
 def test_only_sdk_clients_can_be_metered(shop):
     with pytest.raises(TypeError, match="anthropic or openai"):
         shop.session.meter(object())
+
+
+def test_a_request_that_only_fills_the_cache_goes_as_it_is(shop, server):
+    ask(shop.session.meter(server.client()), "anthropic", max_tokens=0)
+    assert server.requests[0]["max_tokens"] == 0
+
+
+def test_a_background_response_is_charged_once_at_its_worst_case(shop, server):
+    done = body_of(calls(ORDER, fields={"background": True}), "openai-responses")
+    server.play(Raw(done | {"status": "queued", "usage": None, "output": []}), Raw(done))
+    client = shop.session.meter(server.client("openai"))
+    queued = ask(client, "openai-responses", background=True)
+    worst = shop.spent()
+    shop.session.handle(client.responses.retrieve(queued.id))
+    assert len(shop.ran) == 1 and shop.spent() == worst > USUAL_COST["openai"]
+
+
+def test_the_tool_runner_is_metered_though_the_server_holds_its_history(shop, server):
+    @anthropic.beta_tool
+    def get_order(order_id: str) -> str:
+        """Look an order up."""
+        return "shipped"
+
+    server.play(calls(ORDER), says("Done."))
+    client = shop.session.meter(server.client())
+    client.beta.messages.tool_runner(**body("anthropic"), tools=[get_order]).until_done()
+    assert shop.spent() == 2 * USUAL_COST["anthropic"]
+
+
+def mock_http(format):
+    """Answers in this process, whatever the address."""
+
+    def answer(request):
+        if request.url.path.endswith("/token"):
+            token = {"access_token": "t", "token_type": "Bearer", "expires_in": 3600}
+            return httpx2.Response(200, json=token)
+        return httpx2.Response(200, json=body_of(says("Hi."), format))
+
+    return httpx2.Client(transport=httpx2.MockTransport(answer), trust_env=False)
+
+
+X509 = {"type": "x509", "identity_provider_id": "p", "service_account_id": "s"}
+
+
+@pytest.mark.parametrize(
+    ("format", "kind", "options"),
+    [
+        (
+            "openai",
+            openai.AzureOpenAI,
+            {"azure_endpoint": LOCAL, "api_key": "k", "api_version": "1"},
+        ),
+        (
+            "openai",
+            openai.OpenAI,
+            {"workload_identity": X509, "base_url": "https://127.0.0.1:9/v1"},
+        ),
+        (
+            "anthropic",
+            anthropic.AnthropicVertex,
+            {"base_url": LOCAL, "region": "r", "project_id": "p", "access_token": "t"},
+        ),
+    ],
+)
+def test_other_kinds_of_client(shop, format, kind, options):
+    original = kind(http_client=mock_http(format), **options)
+    ask(shop.session.meter(original).with_options(timeout=9), format)
+    ask(original, format)
+    assert shop.spent() == USUAL_COST[format]

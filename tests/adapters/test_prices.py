@@ -164,3 +164,10 @@ def test_fallbacks_and_advisors_count_at_their_own_prices():
 def test_a_tool_whose_cost_is_never_reported_is_refused():
     with pytest.raises(GatewayError, match="image_generation"):
         worst("gpt-5", tools=[{"type": "image_generation"}])
+
+
+def test_reasoning_sent_back_by_id_counts_at_its_real_size():
+    sent = [{"type": "reasoning", "id": "rs_1", "summary": []}]
+    seen = worst("gpt-4o", input=sent, earlier={"rs_1": 100_000})
+    assert worst("gpt-4o") + Decimal("0.04") < worst("gpt-4o", input=sent) < seen
+    assert seen > Decimal("0.25")
