@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gateway.adapters.loop import Run as Run
+    from gateway.adapters.structured import OutputError as OutputError
     from gateway.api.gateway import Gateway as Gateway
     from gateway.api.session import Session as Session
     from gateway.approval.request import Answer as Answer
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # Imported on use: a sandboxed tool that wants only ToolError must not load the whole engine.
 _HOMES = {
     "adapters.loop": "Run",
+    "adapters.structured": "OutputError",
     "api.gateway": "Gateway",
     "api.session": "Session",
     "approval.request": "Answer Grant Request",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.errors import StoreError
 from gateway.store.counters import Counters
 from gateway.store.database import Database
@@ -91,7 +91,7 @@ class Store:
             with self.database.lock if log_only else self.database:
                 write()
         except StoreError as error:
-            log("error", f"{error} An outcome is kept in memory until then.")
+            diagnostics.log("error", f"{error} An outcome is kept in memory until then.")
             self._backlog.append(write)
             self._pid = os.getpid()
 
@@ -110,7 +110,7 @@ class Store:
         try:
             self.catch_up()
         except StoreError as error:
-            log("error", f"{error} {len(self._backlog)} outcomes will show as unknown.")
+            diagnostics.log("error", f"{error} {len(self._backlog)} outcomes will show as unknown.")
         self.owners.close()
         self.database.close()
 

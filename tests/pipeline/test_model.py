@@ -1,0 +1,153 @@
+"""Random histories of calls, through the sync and the async API, against one simple model."""
+
+import asyncio
+import itertools
+import tempfile
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from gateway import Gateway, ToolError
+from tests.support import logged_calls, policy
+
+CAP = 20
+POLICY = policy(
+    {
+        "pay": {
+            "effect": "irreversible",
+            "rules": [{"allow": "args.amount <= 2"}, {"deny": "args.amount > 4"}],
+            "spend": {"money": "args.amount"},
+            "breaker": "none",
+        }
+    },
+    budgets={"money": {"limit": CAP, "per": "month"}},
+)
+
+amounts = st.integers(1, 5)
+sessions = st.sampled_from(["a", "b"])
+behaviours = st.sampled_from(["works", "works", "declines", "drops"])
+styles = st.sampled_from(["sync", "async"])
+
+
+class Calls(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.store = Path(self.folder.name) / "store.db"
+        self.effects, self.gateway, self.call_ids = [], None, itertools.count()
+        self.restart()
+        # The model.
+        self.used, self.expected_effects, self.statuses = 0, [], {}
+        self.succeeded, self.rejected, self.unknown = set(), set(), set()
+        self.finished, self.parked = [], None
+
+    def teardown(self):
+        self.gateway.close()
+        self.folder.cleanup()
+
+    def pay(self, amount: int):
+        if self.behaviour == "declines":
+            raise ToolError("Declined.")
+        self.effects.append(amount)
+        if self.behaviour == "drops":
+            raise ConnectionError
+
+    def send(self, style, session, method, *args, **options):
+        opened = self.gateway.session(id=session)
+        if style == "sync":
+            result = getattr(opened, method)(*args, **options)
+        else:
+            result = asyncio.run(getattr(opened, f"a{method}")(*args, **options))
+        self.statuses[result.id] = result.status
+        return result
+
+    def verdict(self, session, amount):
+        if amount > 4:
+            return "denied"
+        if self.used + amount > CAP:
+            return "over_budget"
+        if amount > 2 or (session, amount) in self.succeeded or amount in self.unknown:
+            return "rejected" if (session, amount) in self.rejected else "ask"
+        return "allow"
+
+    def conclude(self, verdict, session, amount, approves):
+        if verdict == "ask" and not approves:
+            self.rejected.add((session, amount))
+            return "rejected"
+        if verdict not in ("ask", "allow"):
+            return verdict
+        if self.behaviour == "declines":
+            return "error"
+        self.used += amount
+        self.expected_effects.append(amount)
+        if self.behaviour == "drops":
+            self.unknown.add(amount)
+            return "unknown"
+        self.unknown.discard(amount)
+        self.succeeded.add((session, amount))
+        return "ok"
+
+    @rule()
+    def restart(self):
+        if self.gateway:
+            self.gateway.close()
+        self.gateway = Gateway(
+            POLICY, tools=[self.pay], store=self.store, approver=lambda _: self.approves
+        )
+
+    @rule(style=styles, session=sessions, amount=amounts, does=behaviours, approves=st.booleans())
+    def call(self, style, session, amount, does, approves):
+        if self.parked and self.parked[2] == amount:
+            return
+        self.behaviour, self.approves = does, approves
+        verdict, call_id = self.verdict(session, amount), str(next(self.call_ids))
+        checked = self.gateway.session(id=session).check("pay", {"amount": amount})
+        assert checked.verdict == (verdict if verdict in ("allow", "ask") else "deny")
+        result = self.send(style, session, "call", "pay", {"amount": amount}, call_id=call_id)
+        assert result.status == self.conclude(verdict, session, amount, approves)
+        self.finished.append((session, amount, call_id, result))
+
+    @precondition(lambda self: self.finished)
+    @rule(style=styles, data=st.data())
+    def send_again(self, style, data):
+        session, amount, call_id, result = self.finished[
+            data.draw(st.integers(0, 99)) % len(self.finished)
+        ]
+        assert (
+            self.send(style, session, "call", "pay", {"amount": amount}, call_id=call_id) == result
+        )
+
+    @precondition(lambda self: not self.parked)
+    @rule(style=styles, session=sessions, amount=amounts)
+    def park(self, style, session, amount):
+        if self.verdict(session, amount) == "ask":
+            result = self.send(style, session, "call", "pay", {"amount": amount}, wait=False)
+            assert result.status == "pending"
+            self.parked = (result.id, session, amount)
+
+    @precondition(lambda self: self.parked)
+    @rule(style=styles, does=behaviours, approves=st.booleans())
+    def answer_and_resume(self, style, does, approves):
+        (id, session, amount), self.parked, self.behaviour = self.parked, None, does
+        (self.gateway.approvals.approve if approves else self.gateway.approvals.reject)(id)
+        verdict = self.verdict(session, amount) if approves else "ask"
+        result = self.send(style, session, "resume", id)
+        assert result.status == self.conclude(verdict, session, amount, approves)
+        assert self.send(style, session, "resume", id) == result
+
+    @rule(session=sessions)
+    def new_turn(self, session):
+        self.gateway.session(id=session).new_turn()
+        self.rejected = {pair for pair in self.rejected if pair[0] != session}
+
+    @invariant()
+    def the_world_and_the_log_agree_with_the_model(self):
+        assert self.effects == self.expected_effects
+        assert sum(self.effects) <= CAP
+        assert {call["id"]: call["status"] for call in logged_calls(self.store)} == self.statuses
+
+
+TestCalls = Calls.TestCase
+TestCalls.settings = settings(max_examples=30, stateful_step_count=40)
