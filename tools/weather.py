@@ -93,6 +93,8 @@ def _power(base: Fraction, exponent: Fraction) -> Fraction:
         and abs(exponent) * len(str(max(abs(base.numerator), base.denominator))) < MAX_DIGITS
     ):
         return Fraction(base**exponent)
+    if abs(exponent) > 10**300:  # rounding to 400 digits, below, would show in the answer
+        raise ToolError("That exponent has too many digits.")
     traps = [decimal.Overflow, decimal.Underflow, decimal.InvalidOperation]
     context = decimal.Context(prec=60, Emax=MAX_DIGITS, Emin=-MAX_DIGITS, traps=traps)
     return Fraction(context.power(_as_decimal(base, 400), _as_decimal(exponent, 400)))

@@ -77,6 +77,7 @@ def test_sums(weather, expression, answer):
         ],
         "divides by zero": ["1/0", "0^-1", "mod(1, 0)", "0^-0.5"],
         "digits": ["9^9^9^9", "1e999999999", "0.5^(10^99)", "9e999 * 9e999", "99e999"],
+        "exponent": ["(-1)^(10^500+1)", "(1+1e-900)^1e900"],
         "no real value": ["sqrt(-1)"],
     }.items(),
 )
