@@ -55,6 +55,29 @@ def parse(text: str | bytes, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DE
 
 def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
     """A private copy made of plain JSON types, which every later step reads alike."""
+    if type(value) is dict and _is_short_and_plain(flat := value.copy(), max_bytes):
+        return flat
+    return _copy_by_walking(value, max_bytes, max_depth)
+
+
+def _is_short_and_plain(members: dict[Any, Any], max_bytes: int) -> bool:
+    """True only for what the walk would pass. Most arguments are a few words and numbers."""
+    room = max_bytes - 2
+    for key, item in members.items():
+        kind = type(item)
+        if type(key) is not str or not key.isprintable():
+            return False
+        if kind is str:
+            room -= 4 * len(item)
+            if len(item) > 200 or not item.isprintable():
+                return False
+        elif not ((kind is int or kind is float) and -1e300 < item < 1e300) and kind is not bool:
+            return False
+        room -= 4 * len(key) + 6
+    return room > 0
+
+
+def _copy_by_walking(value: Any, max_bytes: int, max_depth: int) -> Any:
     room = max_bytes
 
     def copy(item: Any, depth: int) -> Any:
@@ -103,15 +126,15 @@ def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DE
 
 def canonical(value: Any) -> bytes:
     """The same bytes for equal values, whatever the order of keys, and for 150 and 150.0."""
-    return to_json(_ordered(value))
+    return to_json(ordered(value))
 
 
-def _ordered(value: Any) -> Any:
+def ordered(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
-        return {key: _ordered(value[key]) for key in sorted(value)}
+        return {k: v if type(v) is str else ordered(v) for k, v in sorted(value.items())}
     if kind is list:
-        return [_ordered(item) for item in value]
+        return [item if type(item) is str else ordered(item) for item in value]
     return int(value) if kind is float and value.is_integer() else value
 
 

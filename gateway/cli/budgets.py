@@ -66,13 +66,14 @@ def _balances(store: Store) -> Iterator[dict[str, Any]]:
             for counter, amount in budgets.held_amounts(work.held).items():
                 held[counter] = EXACT.add(held.get(counter, 0), amount)
     for counter, label, limit, used in store.counters.current():
-        if counter.budget != budgets.CALLS:
+        policy, budget, period, _ = counter
+        if budget != budgets.CALLS:
             holding = held.get(counter, Decimal(0))
-            session = counter.period.partition(budgets.SESSION_PERIOD)[2]
+            session = period.partition(budgets.SESSION_PERIOD)[2]
             yield {
-                "policy": counter.policy,
-                "budget": counter.budget,
-                "period": counter.period,
+                "policy": policy,
+                "budget": budget,
+                "period": period,
                 "session": session or None,
                 "by": label or None,
                 **_amounts(limit, EXACT.subtract(used, holding), holding),

@@ -37,7 +37,7 @@ def open_request(
         "created": now,
         "budgets": [
             (
-                hold.counter.budget,
+                hold.charge.meter.budget,
                 *map(amount_text, (hold.charge.amount, hold.left, hold.charge.limit)),
                 hold.charge.meter.per,
             )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from gateway.approval.desk import grant_covers
-from gateway.base.jsonvalue import canonical
+from gateway.base.jsonvalue import dump, ordered
 from gateway.pipeline import budgets
 from gateway.pipeline.engine import Engine
 from gateway.policy import decide
@@ -27,7 +28,8 @@ class Decision(NamedTuple):
     reason: str = ""
 
 
-class Standing(NamedTuple):
+@dataclass(slots=True)
+class Standing:
     """What the store adds to the policy's judgement."""
 
     asks: dict[str, str]
@@ -106,8 +108,8 @@ class Assessment:
     def digest(self) -> str:
         """Equal for identical calls by one principal under one policy."""
         if not self._digest:
-            args = self.frozen.json if self.frozen else self.as_sent
-            whole = canonical([self.policy.name, self.identity.principal, self.tool_name, args])
+            args = ordered(self.frozen.json if self.frozen else self.as_sent)
+            whole = dump((self.policy.name, self.identity.principal, self.tool_name, args))
             self._digest = self._engine.store.keys.digest(whole)
         return self._digest
 
@@ -117,7 +119,7 @@ class Assessment:
             raise self.refusal
         store, policy, who, tool = self._engine.store, self.policy, self.identity, self.tool
         assert tool is not None and self.frozen is not None
-        asks, _, charges = self.judgement
+        asks, charges = self.judgement.asks, self.judgement.charges
         limit = policy.file.limits.calls
         made = budgets.calls_made(store, policy, who, limit) if limit else None
         holds = budgets.look_up(store, policy, who, charges) if charges else ()
@@ -137,7 +139,8 @@ class Assessment:
         if standing.grantable:
             for grant in store.grants.for_call(policy.name, tool.name, who.root):
                 if grant_covers(grant, self.reach(asks)):
-                    return standing._replace(grant=grant)
+                    standing.grant = grant
+                    break
         return standing
 
     def reach(self, asks: dict[str, str]) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
-from typing import NamedTuple
 
 from gateway.base.jsonvalue import dump_text, load
 from gateway.base.text import shorten
@@ -24,7 +24,8 @@ _PHRASES = {"session": "in this session", "day": "today"}
 _windows: dict[tuple[str, tzinfo], tuple[str, float, float]] = {}
 
 
-class Hold(NamedTuple):
+@dataclass(slots=True)
+class Hold:
     charge: Charge
     counter: Counter
     used: Decimal  # before this charge
@@ -57,18 +58,19 @@ def look_up(store: Store, policy: Policy, who: Identity, charges: Iterable[Charg
     holds = []
     for charge in charges:
         meter = charge.meter
-        period, ends = SESSION_PERIOD + who.root, None
-        if meter.per != "session":
+        if meter.per == "session":
+            period, ends = SESSION_PERIOD + who.root, None
+        else:
             period, ends = window(meter.per, meter.zone, time.time())
         split = store.keys.digest(charge.key.encode()) if meter.by else ""
-        counter = Counter(policy.name, meter.budget, period, split)
+        counter = (policy.name, meter.budget, period, split)
         holds.append(Hold(charge, counter, store.counters.used(counter), ends))
     return holds
 
 
 def check(holds: Iterable[Hold]) -> None:
     for hold in holds:
-        meter, _, amount, limit = hold.charge
+        meter, amount, limit = hold.charge.meter, hold.charge.amount, hold.charge.limit
         # A cost that is known only afterwards can't be let through on an empty budget.
         if EXACT.add(hold.used, amount) > limit or (meter.actual and hold.used >= limit):
             when = _PHRASES.get(meter.per, f"this {meter.per}")
@@ -82,9 +84,11 @@ def check(holds: Iterable[Hold]) -> None:
 
 def reserve(store: Store, policy: Policy, holds: Sequence[Hold]) -> None:
     """In the transaction that looked them up."""
-    for charge, counter, used, ends in holds:
+    for hold in holds:
+        charge = hold.charge
         label = charge.key and shorten(policy.masker.text(charge.key), 80)
-        store.counters.put(counter, EXACT.add(used, charge.amount), charge.limit, label, ends)
+        used = EXACT.add(hold.used, charge.amount)
+        store.counters.put(hold.counter, used, charge.limit, label, hold.ends)
 
 
 def settle(store: Store, holds: Sequence[Hold], amounts: Sequence[Decimal]) -> None:
@@ -99,15 +103,15 @@ def held_text(holds: Sequence[Hold]) -> str:
 
 
 def held_amounts(text: str) -> dict[Counter, Decimal]:
-    return {Counter(*row[:4]): Decimal(row[4]) for row in load(text)}
+    return {tuple(row[:4]): Decimal(row[4]) for row in load(text)}
 
 
 def spend_field(holds: Sequence[Hold], amounts: Iterable[Decimal]) -> dict[str, str]:
-    return {h.counter.budget: amount_text(a) for h, a in zip(holds, amounts, strict=True)}
+    return {h.charge.meter.budget: amount_text(a) for h, a in zip(holds, amounts, strict=True)}
 
 
 def calls_counter(policy: str, session: str) -> Counter:
-    return Counter(policy, CALLS, SESSION_PERIOD + session, "")
+    return policy, CALLS, SESSION_PERIOD + session, ""
 
 
 def calls_made(store: Store, policy: Policy, who: Identity, limit: int) -> Decimal:

@@ -101,9 +101,9 @@ class Execution:
 
     def _arguments_are_intact(self) -> bool:
         """In the host, a tool can change its arguments, and those would not be the checked ones."""
-        checked, typed, _ = self._call.frozen
+        frozen = self._call.frozen
         try:
-            return list(json_form(typed).values()) == list(checked.values())
+            return list(json_form(frozen.typed).values()) == list(frozen.json.values())
         except ValueError:
             return False
 

@@ -99,7 +99,7 @@ class ModelSpend:
 
         self._store.write_eventually(write)
         for hold in self._look_up(charges):
-            limit, name = hold.charge.limit, hold.counter.budget
+            limit, name = hold.charge.limit, hold.charge.meter.budget
             if hold.used > limit or (hold.used == limit and use.cost):
                 message = f"The budget `{name}` of {amount_text(limit)} US dollars is used up."
                 return LimitReached(message, f"budgets.{name}")

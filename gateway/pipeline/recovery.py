@@ -23,7 +23,7 @@ def settle_orphan(store: Store, work: Running) -> None:
     """Inside a transaction. The tool may have run, so its spend stays charged."""
     store.effects.stop(work.call)
     held = budgets.held_amounts(work.held)
-    spend = {counter.budget: amount_text(amount) for counter, amount in held.items()}
+    spend = {budget: amount_text(amount) for (_, budget, _, _), amount in held.items()}
     if work.effect == "model":
         fields = {"policy": work.policy, "session": work.session, "model": work.tool}
         cost = next(iter(spend.values()), None)

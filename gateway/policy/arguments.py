@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jsonschema_rs
@@ -33,7 +34,8 @@ class BadArguments(Exception):
         self.faults = faults
 
 
-class Frozen(NamedTuple):
+@dataclass(slots=True)
+class Frozen:
     json: dict[str, Any]  # what rules, the approver and the log see; never changed
     typed: dict[str, Any]  # the same values, as the handler declares them
     repairs: tuple[str, ...]
@@ -62,7 +64,8 @@ class ArgumentChecker:
         if not self._own.is_valid(arguments):
             arguments, repairs = self._repaired(arguments)
         if self._signature:
-            typed, arguments, given = *self._converted(arguments), arguments
+            given = arguments
+            typed, arguments = self._converted(given)
             if self._overlay:
                 # A parameter's default of None means "not given", and is not the model's fault.
                 self._meet_overlay(
@@ -128,8 +131,8 @@ class ArgumentChecker:
     def _converted(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         assert self._signature is not None
         try:
-            typed = self._signature.convert(dump(arguments))
-            form = json_form(typed)
+            typed = self._signature.convert(arguments)
+            form = typed if _SCALARS.issuperset(map(type, typed.values())) else json_form(typed)
             # A conversion can make what parsing refused: "nan" as a float, or a NUL.
             if form != arguments:
                 form = checked_copy(form, 2**40, self._max_depth + 1)

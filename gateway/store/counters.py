@@ -14,11 +14,8 @@ _SELECT_USED = f"SELECT used FROM counters {_WHERE}"
 _ZERO = Decimal(0)
 
 
-class Counter(NamedTuple):
-    policy: str
-    budget: str
-    period: str  # a window of time, or a session
-    split: str  # a digest of the budget's `by`, or empty
+# Its policy, budget and period (a window of time, or a session), and a digest of any `by`.
+Counter = tuple[str, str, str, str]
 
 
 class Balance(NamedTuple):
@@ -59,7 +56,7 @@ class Counters:
             "WHERE ends IS NULL OR ends > ? ORDER BY policy, budget, period, label",
             (time.time(),),
         )
-        return [Balance(Counter(*r[:4]), r[4], Decimal(r[5]), Decimal(r[6])) for r in rows]
+        return [Balance(r[:4], r[4], Decimal(r[5]), Decimal(r[6])) for r in rows]
 
     def forget_before(self, moment: float) -> None:
         self._database.change("DELETE FROM counters WHERE ends < ?", (moment,))

@@ -14,7 +14,10 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
+from gateway.base.jsonvalue import dump
 from gateway.tooling.jsonform import json_form
+
+_PLAIN = (str, int, float, bool)
 
 
 class Signature:
@@ -50,7 +53,14 @@ class Signature:
                 f"{error.message.splitlines()[0]} Use plain types or pydantic models."
             ) from None
         self.schema.pop("title", None)
-        self.convert: Callable[[bytes], dict[str, Any]] = adapter.validator.validate_json
+        validator = adapter.validator
+        # JSON mode is what lets a strict model take a date as text. Plain parameters don't need it.
+        plain = config["extra"] == "forbid" and all(hints.get(k) in _PLAIN for k in fields)
+        self.convert: Callable[[dict[str, Any]], dict[str, Any]] = (
+            validator.validate_python
+            if plain
+            else lambda arguments: validator.validate_json(dump(arguments))
+        )
         self.sent_names = _aliases(fields)
         self.types = tuple(dict.fromkeys(_classes(tuple(hints.get(key) for key in fields))))
 

@@ -91,7 +91,7 @@ def spawn(folder, cap):
 
 
 def fault_run(folder, kills, seed=1):
-    chance, cap = random.Random(seed), kills * 3
+    chance, cap = random.Random(seed), kills // 2 + 10
     (folder / "done").touch()
     (folder / "effects").touch()
     with start(folder, cap) as warm_up:  # so that victims find every module imported
@@ -101,7 +101,7 @@ def fault_run(folder, kills, seed=1):
         pid, waiting = victims.pop(0)
         if chance.random() < 0.9:  # the others die while they start, or settle an earlier death
             os.read(waiting, 1)
-        time.sleep(chance.uniform(0, 0.012))
+        time.sleep(chance.uniform(0, 0.03))
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL, (folder / "crash").read_text()
         os.close(waiting)

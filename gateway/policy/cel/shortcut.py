@@ -36,7 +36,7 @@ _TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
 
 def shortcut_for(node: Message) -> Shortcut | None:
     if tree.kind_of(node) != tree.CALL:
-        return _test(node, lambda value, _: value, None, (str, bool, int, float))
+        return _test(node, None, None, (str, bool, int, float))
     call = node.child(tree.CALL)
     name, operands = call.text(2), call.children(1) + call.children(3)
     if name in ("!_", "_&&_", "_||_"):
@@ -65,7 +65,7 @@ def _literal(node: Message) -> Any:
 
 
 def _test(
-    node: Message, test: Callable[[Any, Any], Any], literal: Any, types: tuple[type, ...]
+    node: Message, test: Callable[[Any, Any], Any] | None, literal: Any, types: tuple[type, ...]
 ) -> Shortcut | None:
     if tree.kind_of(node) != tree.SELECT or node.child(tree.SELECT).fields.get(3):
         return None
@@ -79,7 +79,7 @@ def _test(
         kind = type(value)
         if kind not in types or (kind is int and not -_EXACT < value < _EXACT):
             return UNSURE
-        return test(value, literal)
+        return test(value, literal) if test else value
 
     return answer
 
