@@ -32,7 +32,7 @@ from gateway.store import Location, Store, store_files, store_path
 if TYPE_CHECKING:
     from gateway.sandbox import Sandbox
     from gateway.tooling.tool import Tool
-    from gateway.upstream import Upstreams
+    from gateway.upstream import Proxying, Upstreams
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any]
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
@@ -48,6 +48,8 @@ class Loaded(NamedTuple):
 
 
 class Engine:
+    _loaded: Loaded
+
     def __init__(
         self,
         policy: PolicySource,
@@ -55,6 +57,8 @@ class Engine:
         functions: Functions,
         store: Location,
         approver: Approver | None,
+        *,
+        proxying: Proxying | None = None,
     ) -> None:
         if approver is not None and not callable(approver):
             raise TypeError("`approver` must be a function that takes a request.")
@@ -66,14 +70,16 @@ class Engine:
         self._sandbox: Sandbox | None = None
         self._store: Store | None = None
         self._upstreams: Upstreams | None = None
+        self._proxying = proxying
         self._warned: set[str] = set()
         self._reloading = threading.RLock()
         self._stamp, self._look_again = self._file_stamp(), 0.0
         try:
-            checked = self._build()
-            self.store = self._opened_store()
-            recovery.tidy_up(self.store)
-            self._loaded = self._put_in_force(checked)
+            with self._reloading:  # a server may announce a change before the start is over
+                checked = self._build()
+                self.store = self._opened_store()
+                recovery.tidy_up(self.store)
+                self._put_in_force(checked)
         except BaseException:
             self.close()
             raise
@@ -117,7 +123,7 @@ class Engine:
                 message = f"The name can't change from `{self.name}` while the gateway runs."
                 fix = "Budgets and sessions are kept under it: restore it, or restart."
                 raise PolicyError(checked.document.problem(("name",), message, fix))
-            self._loaded = self._put_in_force(checked)
+            self._put_in_force(checked)
             self._source, self._stamp = self._source if policy is None else policy, stamp
 
     def add_tools(self, tools: Iterable[Any], *, replace: bool = False) -> None:
@@ -138,7 +144,7 @@ class Engine:
     def rebuild(self) -> None:
         """Apply the policy in force to the tools as they are now."""
         with self._reloading:
-            self._loaded = self._put_in_force(self._checked(self.latest.document), record=False)
+            self._put_in_force(self._checked(self.latest.document), record=False)
 
     def warn_of_absent_tools(self) -> None:
         """Not at the start, because an adapter may bring its tools later."""
@@ -195,7 +201,7 @@ class Engine:
         hidden = dict.fromkeys(store_files(self._store_path), f"the store, {self._store_path}")
         protected = Protected(hidden, read_only)
         served: Sequence[Tool] = ()
-        if self._upstreams or any(source.mcp for source in file.sources):
+        if self._upstreams or self._proxying or any(source.mcp for source in file.sources):
             served = self._started_upstreams().tools(text, file, protected)
         return build_policy(
             text,
@@ -206,7 +212,7 @@ class Engine:
             self._upstreams.secrets if self._upstreams else (),
         )
 
-    def _put_in_force(self, policy: Policy, *, record: bool = True) -> Loaded:
+    def _put_in_force(self, policy: Policy, *, record: bool = True) -> None:
         runners: dict[str, Runner] = {}
         confined = []
         for name, entry in policy.tools.items():
@@ -223,7 +229,9 @@ class Engine:
             with self.store.transaction():
                 self.store.log.note_policy(policy.name, policy.digest, text, self._path)
         self._warn(policy.warnings)
-        return Loaded(policy, runners)
+        self._loaded = Loaded(policy, runners)
+        if self._upstreams:
+            self._upstreams.settle()
 
     def _warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
@@ -240,7 +248,9 @@ class Engine:
         if self._upstreams is None:
             from gateway.upstream import Upstreams
 
-            self._upstreams = Upstreams(self._opened_store(), self._started_sandbox, self.rebuild)
+            self._upstreams = Upstreams(
+                self._opened_store(), self._started_sandbox, self.rebuild, self._proxying
+            )
         return self._upstreams
 
     def _started_sandbox(self) -> Sandbox:

@@ -15,7 +15,7 @@ _REFUSALS = {
     "expired": "Nobody approved this call; nothing ran. {} Tell the user that it needs approval.",
 }
 # These pass with time, or with a shorter reply.
-_PASSING = {"store", "sandbox", "breaker", "cancelled", "turn"}
+_PASSING = {"store", "sandbox", "breaker", "cancelled", "turn", "pinned"}
 _CHECK_FIRST = (
     "It may or may not have taken effect. Check before you repeat it; the identical call will "
     "need a person's approval."

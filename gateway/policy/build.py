@@ -159,9 +159,10 @@ class _Builder:
             failed=failed or None,
             reads=combined_reads([*(rule.expression for rule in rules), *spending]),
             grants=grants,
-            confinement=hashlib.sha256(
-                canonical(entry.sandbox and entry.sandbox.model_dump())
-            ).hexdigest()[:16],
+            confinement=tool.confinement
+            or hashlib.sha256(canonical(entry.sandbox and entry.sandbox.model_dump())).hexdigest()[
+                :16
+            ],
             approval_timeout=(entry.approval or self._file.approval).timeout,
             masker=Masker(self._secrets, secret_names.union(self._file.redact))
             if secret_names

@@ -6,10 +6,10 @@ import contextlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy, parse
 from gateway.base.text import shorten, suggest
@@ -49,14 +49,16 @@ class Refusal(Exception):
         self.broken = broken  # a rule could not be evaluated, which the operator should hear of
 
 
-class Charge(NamedTuple):
+@dataclass(slots=True)
+class Charge:
     meter: Meter
     key: str  # the value of the budget's `by`
     amount: Decimal
     limit: Decimal
 
 
-class Judgement(NamedTuple):
+@dataclass(slots=True)
+class Judgement:
     asks: dict[str, str]  # each rule that wants a person, and its reason
     allowed_by: str | None
     charges: tuple[Charge, ...]
@@ -82,7 +84,7 @@ def parse_arguments(policy: Policy, raw: Any) -> dict[str, Any]:
 
 def callable_tools(policy: Policy, identity: Identity) -> list[ToolPolicy]:
     scopes = identity.scopes_under(policy)
-    return [tool for tool in policy.tools.values() if tool.scopes <= scopes]
+    return [tool for tool in policy.tools.values() if tool.scopes <= scopes and not tool.tool.held]
 
 
 def find_tool(policy: Policy, identity: Identity, name: Any) -> ToolPolicy:
@@ -98,6 +100,8 @@ def find_tool(policy: Policy, identity: Identity, name: Any) -> ToolPolicy:
     if tool.scopes and (missing := tool.scopes - identity.scopes_under(policy)):
         message = f"This session lacks the scope {', '.join(sorted(missing))}."
         raise Refusal("denied", "scopes", message)
+    if tool.tool.held:
+        raise Refusal("denied", "pinned", tool.tool.held)
     return tool
 
 
@@ -155,7 +159,8 @@ def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, 
             raise Refusal("denied", objections[0].id, " ".join(r.reason for r in objections))
         if broken:
             raise broken
-        charges = tuple([_charge(meter, values) for meter in tool.meters])
+        for meter in tool.meters:
+            charges += (_charge(meter, values),)
     if tool.effect == "irreversible" and not allowed_by and not asks:
         asks[IRREVERSIBLE] = "It can't be undone, and no rule allows it without approval."
     return Judgement(asks, allowed_by, charges)
@@ -165,7 +170,7 @@ def model_charges(policy: Policy, identity: Identity, amount: Decimal) -> tuple[
     if not policy.model_meters:
         return ()
     values = _Values(policy, identity, dict.fromkeys(("context", "session", "now")))
-    return tuple(_charge(m, values)._replace(amount=amount) for m in policy.model_meters)
+    return tuple(replace(_charge(m, values), amount=amount) for m in policy.model_meters)
 
 
 def reports_failure(
@@ -232,7 +237,8 @@ def _result_for_rules(result: Any, fields: frozenset[str] | None) -> Any:
 def _charge(meter: Meter, values: _Values) -> Charge:
     try:
         key = "" if meter.by is None else _key(meter.by.evaluate(values))
-        return Charge(meter, key, _amount(meter.amount, values), _amount(meter.limit, values))
+        limit = meter.limit if type(meter.limit) is Decimal else _amount(meter.limit, values)
+        return Charge(meter, key, _amount(meter.amount, values), limit)
     except RuleError as error:
         raise _broken(f"budgets.{meter.budget}", error) from None
 
@@ -249,9 +255,10 @@ def _amount(quantity: Decimal | Expression, values: _Values) -> Decimal:
     value = quantity.evaluate(values)
     if type(value) not in (int, float) or not 0 <= value < math.inf:
         raise RuleError(f"`{quantity.text}` must be a number, zero or more")
+    if type(value) is int or value.is_integer():
+        return Decimal(int(value) if value < 1e15 else repr(value))
     # 3 * 0.1 is meant to be 0.3, and a float is good for 15 digits.
-    noisy = quantity.computes and type(value) is float
-    return Decimal(f"{value:.15g}" if noisy else repr(value)).copy_abs()
+    return Decimal(f"{value:.15g}" if quantity.computes else repr(value))
 
 
 def _broken(rule: str, why: object) -> Refusal:

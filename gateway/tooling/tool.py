@@ -44,6 +44,8 @@ class Tool:
         # Set by adapters, for a tool that runs elsewhere: in an MCP server, or in a hooked client.
         self.runner: Runner | None = None
         self.ordered = True  # false if whoever runs it decides the order of calls
+        self.confinement = ""  # a digest of what confines that runner
+        self.held: str | None = None  # why it may not be called for now
         self.host_only: str | None = None  # why it can't be confined, as "it needs …"
         if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
             raise TypeError(f"`{name}` is a generator. A tool returns its whole result at once.")
