@@ -1,0 +1,76 @@
+"""A small shop's day, and ways to look at its store."""
+
+import contextlib
+import json
+import sqlite3
+
+from typer.testing import CliRunner
+
+from gateway import Answer, Gateway, ToolError
+from gateway.cli.audit import app
+from tests.support import policy, reply
+
+POLICY = policy(
+    {
+        "get_order": {"effect": "read"},
+        "refund": {
+            "effect": "irreversible",
+            "rules": [
+                {"id": "too-large", "deny": "args.amount > 1000"},
+                {"id": "large", "ask": "args.amount > 100"},
+                {"id": "small", "allow": "args.amount <= 100"},
+            ],
+            "spend": {"refunds": "args.amount"},
+        },
+    },
+    principals={"support": {"scopes": []}},
+    budgets={"refunds": {"limit": 500, "per": "day"}},
+)
+
+
+def get_order(order_id: str):
+    if order_id == "none":
+        raise ToolError("No such order.")
+    return {"order_id": order_id, "status": "delivered", "to": "Zoë"}
+
+
+def refund(order_id: str, amount: int):
+    if order_id == "lost":
+        raise ConnectionError("the line dropped")
+    return {"refunded": amount}
+
+
+def open_shop(store=None):
+    def approver(request):
+        return Answer(True, args=request.args | {"amount": 150}, by="supervisor")
+
+    return Gateway(POLICY, tools=[get_order, refund], store=store, approver=approver)
+
+
+def trade(store):
+    with open_shop(store) as gateway:
+        morning, noon = gateway.session("support", id="morning"), gateway.session(id="noon")
+        results = {
+            "read": morning.call("get_order", {"order_id": "A7"}),
+            "repaired": morning.call("refund", {"order_id": "A7", "amount": "25"}),
+            "denied": morning.call("refund", {"order_id": "A8", "amount": 5000}),
+            "edited": morning.call("refund", {"order_id": "A9", "amount": 300}),
+            "unknown": noon.call("refund", {"order_id": "lost", "amount": 5}),
+        }
+        noon.handle(reply(("get_order", {"order_id": "none"})))
+        noon.handle(reply(id="msg_2"))
+    return results
+
+
+def audit(*arguments):
+    """Runs the command in this process, which is far quicker than starting one."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def listed(*arguments):
+    return [json.loads(line) for line in audit("list", "--json", *arguments).stdout.splitlines()]
+
+
+def sql(path, statement, parameters=()):
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        return connection.execute(statement, parameters).fetchall()
