@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+TYPE_CHECKING = False  # importing `typing` would add a third to the time of a hook
 
 if TYPE_CHECKING:
+    from typing import Any
+
     from gateway.adapters.loop import Run as Run
     from gateway.adapters.structured import OutputError as OutputError
     from gateway.api.gateway import Gateway as Gateway
@@ -48,6 +49,8 @@ if not TYPE_CHECKING:
     __all__ = sorted(_MODULES)
 
     def __getattr__(name: str) -> Any:
+        import importlib
+
         if name not in _MODULES:
             raise AttributeError(f"module 'gateway' has no attribute {name!r}")
         value = getattr(importlib.import_module(f"gateway.{_MODULES[name]}"), name)

@@ -26,6 +26,8 @@ class CallInfo:
     session: str
     idempotency_key: str  # the same for every attempt, and for a repeat after `unknown`
     attempt: int
+    approver: str | None = None
+    question: str = ""  # if asking was left to the client: why it must ask before it runs this
 
 
 running_call: ContextVar[CallInfo] = ContextVar("running_call")
@@ -64,6 +66,7 @@ class Outcome:
     value: Any = None  # if returned: plain JSON
     failure: Failure | None = None  # if raised
     detail: str = ""  # otherwise: why, as a phrase for the model
+    stopped_by: str = ""  # if not started: the rule to record, where it was not the sandbox
     still_running: bool = False  # after a timeout or cancellation, the work could not be ended
     output: str = ""  # captured stdout and stderr, bounded
     blocked: tuple[Blocked, ...] = ()

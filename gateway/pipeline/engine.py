@@ -25,6 +25,7 @@ from gateway.policy import document
 from gateway.policy.build import build_policy
 from gateway.policy.compiled import Policy
 from gateway.policy.granting import Protected
+from gateway.policy.model import PolicyFile
 from gateway.policy.reading import read_policy
 from gateway.sandbox.grants import ConfinedTool
 from gateway.store import Location, Store, store_files, store_path
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any]
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
+# A client with tools of its own. At every load it refuses what it can't enforce (PolicyError), and
+# returns the policy as it applies there, with those of its tools that the policy lists.
+Client = Callable[[document.Document, PolicyFile], tuple[PolicyFile, Mapping[str, "Tool"]]]
 
 # Half of a file that is being saved may be a valid policy with fewer rules.
 _SETTLE_SECONDS = 0.1
@@ -59,10 +63,11 @@ class Engine:
         approver: Approver | None,
         *,
         proxying: Proxying | None = None,
+        client: Client | None = None,
     ) -> None:
         if approver is not None and not callable(approver):
             raise TypeError("`approver` must be a function that takes a request.")
-        self._source = policy
+        self._source, self._client = policy, client
         self._path = None if isinstance(policy, Mapping) else os.path.abspath(policy)
         self._tools = sources.by_name(tools)
         self._functions = functions if isinstance(functions, Mapping) else list(functions)
@@ -141,6 +146,16 @@ class Engine:
                 self._tools = known
                 raise
 
+    def serve_client(self, client: Client) -> None:
+        """If this raises, the client before it stays."""
+        with self._reloading:
+            before, self._client = self._client, client
+            try:
+                self.rebuild()
+            except BaseException:
+                self._client = before
+                raise
+
     def rebuild(self) -> None:
         """Apply the policy in force to the tools as they are now."""
         with self._reloading:
@@ -193,7 +208,10 @@ class Engine:
         return self._checked(text)
 
     def _checked(self, text: document.Document) -> Policy:
-        file = read_policy(text)
+        file, given = read_policy(text), self._tools
+        if self._client:
+            file, its_tools = self._client(text, file)
+            given = {**its_tools, **given}
         # Whoever can write a source runs code in the host at its next start.
         read_only = dict.fromkeys(sources.source_files(text, file), "a file of tools")
         if text.path:
@@ -206,7 +224,7 @@ class Engine:
         return build_policy(
             text,
             file,
-            sources.find_tools(text, file, self._tools, served),
+            sources.find_tools(text, file, given, served),
             list(rule_functions(self._functions, file.limits.function_timeout)),
             protected,
             self._upstreams.secrets if self._upstreams else (),

@@ -44,16 +44,16 @@ class Admitted:
     expected: bool  # somebody may come back for its result
     replay_key: str | None
     preface: str
+    question: str
 
 
 class Execution:
-    __slots__ = ("_attempts", "_breakers", "_call", "_caller", "_deadline", "_stopped_by", "_store")
+    __slots__ = ("_attempts", "_breakers", "_call", "_caller", "_deadline", "_store")
 
     def __init__(self, call: Admitted, store: Store, breakers: Breakers, caller: Caller) -> None:
         self._call, self._store, self._breakers, self._caller = call, store, breakers, caller
         self._attempts: list[Outcome] = []
         self._deadline = 0.0
-        self._stopped_by = "sandbox"  # if it never starts
 
     def finish(self) -> Result:
         started = time.monotonic()
@@ -76,18 +76,21 @@ class Execution:
 
     def _attempt(self) -> Outcome:
         call = self._call
-        info = CallInfo(call.id, call.identity.session, call.origin, len(self._attempts) + 1)
+        session, attempt = call.identity.session, len(self._attempts) + 1
+        info = CallInfo(call.id, session, call.origin, attempt, call.approver, call.question)
         try:
             if call.tool.effect != "read" and not self._attempts:
                 self._store.database.sync()
         except StoreError as error:
             log("error", f"{error} The call did not run.")
-            outcome, self._stopped_by = Outcome("not_started", detail=str(error)), "store"
+            outcome = Outcome("not_started", detail=str(error), stopped_by="store")
         else:
             if self._caller.cancelled:
                 outcome = Outcome("not_started", detail="the call was cancelled")
             else:
                 outcome = call.runner.run(call.frozen.typed, info, self._deadline, self._caller)
+                if outcome.kind == "returned" and call.tool.tool.reply:
+                    outcome.reply = call.tool.tool.reply(outcome.value)
         self._attempts.append(outcome)
         return outcome
 
@@ -147,7 +150,7 @@ class Execution:
                 return Ending("error", last.failure.message or "The tool failed."), harmless
             what = ": ".join(filter(None, (last.failure.name, last.failure.message)))
         elif last.kind == "not_started" and len(self._attempts) == 1:
-            rule = "cancelled" if self._caller.cancelled else self._stopped_by
+            rule = "cancelled" if self._caller.cancelled else last.stopped_by or "sandbox"
             reason = f"The tool could not be started: {last.detail.rstrip('.')}."
             return Ending("denied", wording.refusal("denied", rule, reason), None, rule), True
         elif last.kind in ("timeout", "cancelled"):

@@ -53,7 +53,10 @@ class CallLife:
         args: Any,
         origin: Origin | None = None,
         refusal: Refusal | None = None,
+        asker: str | None = None,
     ) -> None:
+        """`asker` names a client that runs the tool, and will itself ask its user if told to."""
+        self._asker, self._question = asker, ""
         self._engine, self._store, self._identity = engine, engine.store, identity
         self._origin, self._forced = origin, refusal
         self._call = Assessment(engine, identity, name, args)
@@ -226,6 +229,9 @@ class CallLife:
             return self._admit(loaded, standing, f"grant {standing.grant['id']}", request)
         if request is not None and not approved:
             return request
+        if self._asker and request is None:
+            self._question = " ".join(standing.asks.values())
+            return self._admit(loaded, standing, rule, None)
         return self._ask(standing)
 
     def _raise_if_refused(self, request: StoredRequest) -> None:
@@ -301,6 +307,8 @@ class CallLife:
         fields["isolation"], fields["owner"] = runner.isolation, owner
         if approver:
             fields["approver"] = approver
+        if self._question:
+            fields["asked_by"], fields["reason"] = self._asker, self._question
         if holds:
             fields["spend"] = budgets.spend_field(holds, [hold.charge.amount for hold in holds])
         self._record(fields, self._asked)
@@ -321,6 +329,7 @@ class CallLife:
             expected,
             self._key,
             self._preface(),
+            self._question,
         )
 
     def _refuse(self, refusal: Refusal, request: StoredRequest | None) -> Result:

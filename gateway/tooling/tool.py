@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gateway.base.running import Runner, WithDict
+from gateway.base.running import Reply, Runner, WithDict
 from gateway.tooling.signature import Signature
 
 # Where each format keeps the schema of the arguments.
@@ -43,6 +43,7 @@ class Tool:
         self.signature: Signature | None = None
         # Set by adapters, for a tool that runs elsewhere: in an MCP server, or in a hooked client.
         self.runner: Runner | None = None
+        self.reply: Callable[[Any], Reply] | None = None  # if its handler returns an envelope
         self.ordered = True  # false if whoever runs it decides the order of calls
         self.confinement = ""  # a digest of what confines that runner
         self.held: str | None = None  # why it may not be called for now

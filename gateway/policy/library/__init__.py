@@ -38,5 +38,6 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
         RuleFunction("only_runs", ("string", _TEXTS), "boolean", commands.only_runs),
         RuleFunction("may_run", ("string", _TEXTS), "boolean", commands.may_run),
         RuleFunction("only_touches", ("string", _TEXTS), "boolean", files.only_touches),
+        RuleFunction("may_touch", ("string", _TEXTS), "boolean", files.may_touch),
         RuleFunction("may_touch_secret", ("string",), "boolean", files.may_touch_secret),
     )

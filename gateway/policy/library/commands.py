@@ -44,6 +44,10 @@ class CommandRules:
         roots = self.paths.folders(folders)
         return self._every_file(command, lambda file: file.inside(roots))
 
+    def may_touch(self, command: str, paths: Texts) -> bool:
+        roots = self.paths.folders(paths)
+        return not self._every_file(command, lambda file: not file.inside(roots))
+
     def may_touch_secret(self, command: str) -> bool:
         return not self._every_file(command, lambda file: not file.secret)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -14,6 +15,9 @@ from gateway.policy.library.values import Texts, quoted, texts
 _MAX_LENGTH = 4096
 _MAX_LINKS = 40
 _NO_LINK = (errno.EINVAL, errno.ENOENT, errno.ENOTDIR)
+
+# Set by an adapter whose client runs the call, in a working folder of its own.
+callers_folder: ContextVar[str | None] = ContextVar("callers_folder", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +100,11 @@ def matches(path: str, pattern: str) -> bool:
 @dataclass(frozen=True)
 class PathRules:
     policy_folder: str
-    working_folder: str
+    own_folder: str
+
+    @property
+    def working_folder(self) -> str:
+        return callers_folder.get() or self.own_folder
 
     def folders(self, folders: Texts) -> list[str]:
         """Resolve the folders that a policy names."""
