@@ -1,1 +1,21 @@
 """Running tools in confined processes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gateway.sandbox.hosts import check_host_grant
+
+__all__ = ["Sandbox", "check_host_grant"]
+
+if TYPE_CHECKING:
+    from gateway.sandbox.service import Sandbox
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Workers import this package too, and every module that they hold slows a fork.
+        if name != "Sandbox":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from gateway.sandbox.service import Sandbox
+
+        return Sandbox

@@ -17,7 +17,7 @@ class Grants:
     write: tuple[str, ...] = ()
     network: tuple[str, ...] = ()  # "api.example.com", "*.example.org", "db.internal:5432"
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and values
-    memory: int = 1024 * MIB
+    memory: int = 2048 * MIB
     cpu: float | None = None  # seconds of processor time a call; None leaves it to the deadline
     file_size: int = 1024 * MIB
     processes: int = 64

@@ -1,0 +1,89 @@
+"""Which means of confinement this machine has."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from dataclasses import dataclass
+
+from gateway.base.errors import SandboxError
+from gateway.sandbox.grants import Grants
+from gateway.sandbox.plan import Filters, Method
+from gateway.sandbox.tuning import Tuning
+
+MIN_LANDLOCK_ABI = 3  # before it, a tool could truncate any file
+CHOICES = (
+    "Or choose less, for a tool or under `defaults`: `sandbox: {confine: false}` gives a separate "
+    "process with a clean environment and a real deadline, but no limits on files or network; "
+    "`sandbox: none` runs the tool in the host process."
+)
+
+
+@dataclass(frozen=True)
+class Backend:
+    method: Method
+    landlock_abi: int = 0
+    filters: Filters | None = None
+
+    def isolation(self, grants: Grants, brokered: bool) -> str:
+        if self.method == "landlock":
+            name = f"landlock-{self.landlock_abi}+seccomp{'' if brokered else '-static'}"
+        elif self.method == "nono":
+            name = "nono-seatbelt" if sys.platform == "darwin" else "nono-landlock"
+        else:
+            name = "unconfined-process"
+        return f"{name}/{grants.mode}"
+
+
+def cannot_confine(cause: str, fix: str) -> SandboxError:
+    return SandboxError(f"Tools can't be confined on this machine: {cause}. {fix} {CHOICES}")
+
+
+def choose_backend(grants: Grants, tuning: Tuning) -> Backend:
+    if not grants.confine:
+        return Backend("none")
+    if tuning.backend == "nono" or sys.platform == "darwin":
+        return _nono()
+    if sys.platform != "linux":
+        fix = "Use WSL2." if os.name == "nt" else "Use Linux or macOS."
+        raise cannot_confine(f"{platform.system()} has neither Landlock nor Seatbelt", fix)
+    return _landlock(tuning)
+
+
+def _nono() -> Backend:
+    try:
+        import nono_py
+    except ImportError:
+        raise cannot_confine("nono-py is missing", "Run `pip install nono-py`.") from None
+    if not nono_py.is_supported():
+        raise cannot_confine(nono_py.support_info().details, "Upgrade the system.")
+    return Backend("nono")
+
+
+def _landlock(tuning: Tuning) -> Backend:
+    import landlockpy
+
+    from gateway.sandbox.syscalls import compile_filters
+
+    if platform.machine() not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
+        cause = f"this is a {platform.architecture()[0]} Python on {platform.machine()}"
+        raise cannot_confine(cause, "Use a 64-bit Python on x86_64 or aarch64.")
+    try:
+        abi = min(landlockpy.abi_version(), landlockpy.flags.LATEST_ABI)
+    except OSError:
+        abi = 0
+    if tuning.landlock_abi is not None:
+        abi = min(abi, tuning.landlock_abi)
+    if abi < MIN_LANDLOCK_ABI:
+        raise cannot_confine(
+            f"the kernel's Landlock is at version {abi}, and {MIN_LANDLOCK_ABI} is needed"
+            if abi
+            else "the kernel has no Landlock, or it is switched off or blocked by a container",
+            "Use Linux 6.2 or later, with `landlock` in its `lsm=` boot option.",
+        )
+    try:
+        return Backend("landlock", abi, compile_filters(abi, tuning.broker))
+    except (ImportError, OSError, RuntimeError) as error:
+        fix = "Install it (libseccomp2 on Debian and Ubuntu)."
+        raise cannot_confine(f"libseccomp does not work ({error})", fix) from None

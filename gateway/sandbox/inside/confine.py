@@ -1,0 +1,148 @@
+"""Confining the template, and narrowing each of its workers further."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+import stat
+import struct
+import sys
+
+from gateway.sandbox import linux
+from gateway.sandbox.plan import Filters, Plan, lineage
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # alike on every architecture
+_PATH_BENEATH = 1
+_RULE = struct.Struct("=Qi")
+
+
+def set_limit(kind: int, value: int) -> None:
+    ceiling = resource.getrlimit(kind)[1]
+    if ceiling != resource.RLIM_INFINITY:
+        value = min(value, ceiling)
+    resource.setrlimit(kind, (value, value))
+
+
+def set_limits(plan: Plan) -> None:
+    set_limit(resource.RLIMIT_CORE, 0)
+    set_limit(resource.RLIMIT_FSIZE, plan.grants.file_size)
+    if linux.IS_LINUX:
+        # Not RLIMIT_AS, which counts address space that runtimes only reserve.
+        set_limit(resource.RLIMIT_DATA, plan.grants.memory)
+
+
+class Landlock:
+    """Two layers. The template's holds the grants; a worker's shuts out its siblings."""
+
+    def __init__(self, plan: Plan, scratch_root: str, template_scratch: str) -> None:
+        from landlockpy import AccessFS, Ruleset, fs_for_abi, net_for_abi, scope_for_abi
+
+        abi = plan.landlock_abi
+        handled, net, scopes = fs_for_abi(abi), net_for_abi(abi), scope_for_abi(abi)
+        self._read = int(AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE)
+        self._write = int(handled) & ~int(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK)
+        self._on_files = int(
+            AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.EXECUTE | AccessFS.TRUNCATE
+        )
+        access = plan.access
+        rules = [
+            *((path, int(AccessFS.READ_DIR)) for path in access.listed),
+            *((path, self._read) for path in access.read),
+            *((path, self._write) for path in access.write),
+        ]
+        self._worker_attributes = struct.pack("QQQ", handled, 0, scopes)
+        self._worker_rules = [
+            rule
+            for path in _outermost([path for path, _ in rules], scratch_root)
+            if (rule := self._open_rule(path, self._write))
+        ]
+        shared = self._write if plan.grants.mode == "warm" else self._read
+        if rule := self._open_rule(template_scratch, shared):
+            self._worker_rules.append(rule)
+
+        # /proc is here only so that each worker's layer can keep its own part of it.
+        rules += [(scratch_root, self._write), ("/proc", self._read)]
+        with Ruleset(
+            handled_fs=handled, handled_net=net, scoped=scopes, best_effort=False
+        ) as ruleset:
+            for path, rights in rules:
+                self._allow(ruleset.fileno(), path, rights)
+            ruleset.restrict()
+
+    def narrow(self, scratch: str) -> None:
+        """In a worker. It runs for every call, so all that can be prepared has been."""
+        attributes = self._worker_attributes
+        ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
+        for descriptor, rule in self._worker_rules:
+            linux.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+            os.close(descriptor)
+        # A rule is tied to an inode, and /proc makes a new one unless the old is held open.
+        for path, rights, keep in ((scratch, self._write, False), ("/proc/self", self._read, True)):
+            descriptor = os.open(path, os.O_PATH)
+            linux.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, _RULE.pack(rights, descriptor), 0)
+            if not keep:
+                os.close(descriptor)
+        linux.syscall(_RESTRICT_SELF, ruleset, 0)
+        os.close(ruleset)
+
+    def _allow(self, ruleset: int, path: str, rights: int) -> None:
+        if opened := self._open_rule(path, rights):
+            linux.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, opened[1], 0)
+            os.close(opened[0])
+
+    def _open_rule(self, path: str, rights: int) -> tuple[int, bytes] | None:
+        try:
+            descriptor = os.open(path, os.O_PATH)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        if os.readlink(f"/proc/self/fd/{descriptor}") != path:
+            raise OSError(f"{path} has become a link to another place since the policy was loaded")
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            rights &= self._on_files
+        return descriptor, _RULE.pack(rights, descriptor)
+
+
+def _outermost(paths: list[str], scratch_root: str) -> set[str]:
+    """Few paths that cover `paths`, yet neither /proc nor the scratch folders."""
+    barred = {"/proc", *lineage(scratch_root)}
+    return {
+        next((step for step in reversed(list(lineage(path))) if step not in barred), path)
+        for path in paths
+    }
+
+
+def install_seccomp(filters: Filters) -> int | None:
+    """Returns the broker's listener, or None where the kernel gives none."""
+    if filters.brokered:
+        for flags in (linux.NEW_LISTENER | linux.WAIT_KILLABLE, linux.NEW_LISTENER):
+            try:
+                return linux.install_filter(filters.seccomp_number, filters.brokered, flags)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EBUSY):
+                    raise
+    linux.install_filter(filters.seccomp_number, filters.static)
+    return None
+
+
+def apply_nono(plan: Plan, scratch_root: str) -> None:
+    """Seatbelt on macOS."""
+    from nono_py import AccessMode, CapabilitySet, apply
+
+    capabilities = CapabilitySet()
+    grants = (
+        (plan.access.read, AccessMode.READ),
+        ({*plan.access.write, scratch_root}, AccessMode.READ_WRITE),
+    )
+    for paths, mode in grants:
+        for path in paths:
+            if os.path.realpath(path) != path:
+                raise OSError(f"{path} has become a link since the policy was loaded")
+            allow = capabilities.allow_path if os.path.isdir(path) else capabilities.allow_file
+            with contextlib.suppress(FileNotFoundError):
+                allow(path, mode)
+    if sys.platform == "darwin":
+        capabilities.platform_rule("(allow file-read-metadata)")  # imports rely on stat
+    capabilities.block_network()
+    apply(capabilities)

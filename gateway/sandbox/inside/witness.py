@@ -1,0 +1,98 @@
+"""Noticing the paths that Landlock is about to refuse, since the kernel tells nobody."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gateway.sandbox.plan import Access, lies_in
+
+_MAX_REPORTS = 20
+# For each audit event: the action, and the places of its path and its dir_fd among the arguments.
+_EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
+    "open": (("read", 0, None),),
+    "os.listdir": (("list", 0, None),),
+    "os.scandir": (("list", 0, None),),
+    "os.mkdir": (("create", 0, 2),),
+    "os.remove": (("remove", 0, 1),),
+    "os.rmdir": (("remove", 0, 1),),
+    "os.rename": (("remove", 0, 2), ("write", 1, 3)),
+    "os.link": (("create", 1, 3),),
+    "os.symlink": (("create", 1, 2),),
+    "os.truncate": (("write", 0, None),),
+    "sqlite3.connect": (("read", 0, None), ("create", 0, None)),
+    "subprocess.Popen": (("run", 0, None),),
+}
+
+
+class Witness:
+    def __init__(self, access: Access, own_folders: set[str]) -> None:
+        self._access = access
+        self.own_folders = own_folders
+        self.report: Callable[[str, str], None] | None = None
+        self.seen: set[tuple[str, str]] = set()
+
+    def allows(self, action: str, path: str) -> bool:
+        return lies_in(path, self.own_folders) or self._access.allows(action, path)
+
+    def may_read(self, path: str) -> bool:
+        return self.allows("read", os.path.realpath(path))
+
+    def install(self) -> None:
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in _EVENTS and self.report and len(self.seen) < _MAX_REPORTS:
+                try:
+                    self._notice(event, arguments, self.report)
+                except (OSError, ValueError, TypeError, IndexError):
+                    return  # the call itself will fail, with a better message
+
+        sys.addaudithook(hook)
+
+    def _notice(
+        self, event: str, arguments: tuple[Any, ...], report: Callable[[str, str], None]
+    ) -> None:
+        for action, place, folder_place in _EVENTS[event]:
+            if isinstance(arguments[place], int):
+                return
+            path = os.fsdecode(arguments[place] or ".")
+            relative = not os.path.isabs(path)
+            if relative and folder_place is not None and arguments[folder_place] not in (-1, None):
+                continue
+            if event == "open":
+                # The event for os.open does not say which folder a relative path starts from.
+                if path.endswith(".pyc") or (relative and arguments[1] is None):
+                    return
+                if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                    action = "write"
+            elif event == "sqlite3.connect" and path.startswith((":memory:", "file:")):
+                return
+            elif action == "run" and "/" not in path:
+                return
+            elif action == "list" and _is_import_system(sys._getframe(2)):
+                return
+            refused = self._refusal(action, path)
+            if refused and refused not in self.seen:
+                self.seen.add(refused)
+                report(*refused)
+
+    def _refusal(self, action: str, path: str) -> tuple[str, str] | None:
+        """Only what would have worked outside the sandbox counts."""
+        if action == "remove":
+            folder, name = os.path.split(os.path.abspath(path))
+            path = os.path.join(os.path.realpath(folder), name)
+        else:
+            path = os.path.realpath(path)
+        changes = action in ("write", "create", "remove")
+        if self.allows("write" if changes else action, path):
+            return None
+        if os.path.lexists(path):
+            return None if action == "create" else (action, path)
+        if action in ("write", "create") and os.path.isdir(os.path.dirname(path)):
+            return "create", path
+        return None
+
+
+def _is_import_system(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("importlib", "_frozen_importlib"))

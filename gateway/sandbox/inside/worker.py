@@ -1,0 +1,206 @@
+"""Loading tools and serving their calls."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib
+import io
+import json
+import operator
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gateway.base.failure import describe
+from gateway.base.running import CallInfo, encode_result, running_call
+from gateway.sandbox import reach, wire
+from gateway.sandbox.inside.witness import Witness
+from gateway.sandbox.plan import Plan
+
+
+class Channel:
+    """A worker's line to the host."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._frames = wire.Frames(sys.maxsize)
+
+    def send(self, data: bytes) -> None:
+        sent = os.write(self.descriptor, data)
+        while sent < len(data):
+            sent += os.write(self.descriptor, memoryview(data)[sent:])
+
+    def send_json(self, kind: bytes, value: Any) -> None:
+        self.send(wire.frame(kind, json.dumps(value).encode()))
+
+    def receive(self) -> tuple[bytes, bytes] | None:
+        while data := os.read(self.descriptor, 65536):
+            for message in self._frames.feed(data):
+                return message
+        return None
+
+    def report_path(self, action: str, path: str) -> None:
+        self.send_json(wire.REFUSED_PATH, [action, path])
+
+    def report_failure(self, error: BaseException) -> None:
+        """Why the tools did not load, and the last line of the user's own that was running."""
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [[frame.filename, frame.lineno or 0] for frame in frames[-50:]]
+        failure = describe(error)
+        self.send_json(wire.FAILED, [failure.name, failure.message[:2000], places])
+
+
+class Tools:
+    """The snapshot, loaded."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._loop: asyncio.AbstractEventLoop | None = None
+        unpickler = pickle.Unpickler(io.BytesIO(plan.snapshot))
+        self._handlers: list[Callable[..., Any]]
+        self._handlers, self._setup, _argument_types = unpickler.load()
+        reach.shipped_classes[:] = unpickler.load()
+        if isinstance(self._setup, str):
+            module, _, name = self._setup.partition(":")
+            self._setup = operator.attrgetter(name)(importlib.import_module(module))
+        roots = plan.imports.library_roots
+        self._bindings = [reach.reachable(handler, roots) for handler in self._handlers]
+        self._memories = [reach.Memory(bindings) for bindings in self._bindings]
+
+    def imported_values(self) -> dict[str, int]:
+        """For the host to compare with its own. What came from `env` is meant to differ."""
+        granted = [value for _, value in self._plan.grants.env]
+        globals_ = {
+            f"{binding.module}:{binding.name}": binding.value()
+            for bindings in self._bindings
+            for binding in bindings
+            if binding.module in self._plan.imports.modules
+        }
+        return {
+            key: digest
+            for key, value in globals_.items()
+            if not (isinstance(value, str) and value in granted)
+            and (digest := reach.plain_digest(value)) is not None
+        }
+
+    def set_up(self) -> None:
+        if self._setup is None:
+            return
+        self._finish(self._setup())
+        # What setup builds belongs to this worker, and is built again for the next.
+        for memory in self._memories:
+            for binding in memory.changed():
+                del memory.tokens[binding]
+
+    def is_settled(self) -> bool:
+        """Whether a new worker would be just like this one."""
+        return not any(memory.changed() for memory in self._memories) and all(
+            reach.fingerprint(binding.value())[1]
+            for memory in self._memories
+            for binding in memory.tokens
+        )
+
+    def answer(self, request: bytes, channel: Channel) -> bytes:
+        """Run one call. Returns the frames that end it."""
+        try:
+            stream = io.BytesIO(request)
+            index, call, confirm, compare = pickle.load(stream)
+            arguments = pickle.load(stream)
+        except BaseException as error:
+            return _failure(wire.BAD_ARGUMENTS, error)
+        if confirm:
+            channel.send(wire.frame(wire.STARTED))
+        running_call.set(CallInfo(*call))
+        reply = self._call(self._handlers[index], arguments)
+        if compare and (changed := self._memories[index].changed()):
+            labels = json.dumps([binding.label for binding in changed[:50]])
+            return wire.frame(wire.CHANGED, labels.encode()) + reply
+        return reply
+
+    def _call(self, handler: Callable[..., Any], arguments: dict[str, Any]) -> bytes:
+        try:
+            value = self._finish(handler(**arguments))
+        except BaseException as error:
+            return _failure(wire.RAISED, error)
+        try:
+            return wire.frame(wire.RETURNED, encode_result(value))
+        except ValueError as error:
+            return wire.frame(wire.UNRETURNABLE, str(error)[:2000].encode(errors="replace"))
+
+    def _finish(self, value: Any) -> Any:
+        if not hasattr(type(value), "__await__"):
+            return value
+        # One loop for the worker's life, as async clients are tied to the loop that made them.
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+        return self._loop.run_until_complete(_awaited(value))
+
+    def rehearse(self) -> None:
+        """Touch the pages that a call will, so that a spare copies them while it waits."""
+        self._call(dict, pickle.loads(pickle.dumps({"text": "a", "number": 1.5})))
+        running_call.set(CallInfo("", "", "", 0))
+        for _ in wire.Frames(0).feed(wire.frame(wire.CALL)):
+            _flush()
+
+
+async def _awaited(value: Awaitable[Any]) -> Any:
+    return await value
+
+
+def _failure(kind: bytes, error: BaseException) -> bytes:
+    fields = dataclasses.asdict(describe(error))
+    return wire.frame(kind, json.dumps(fields, default=str).encode())
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def serve(
+    plan: Plan, tools: Tools | None, channel: Channel, witness: Witness | None, scratch: str
+) -> None:
+    """A worker's life. `tools` is None if the template left the importing to it."""
+    pid = os.getpid()
+    if witness:
+        witness.report = channel.report_path
+    try:
+        values = None
+        if tools is None:
+            tools = Tools(plan)
+            values = tools.imported_values()
+        tools.set_up()
+    except BaseException as error:
+        channel.report_failure(error)
+        return
+    tools.rehearse()
+    channel.send(wire.frame(wire.READY, json.dumps({"values": values}).encode() if values else b""))
+    while message := channel.receive():
+        kind, request = message
+        if kind == wire.SETTLED:
+            channel.send(wire.frame(wire.SETTLED, b"1" if tools.is_settled() else b""))
+            continue
+        if witness:
+            witness.seen.clear()
+        reply = tools.answer(request, channel)
+        _flush()
+        if os.getpid() != pid:
+            return  # the tool forked, and its child came back here too
+        if plan.grants.mode == "fresh":
+            channel.send(wire.frame(wire.LITTERED) + reply if _has_files(scratch) else reply)
+            return
+        channel.send(reply)
+
+
+def _has_files(folder: str) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return True

@@ -1,0 +1,1 @@
+"""The keeper: a trusted process that watches one template and its workers, and runs no tool."""

@@ -1,0 +1,257 @@
+"""What every worker gets without a grant: the system, Python, the project's code, a few variables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import re
+import site
+import sys
+import sysconfig
+import tempfile
+import types
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from gateway.base.errors import SandboxError
+from gateway.sandbox.grants import Grants
+from gateway.sandbox.plan import Access, Imports, lies_in, lineage
+from gateway.sandbox.reach import is_library_file
+
+# Not a whole prefix: projects live in /usr/src, and settings in /usr/local/etc.
+_PREFIX_PARTS = (
+    "bin sbin lib lib32 lib64 libexec share include ssl/cert.pem ssl/cacert.pem ssl/certs "
+    "ssl/openssl.cnf pyvenv.cfg Python"
+)
+_SYSTEM = """
+    /dev/zero /dev/random /dev/urandom /nix/store /System /Library/Frameworks
+    /Library/Developer/CommandLineTools /opt/homebrew/Cellar /opt/homebrew/lib /var/db/timezone
+    /proc/cpuinfo /proc/meminfo /proc/stat /proc/loadavg /proc/uptime /proc/version
+    /proc/filesystems /proc/sys/vm /proc/sys/crypto /proc/sys/kernel/random
+    /sys/devices/system/cpu /sys/devices/system/node /sys/kernel/mm/transparent_hugepage
+    /sys/fs/cgroup
+"""
+_ETC = """
+    ld.so.cache ld.so.conf ld.so.conf.d ld.so.preload passwd group nsswitch.conf hosts host.conf
+    resolv.conf gai.conf services protocols localtime timezone locale.alias os-release
+    debian_version lsb-release mime.types magic fonts terminfo gitconfig gitattributes
+    ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf
+    pki/ca-trust ca-certificates crypto-policies gnutls perl python3
+    httpd/mime.types httpd/conf/mime.types apache2/mime.types
+"""
+_CODE_FILE = re.compile(r".+\.(py|so(\.\d+)*|dylib)")
+_MAX_CODE_FILES = 20_000
+_MAX_MATH_THREADS = 8
+GATEWAY_FOLDER = str(Path(__file__).resolve().parents[1])
+_WORKERS_NEED = ("cloudpickle", "pydantic_core", "typing_extensions", "landlockpy", "nono_py")
+
+
+def _existing(paths: Iterable[str]) -> set[str]:
+    return {os.path.realpath(path) for path in paths if os.path.exists(path)}
+
+
+@functools.cache
+def _installed_folders() -> frozenset[str]:
+    paths = sysconfig.get_paths()
+    folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), GATEWAY_FOLDER]
+    folders += [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    # Installed elsewhere, as by `pip install --target`.
+    folders += [folder for folder in dependency_folders() if folder not in folders]
+    return frozenset(folders)
+
+
+@functools.cache
+def dependency_folders() -> tuple[str, ...]:
+    """Where the packages are that a keeper imports."""
+    origins = (spec.origin for name in _WORKERS_NEED if (spec := importlib.util.find_spec(name)))
+    packages = (Path(origin) for origin in origins if origin and origin.endswith("__init__.py"))
+    return tuple(dict.fromkeys(str(package.parents[1]) for package in packages))
+
+
+@functools.cache
+def library_roots() -> tuple[str, ...]:
+    folders = {*_installed_folders(), *_existing(_installed_folders())}
+    return tuple(os.path.join(folder, "") for folder in sorted(folders))
+
+
+@functools.cache
+def _system_paths() -> frozenset[str]:
+    prefixes = ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix)
+    home = os.path.expanduser("~")
+    paths = _existing(
+        [
+            *(
+                os.path.join(prefix, part)
+                for prefix in prefixes
+                for part in _PREFIX_PARTS.split()
+                # A Python installed in ~/.local has the user's own data in `share`.
+                if not (part == "share" and prefix in (home, os.path.join(home, ".local")))
+            ),
+            *_SYSTEM.split(),
+            *(f"/etc/{name}" for name in _ETC.split()),
+            *map(str, Path("/etc").glob("python3.*")),
+            *map(str, Path("/etc").glob("java-*")),
+            *_installed_folders(),
+            sys.executable,
+        ]
+    )
+    return frozenset(path for path in paths if not lies_in(os.path.dirname(path), paths))
+
+
+def users_modules() -> dict[str, types.ModuleType]:
+    """Loaded modules that come from files or folders outside the installed libraries."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), types.ModuleType) and name not in ("__main__", "__mp_main__"):
+            file, folders = _location(module)
+            places = [file] if file else folders or []
+            if any(not is_library_file(place, library_roots()) for place in places):
+                found[name] = module
+    return found
+
+
+def _location(module: types.ModuleType) -> tuple[str | None, tuple[str, ...] | None]:
+    namespace = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
+    file, folders = namespace.get("__file__"), None
+    with contextlib.suppress(Exception):
+        folders = tuple(map(os.path.abspath, namespace["__path__"]))
+    return os.path.abspath(file) if isinstance(file, str) else None, folders
+
+
+class Layout:
+    """The host's files as they are now."""
+
+    def __init__(
+        self, hidden: Sequence[str], read_only: Sequence[str], working_folder: str
+    ) -> None:
+        self._hidden = hidden
+        self._read_only = read_only
+        path = tuple(os.path.join(working_folder, entry) for entry in map(str, sys.path))
+        path = tuple(dict.fromkeys(map(os.path.normpath, path)))
+        project = [entry for entry in path if not is_library_file(f"{entry}/", library_roots())]
+        modules = {name: _location(module) for name, module in users_modules().items()}
+        for name in list(modules):
+            while (name := name.rpartition(".")[0]) and name not in sys.modules:
+                modules.setdefault(name, (None, ()))
+        self.imports = Imports(path, tuple(project), modules, library_roots())
+
+        code = _ProjectCode()
+        for file, folders in modules.values():
+            code.add_file(file)
+            for folder in folders or ():
+                code.add_package(folder)
+        for entry in (*project, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
+            code.add_path_entry(entry)
+        secret = [*hidden, *_existing(f"{folder}/.env" for folder in (*project, working_folder))]
+        self._implicit = frozenset(_without(_system_paths() | code.files, secret))
+        self._listed = frozenset(code.packages)
+
+    def access(self, grants: Grants) -> Access:
+        for paths, protected, verb in (
+            (grants.read, self._hidden, "read"),
+            (grants.write, (*self._hidden, *self._read_only), "write"),
+        ):
+            for path in paths:
+                if not os.path.exists(path):
+                    raise SandboxError(
+                        f"The {verb} grant {path} does not exist. Create it, or grant its folder."
+                    )
+                if covered := [file for file in protected if lies_in(file, {path})]:
+                    raise SandboxError(
+                        f"The {verb} grant {path} covers {covered[0]}, which no tool may {verb}. "
+                        "Grant a narrower folder, or move that file."
+                    )
+        write = frozenset({*grants.write, os.devnull})
+        return Access(self._implicit.union(grants.read), write, self._listed)
+
+
+class _ProjectCode:
+    """File by file, because Landlock can't leave a `.env` out of a granted folder."""
+
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self.packages: set[str] = set()
+        self._walked: set[str] = set()
+
+    def add_file(self, path: str | None) -> None:
+        # The test is on the target: a link named x.py must not open something else.
+        if path and _CODE_FILE.fullmatch(real := os.path.realpath(path)) and os.path.isfile(real):
+            self.files.add(real)
+
+    def add_path_entry(self, entry: str) -> None:
+        if entry.endswith((".zip", ".egg", ".whl", ".pyz")) and os.path.isfile(entry):
+            self.files.add(os.path.realpath(entry))
+        elif entry:
+            self._add_folder(os.path.realpath(entry))
+
+    def add_package(self, folder: str) -> None:
+        folder = os.path.realpath(folder)
+        if os.path.isfile(os.path.join(folder, "__init__.py")):
+            self.packages.add(folder)
+        self._add_folder(folder)
+
+    def _add_folder(self, folder: str) -> None:
+        if folder in self._walked or len(self.files) > _MAX_CODE_FILES:
+            return
+        self._walked.add(folder)
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if _CODE_FILE.fullmatch(entry.name):
+                    if entry.is_file(follow_symlinks=False):
+                        self.files.add(entry.path)
+                    else:
+                        self.add_file(entry.path)
+                elif entry.name.isidentifier() and entry.is_dir(follow_symlinks=False):
+                    if os.path.isfile(os.path.join(entry.path, "__init__.py")):
+                        self.add_package(entry.path)
+
+
+def is_hidden(path: str, hidden: Iterable[str]) -> bool:
+    # SQLite keeps parts of a database beside it, in files such as NAME-wal.
+    return any(lies_in(path, {file}) or path.startswith(f"{file}-") for file in hidden)
+
+
+def _without(paths: Iterable[str], hidden: Collection[str]) -> Iterator[str]:
+    """A folder that holds something hidden gives way to its other entries."""
+    holders = {step for file in hidden for step in lineage(os.path.dirname(file))}
+    beside = tuple(hidden)
+    pending = list(paths)
+    for path in pending:
+        if path.startswith(beside) and is_hidden(path, hidden):
+            continue
+        if path not in holders:
+            yield path
+            continue
+        with contextlib.suppress(OSError), os.scandir(path) as entries:
+            pending += [entry.path for entry in entries if not entry.is_symlink()]
+
+
+def environment(grants: Grants, access: Access) -> dict[str, str]:
+    home = os.path.expanduser("~")
+    search = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    if grants.confine:
+        search = [path for path in search if access.allows("read", os.path.realpath(path))]
+    # HOME is the real one: with a scratch folder in its place, writes to ~ would vanish unseen.
+    env = {"PATH": os.pathsep.join(search) or os.defpath, "HOME": home, "LANG": "C.UTF-8"}
+    env |= {name: os.environ[name] for name in ("TZ", "LD_LIBRARY_PATH") if name in os.environ}
+    if grants.confine:
+        # The C library then asks for names over TCP, which the keeper answers.
+        env |= {"RES_OPTIONS": "use-vc ndots:0", "LOCALDOMAIN": "."}
+        if not access.allows("read", os.path.realpath(f"{home}/.gitconfig")):
+            env["GIT_CONFIG_GLOBAL"] = os.devnull  # git stops at a file that it can't read
+    if (os.cpu_count() or 1) > _MAX_MATH_THREADS:
+        # numpy reserves buffers for each core, which would use up the memory limit.
+        env["OPENBLAS_NUM_THREADS"] = str(_MAX_MATH_THREADS)
+    return env | dict(grants.env)
+
+
+def scratch_parent(granted: Collection[str]) -> str:
+    """A temporary folder that no tool has been granted, where there is one."""
+    usual = os.path.realpath(tempfile.gettempdir())
+    for folder in (usual, *map(os.path.realpath, ("/tmp", "/var/tmp", "/dev/shm"))):
+        if not lies_in(folder, granted) and os.access(folder, os.W_OK | os.X_OK):
+            return folder
+    return usual

@@ -1,0 +1,82 @@
+"""Waiting for a template or a worker to load its tools, and explaining why it did not."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from gateway.base.running import Caller
+from gateway.base.text import shorten, visible
+from gateway.sandbox import wire
+from gateway.sandbox.handle import GAVE_UP, LATE, Handle
+from gateway.sandbox.layout import library_roots
+from gateway.sandbox.reach import is_library_file
+
+_VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b|(?<=^')[A-Z][A-Z0-9]+(?='$)")
+
+
+class NotReady(Exception):
+    """No worker could be had. The message is a phrase that says why."""
+
+
+class Died(NotReady):
+    """It ended without saying why, so another may do better."""
+
+
+def await_ready(handle: Handle, deadline: float, caller: Caller) -> dict[str, Any]:
+    """What it says about its tools. If it does not get ready, it is ended."""
+    try:
+        kind, body = handle.wait(deadline, caller)
+        if kind == wire.READY:
+            report = _parsed(body) if body else {}
+            return report if isinstance(report, dict) else {}
+        handle.end()
+    except BaseException:
+        handle.close()
+        raise
+    handle.close()
+    if kind == GAVE_UP:
+        raise NotReady("the caller gave up before it started")
+    if kind == wire.FAILED:
+        raise NotReady(_explain(_parsed(body)) + _refusals(handle))
+    if kind == LATE:
+        raise NotReady("loading it in the sandbox took too long" + _refusals(handle))
+    last_words = visible(handle.output().strip()[-300:])
+    cause = handle.cause_of_death() + (f" ({last_words})" if last_words else "")
+    raise Died(f"while it was being loaded, {cause}{_refusals(handle)}")
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _explain(report: Any) -> str:
+    try:
+        name, message, places = report
+        own = [
+            f"{file}:{line}" for file, line in places if not is_library_file(file, library_roots())
+        ]
+        text = visible(shorten(f"{name}: {message}", 600)).rstrip(".")
+    except (TypeError, ValueError, AttributeError):
+        return "loading it in the sandbox failed"
+    place = f" at {visible(shorten(own[-1], 300))}" if own else ""
+    text = f"loading it in the sandbox raised {text}{place}"
+    if variable := _VARIABLE.search(str(message)[:2000]):
+        text += (
+            f". The sandbox has none of the host's variables: if the tool does not really need "
+            f"{variable[0]}, write `sandbox: {{env: [{variable[0]}=unused]}}`, and if it does, "
+            f"`sandbox: {{env: [{variable[0]}]}}`"
+        )
+    return text
+
+
+def _refusals(handle: Handle) -> str:
+    return "".join(
+        f". The sandbox did not let it {blocked.tried}"
+        + (f" (to allow that: `sandbox: {{{blocked.grant}}}`)" if blocked.grant else "")
+        for blocked in handle.blocked[:5]
+    )

@@ -1,0 +1,229 @@
+"""Running one attempt of one tool in a worker."""
+
+from __future__ import annotations
+
+import errno
+import json
+import math
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from gateway.base.failure import Failure
+from gateway.base.running import Blocked, Caller, CallInfo, Outcome, encode_result
+from gateway.base.text import shorten
+from gateway.sandbox import staleness, wire
+from gateway.sandbox.grants import MIB
+from gateway.sandbox.group import Group
+from gateway.sandbox.handle import GAVE_UP, GONE, LATE, Handle, strings
+from gateway.sandbox.loading import NotReady
+from gateway.sandbox.reach import Binding
+from gateway.sandbox.refusals import DENIED
+from gateway.sandbox.snapshot import Snapshot
+
+_NOT_A_RESULT = "its process sent something that is not a result"
+_WHY_ENDED = {
+    "timeout": "a call ran past its deadline",
+    "cancelled": "a call was cancelled",
+    "crashed": "a call crashed",
+}
+
+
+@dataclass
+class Sharing:
+    """Variables that tools in different groups reach, and so each hold a copy of."""
+
+    parts: set[int] = field(default_factory=set)
+    writers: dict[int, tuple[Group, str]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class SandboxRunner:
+    name: str
+    index: int  # among the snapshot's tools
+    isolation: str
+    group: Group
+    snapshot: Snapshot
+    host_copy: staleness.HostCopy
+    imported_differently: list[Binding]
+    sharing: Sharing
+    owner: object  # the Sandbox, which closes when nothing refers to it
+    _told_session: str | None = None
+
+    def __post_init__(self) -> None:
+        grants = self.group.plan.grants
+        self._warm = grants.mode == "warm"
+        bindings = self.host_copy.bindings
+        self._shared = [binding for binding in bindings if binding.parts & self.sharing.parts]
+        self._compare = not self._warm or grants.workers > 1 or bool(self._shared)
+
+    def run(
+        self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
+    ) -> Outcome:
+        try:
+            packed, rich = self.snapshot.pack_arguments(arguments)
+        except Exception as error:
+            detail = f"its arguments can't be sent to its sandbox ({error})"
+            return Outcome("not_started", detail=detail)
+        identity = (call.id, call.session, call.idempotency_key, call.attempt)
+        header = pickle.dumps((self.index, identity, rich, self._compare))
+        request = wire.frame(wire.CALL, header + packed)
+        try:
+            handle, start_up = self.group.acquire(deadline, caller)
+        except (NotReady, OSError) as error:
+            return Outcome("not_started", detail=str(error))
+        reusable, why = False, "a call was interrupted"
+        try:
+            outcome = self._attempt(handle, request, rich, deadline + start_up, caller)
+            why = _WHY_ENDED.get(outcome.kind, "it had stopped")
+            reusable = self._warm and not handle.ended
+            self._add_evidence(outcome, handle)
+            outcome.notes = tuple(self._notes(outcome, handle, call))
+            return outcome
+        except BaseException:
+            handle.end()
+            raise
+        finally:
+            self.group.release(handle, reusable=reusable, why=why)
+
+    def _attempt(
+        self, handle: Handle, request: bytes, rich: bool, deadline: float, caller: Caller
+    ) -> Outcome:
+        if caller.cancelled:
+            return Outcome("not_started", detail="the caller gave up before it started")
+        if not handle.send(request):
+            handle.end()
+            return Outcome("not_started", detail=handle.cause_of_death())
+        handle.calls += 1
+        with caller.on_cancel(handle.kill):
+            kind, body = handle.wait(deadline, caller)
+        outcome = None
+        if kind not in (GONE, LATE, GAVE_UP):
+            # Only loading rich arguments can fail, and then the worker says when it is past that.
+            outcome = _read_reply(kind, body, could_be_unstarted=rich and not handle.started)
+        leaves_something = handle.forked or handle.littered or not self.group.brokered
+        if outcome is None or caller.cancelled or (leaves_something and not self._warm):
+            handle.end()
+        if outcome is not None:
+            return outcome
+        if kind == LATE:
+            outcome = Outcome("timeout", detail="it ran past its deadline")
+        elif kind == GAVE_UP:
+            outcome = Outcome("cancelled", detail="the caller gave up")
+        else:
+            cause = handle.cause_of_death() if kind == GONE else _NOT_A_RESULT
+            outcome = Outcome("crashed", detail=cause)
+        outcome.still_running = handle.survivors
+        return outcome
+
+    def _add_evidence(self, outcome: Outcome, handle: Handle) -> None:
+        outcome.output = handle.output()
+        grants = self.group.plan.grants
+        texts = [outcome.output]
+        if failure := outcome.failure:
+            texts.append(failure.message)
+            if "builtins.MemoryError" in failure.types:
+                handle.add_blocked(_over("use", grants.memory, "of memory", "memory"))
+            elif f"[Errno {errno.EFBIG}] {os.strerror(errno.EFBIG)}" in failure.message:
+                handle.add_blocked(_over("write", grants.file_size, "to one file", "file_size"))
+        elif handle.forked and outcome.kind == "returned":
+            texts.append(encode_result(outcome.value).decode().replace("\\n", "\n"))
+        seen = {blocked.tried.partition(" ")[2] for blocked in handle.blocked}
+        for text in texts:
+            if grants.confine and DENIED in text:
+                for blocked in self.group.judge.mentioned_in(text):
+                    if blocked.tried.partition(" ")[2] not in seen:
+                        handle.add_blocked(blocked)
+        outcome.blocked = tuple(handle.blocked)
+
+    def _notes(self, outcome: Outcome, handle: Handle, call: CallInfo) -> list[str]:
+        group = self.group
+        notes: list[str] = []
+        if outcome.kind == "not_started":
+            return notes
+        if group.lost_memory:
+            notes.append(staleness.restarted(group.lost_memory))
+            group.lost_memory = ""
+        if self._warm and handle.ended and handle.calls > 1:
+            notes.append(staleness.LOST_NOW)
+        if stale := self.host_copy.changed():
+            notes.append(staleness.changed_in_host(stale))
+        if self.imported_differently and call.session != self._told_session:
+            self._told_session = call.session
+            notes.append(staleness.imported_differently(self.imported_differently))
+        if handle.changed:
+            notes += self._about_changes(handle.changed)
+        for binding in self._shared:
+            writers = filter(None, map(self.sharing.writers.get, binding.parts))
+            if writer := next((name for where, name in writers if where is not group), None):
+                notes.append(staleness.changed_elsewhere(binding, writer))
+        return notes
+
+    def _about_changes(self, labels: list[str]) -> list[str]:
+        # Notes are in the gateway's voice, so a worker's words are not repeated in them.
+        changed = [binding for binding in self.host_copy.bindings if binding.label in labels]
+        shown = changed or [Binding("a variable", {}, "")]
+        if not self._warm:
+            return [staleness.discarded(shown)]
+        for binding in changed:
+            for part in binding.parts & self.sharing.parts:
+                self.sharing.writers[part] = (self.group, self.name)
+        return (
+            [staleness.split_between_workers(shown)] if self.group.plan.grants.workers > 1 else []
+        )
+
+
+def _over(verb: str, limit: int, what: str, key: str) -> Blocked:
+    return Blocked(
+        f"{verb} more than {limit / MIB:g} MiB {what}", f"{key}: {math.ceil(2 * limit / MIB)}MiB"
+    )
+
+
+def _read_reply(kind: bytes, body: bytes, could_be_unstarted: bool) -> Outcome | None:
+    """None if it is not a reply at all."""
+    try:
+        if kind == wire.RETURNED:
+            return _returned(body)
+        if kind == wire.UNRETURNABLE:
+            return Outcome("unreturnable", detail=shorten(body.decode(errors="replace"), 2000))
+        if kind == wire.RAISED:
+            return Outcome("raised", failure=_read_failure(body))
+        if kind == wire.BAD_ARGUMENTS and could_be_unstarted:
+            failure = _read_failure(body)
+            cause = shorten(f"{failure.name}: {failure.message}", 300)
+            return Outcome("not_started", detail=f"its arguments did not load ({cause})")
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        pass
+    return None
+
+
+def _returned(body: bytes) -> Outcome:
+    try:
+        # Encoded again, as the parser reads 1e999 as a number that JSON does not have.
+        return Outcome("returned", from_json(encode_result(from_json(body))))
+    except ValueError as error:
+        return Outcome("unreturnable", detail=f"its result can't be read as JSON ({error})")
+
+
+def _read_failure(body: bytes) -> Failure:
+    fields = json.loads(body)
+
+    def text(value: str, limit: int) -> str:
+        return shorten(value, limit).encode(errors="backslashreplace").decode()
+
+    def names(key: str) -> tuple[str, ...]:
+        return tuple(text(name, 200) for name in strings(fields[key])[:50])
+
+    status, wait = fields["http_status"], fields["retry_after"]
+    return Failure(
+        types=names("types"),
+        message=text(strings([fields["message"]])[0], 100_000),
+        http_status=status if type(status) is int and 100 <= status <= 599 else None,
+        retry_after=float(wait) if type(wait) in (int, float) and not math.isnan(wait) else None,
+        nothing_changed=fields["nothing_changed"] is True,
+        reason_types=names("reason_types"),
+    )

@@ -1,0 +1,74 @@
+"""Framed messages between the host, the keeper and workers."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+_HEADER = struct.Struct("!cQ")
+
+# Host to worker.
+CALL = b"c"
+SETTLED = b"q"  # "is your memory as it was at the start?"; the answer has the same kind
+
+# Worker to host.
+READY = b"R"
+FAILED = b"F"  # to load
+STARTED = b"S"
+REFUSED_PATH = b"B"
+CHANGED = b"M"
+LITTERED = b"T"  # its scratch folder is not empty
+RETURNED = b"V"
+RAISED = b"E"
+UNRETURNABLE = b"U"
+BAD_ARGUMENTS = b"N"
+
+# Host to keeper, one byte each.
+ORDER = b"+"
+WATCH = b"w"
+UNWATCH = b"u"
+END = b"e"
+
+# Keeper to host.
+PID = b"P"
+UNBROKERED = b"I"
+FORKED = b"K"
+BLOCKED = b"D"
+OVER_LIMIT = b"L"
+ENDED = b"X"
+
+# Between keeper and template: a kind and two numbers.
+RECORD = struct.Struct("!cqq")
+CONFINED, SPAWN, BORN, REAP, REAPED = b"c", b"s", b"b", b"r", b"x"
+
+
+class BadFrame(ValueError):
+    """The other side sent something that the protocol does not have."""
+
+
+def frame(kind: bytes, body: bytes = b"") -> bytes:
+    return _HEADER.pack(kind, len(body)) + body
+
+
+class Frames:
+    """Turns a stream of bytes back into frames, each of at most `limit` bytes."""
+
+    __slots__ = ("_buffer", "_limit")
+
+    def __init__(self, limit: int) -> None:
+        self._buffer = bytearray()
+        self._limit = limit
+
+    def feed(self, data: bytes) -> Iterator[tuple[bytes, bytes]]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _HEADER.size:
+            kind, size = _HEADER.unpack_from(buffer)
+            if size > self._limit:
+                raise BadFrame("a message over the size limit")
+            end = _HEADER.size + size
+            if len(buffer) < end:
+                return
+            body = bytes(buffer[_HEADER.size : end])
+            del buffer[:end]
+            yield kind, body
