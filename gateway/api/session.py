@@ -45,6 +45,10 @@ class Session:
         """Start counting steps, calls and repeats afresh, as after a final answer."""
         self._conversation.new_turn()
 
+    def trust(self, text: str) -> None:
+        """Mark text as the user's own words, for `trusted` in rules."""
+        self._conversation.trust(text)
+
     def check(self, name: str, args: Arguments = None) -> Decision:
         """The decision alone, with no effect and no record."""
         return self._conversation.check(name, args)

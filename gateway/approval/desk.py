@@ -7,12 +7,12 @@ import contextlib
 import getpass
 import os
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, TypedDict
 
 from gateway.approval.request import Answer, BudgetUse, Grant, Request
+from gateway.base import clock
 from gateway.base.errors import ApprovalError
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
@@ -43,6 +43,7 @@ class Details(TypedDict):
     bound: list[str]
     grantable: bool
     diff: str | None
+    origins: dict[str, str]
     secret_names: list[str]
 
 
@@ -68,6 +69,7 @@ def as_request(stored: StoredRequest) -> Request:
         bound=tuple(details["bound"]),
         grantable=details["grantable"],
         diff=details["diff"],
+        origins=details["origins"],
     )
 
 
@@ -183,7 +185,7 @@ class Approvals:
             raise ApprovalError(f"There is no request {id!r}. See `gateway approvals list`.")
         if stored.answered_by:
             raise ApprovalError(f"Request {id} was already {stored.state} by {stored.answered_by}.")
-        if stored.state != "open" or stored.expires <= time.time():
+        if stored.state != "open" or stored.expires <= clock.now():
             raise ApprovalError(f"Request {id} has expired.")
         return stored
 
@@ -210,7 +212,7 @@ class Approvals:
             "free": sorted(set(answer.free)),
             "rules": sorted(details["asks"]),
             "confinement": details["confinement"],
-            "expires": None if for_session else time.time() + float(answer.grant),
+            "expires": None if for_session else clock.now() + float(answer.grant),
             "by": by,
         }
         self._store.grants.add(grant)

@@ -40,6 +40,8 @@ class Request:
     bound: tuple[str, ...] = ()  # arguments that the host filled in; they can't be edited or freed
     grantable: bool = True  # false where only a one-time answer will do, as after `unknown`
     diff: str | None = None  # for a file edit: a unified diff of what would change
+    # For an argument that came from untrusted text: where it first appeared.
+    origins: Mapping[str, str] = field(default_factory=dict)
     # Set once an answer is of no use: another came first, time ran out or the caller left.
     closed: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
     # Says why these edited arguments would be refused, or None. Absent in other processes.

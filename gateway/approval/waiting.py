@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from gateway.approval.desk import Approvals
 from gateway.approval.request import Answer, Approver, Request
-from gateway.base import threads
+from gateway.base import clock, threads
 from gateway.base.diagnostics import log
 from gateway.base.errors import ApprovalError, StoreError
 from gateway.base.running import Caller
@@ -35,7 +34,7 @@ class Waiting:
                 while not caller.cancelled and self._desk.is_open(request.id):
                     if key not in self._asking and self._asking.setdefault(key, token) is token:
                         stop_asking = self._ask(request, caller)
-                    woken.wait(min(_POLL, max(request.expires - time.time(), 0.001)))
+                    woken.wait(min(_POLL, max(request.expires - clock.now(), 0.001)))
                     woken.clear()
         finally:
             request.closed.set()
@@ -105,7 +104,7 @@ class Waiting:
             log("error", f"{error} The answer to {request.id} was not kept.")
 
     def _say_it_waits(self, request: Request) -> None:
-        seconds = round(request.expires - time.time())
+        seconds = round(request.expires - clock.now())
         log(
             "warning",
             f"`{request.tool}` waits up to {seconds} s for approval. Answer it with "

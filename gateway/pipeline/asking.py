@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from gateway.approval.desk import as_request
 from gateway.approval.request import Request
+from gateway.base import clock
 from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
 from gateway.pipeline.assessment import Assessment, Standing
@@ -26,8 +26,8 @@ def open_request(
     engine: Engine, id: str, call: Assessment, standing: Standing, *, edited: bool
 ) -> StoredRequest:
     """Inside a transaction."""
-    tool, now = call.tool, time.time()
-    assert tool is not None
+    tool, now = call.tool, clock.now()
+    assert tool is not None and call.frozen is not None
     details = call.reach(standing.asks) | {
         "sent": call.sent,
         "edited": edited,
@@ -45,6 +45,7 @@ def open_request(
         ],
         "bound": sorted(tool.bind),
         "grantable": standing.grantable,
+        "origins": call.memory.origins(call.frozen.json) if call.policy.follows_data else {},
         "diff": _preview(call),
         "secret_names": sorted(tool.masker.names),
     }

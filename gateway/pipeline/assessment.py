@@ -11,6 +11,7 @@ from gateway.approval.desk import grant_covers
 from gateway.base.jsonvalue import dump, ordered
 from gateway.pipeline import budgets
 from gateway.pipeline.engine import Engine
+from gateway.pipeline.memory import SessionMemory
 from gateway.policy import decide
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import Policy, ToolPolicy
@@ -52,6 +53,7 @@ class Assessment:
         "frozen",
         "identity",
         "judgement",
+        "memory",
         "name",
         "policy",
         "raw",
@@ -61,6 +63,7 @@ class Assessment:
     )
     policy: Policy
     judgement: Judgement
+    memory: SessionMemory
 
     def __init__(self, engine: Engine, identity: Identity, name: Any, raw: Any) -> None:
         self._engine, self.identity, self.name, self.raw = engine, identity, name, raw
@@ -73,14 +76,15 @@ class Assessment:
     def judge(self, policy: Policy) -> None:
         """May be called again. The arguments are frozen anew only under a new policy."""
         self.policy, self.refusal = policy, None
+        memory = self.memory = SessionMemory(self._engine.store, policy.name, self.identity.root)
         try:
             if self.sent is None:
                 self.sent = decide.parse_arguments(policy, self.raw)
             tool = decide.find_tool(policy, self.identity, self.name)
-            if self.frozen is None or tool is not self.tool:
+            if self.frozen is None or tool is not self.tool or (tool.recalls and tool.bind):
                 self.tool, self.frozen, self._digest = tool, None, ""
-                self.frozen = decide.freeze(policy, self.identity, tool, self.sent)
-            self.judgement = decide.judge(policy, self.identity, tool, self.frozen.json)
+                self.frozen = decide.freeze(policy, self.identity, memory, tool, self.sent)
+            self.judgement = decide.judge(policy, self.identity, memory, tool, self.frozen.json)
             self._engine.breakers.check(tool)
         except Refusal as refusal:
             self.refusal = refusal

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
 
+from gateway.base import clock
 from gateway.base.jsonvalue import dump_text, load
 from gateway.base.text import shorten
 from gateway.base.units import EXACT, amount_text
@@ -61,7 +61,7 @@ def look_up(store: Store, policy: Policy, who: Identity, charges: Iterable[Charg
         if meter.per == "session":
             period, ends = SESSION_PERIOD + who.root, None
         else:
-            period, ends = window(meter.per, meter.zone, time.time())
+            period, ends = window(meter.per, meter.zone, clock.now())
         split = store.keys.digest(charge.key.encode()) if meter.by else ""
         counter = (policy.name, meter.budget, period, split)
         holds.append(Hold(charge, counter, store.counters.used(counter), ends))

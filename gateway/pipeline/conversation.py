@@ -14,6 +14,7 @@ from gateway.pipeline.assessment import Assessment, Decision
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.host import deciding_for
 from gateway.pipeline.life import CallLife, Origin
+from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Observer, Offer, Result, Turn, TurnOutcome
 from gateway.pipeline.models import ModelSpend
 from gateway.pipeline.turn import TurnLife, end_user_turn
@@ -22,6 +23,8 @@ from gateway.policy.decide import Identity
 from gateway.store.log import new_id
 from gateway.store.sessions import StoredSession
 from gateway.tooling.jsonform import json_form
+
+_LONGEST_TRUSTED = 1_000_000
 
 
 class Conversation:
@@ -90,6 +93,27 @@ class Conversation:
         life = TurnLife(self.engine, self.identity, caller, observer)
         return life.live(turn, wait=wait, fresh=fresh)
 
+    def trust(self, text: str) -> None:
+        """These are the user's own words."""
+        if not isinstance(text, str):
+            raise TypeError("trust() takes the text that the user wrote.")
+        if self.engine.current().policy.follows_data:
+            words = decide.printable(text, _LONGEST_TRUSTED)
+            self.engine.store.write_eventually(lambda: self._memory().trust(words))
+
+    def taint(self, source: str, text: str = "") -> None:
+        """The model has been shown untrusted text that did not come through a call."""
+
+        def write() -> None:
+            self._memory().taint()
+            if text and self.engine.latest.follows_data:
+                self._memory().trace(source, decide.printable(text, _LONGEST_TRUSTED))
+
+        self.engine.store.write_eventually(write)
+
+    def _memory(self) -> SessionMemory:
+        return SessionMemory(self.engine.store, self.engine.name, self.identity.root)
+
     def new_turn(self) -> None:
         end_user_turn(self.engine, self.identity)
 
@@ -125,6 +149,8 @@ def open_conversation(
             session = StoredSession(root, principal, held if wanted is None else wanted, inherited)
         else:
             _check_same(id, session, principal, wanted, parent)
+        if session.context is None and given is None:
+            raise SessionError(f"The context of the session {id!r} was pruned. Pass it again.")
         if given is not None:
             session = session._replace(context=given)
         store.sessions.save(policy.name, id, session)

@@ -51,6 +51,13 @@ class Loaded(NamedTuple):
     runners: Mapping[str, Runner]
 
 
+class _Recent(set[str]):
+    def add(self, member: str) -> None:
+        if len(self) > 10_000:
+            self.clear()
+        super().add(member)
+
+
 class Engine:
     _loaded: Loaded
 
@@ -94,6 +101,7 @@ class Engine:
         self.waiting = Waiting(self.approvals, approver, hint)
         self.lines = Lines()
         self.breakers = Breakers()
+        self.tainted = _Recent()  # sessions whose taint is stored already
 
     def current(self) -> Loaded:
         """The policy in force, read again first if its file has changed."""
@@ -130,6 +138,11 @@ class Engine:
                 raise PolicyError(checked.document.problem(("name",), message, fix))
             self._put_in_force(checked)
             self._source, self._stamp = self._source if policy is None else policy, stamp
+
+    @property
+    def given(self) -> Mapping[str, Tool]:
+        """The tools that the host or an adapter brought, without those of `sources`."""
+        return self._tools
 
     def add_tools(self, tools: Iterable[Any], *, replace: bool = False) -> None:
         """Take on more tools, such as a framework's. If this raises, none of them is added."""

@@ -12,9 +12,10 @@ from decimal import Decimal
 from enum import Enum, auto
 from typing import Any, NamedTuple, cast
 
+from gateway.base import clock
 from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
-from gateway.base.jsonvalue import canonical
+from gateway.base.jsonvalue import canonical, dump_text
 from gateway.base.running import Caller, running_call
 from gateway.pipeline import asking, budgets, records, recovery, wording
 from gateway.pipeline.assessment import Assessment, Standing
@@ -23,12 +24,14 @@ from gateway.pipeline.execution import Admitted, Execution
 from gateway.pipeline.host import deciding_for
 from gateway.pipeline.messages import Result, Status
 from gateway.pipeline.order import Ticket
+from gateway.policy.compiled import ToolPolicy
 from gateway.policy.decide import Identity, Refusal
 from gateway.store.effects import Running
 from gateway.store.log import new_id
 from gateway.store.requests import StoredRequest
 
 _BUSY_PAUSE = 0.02
+_RAN = ("ok", "error", "unknown")
 
 
 class Origin(NamedTuple):
@@ -40,7 +43,7 @@ class Origin(NamedTuple):
 
 
 class _Next(Enum):
-    AGAIN = auto()  # its arguments changed: judge it again
+    AGAIN = auto()  # its arguments, or what its rules read, changed: judge it again
     BUSY = auto()  # another call must end first
 
 
@@ -103,12 +106,35 @@ class CallLife:
             if self._ticket:
                 self._engine.lines.leave(self._identity.session, self._ticket)
 
+    def park(self, *, ask: bool = True) -> str | None:
+        """The id of this call's request, opened now if it needs a person. Nothing runs.
+
+        For a framework that pauses before it calls. A later life of the same origin goes on.
+        """
+        store, call = self._store, self._call
+        call.judge(self._engine.current().policy)
+        self._name_call()
+        assert self._key and self._origin
+        with store.transaction():
+            if not self._origin.fresh and (replay := store.effects.recall(self._key)):
+                return replay.call if store.requests.find(replay.call) else None
+            try:
+                standing = call.consult()
+            except Refusal:
+                return None
+            if not ask or self._forced or not standing.asks or standing.grant:
+                return None
+            self._ask(standing)
+        if self._opened:
+            asking.announce(self._opened, call)
+        return self._id
+
     def _see_through(self, caller: Caller, wait: bool) -> Result:
         while True:
             self._store.catch_up()
             step = self._pass(caller)
             if isinstance(step, Admitted):
-                return Execution(step, self._store, self._engine.breakers, caller).finish()
+                return Execution(step, self._engine, caller).finish()
             if isinstance(step, Result):
                 return step
             if step is _Next.BUSY:
@@ -173,7 +199,12 @@ class CallLife:
         if replay.result is not None:
             self.replayed = True
             records.repeat(self._store, replay.call, self._call, "replayed")
-            return Result(*replay.result)
+            result = Result(*replay.result)
+            tool = self._call.policy.tools.get(result.tool)
+            # It may be going to another session than the one that ran it.
+            if result.status in _RAN and not (tool and tool.trusted and result.ok):
+                self._call.memory.taint()
+            return result
         self._id = replay.call
         self._asked = self._asked or self._store.requests.find(replay.call) is not None
         return None if self._asked else self._wait_for_own_run()
@@ -216,8 +247,11 @@ class CallLife:
             self._raise_if_refused(request)
         if self._forced:
             raise self._forced
-        if call.refusal is None and self._must_wait():
+        recalls = call.tool is not None and call.tool.recalls
+        if (call.refusal is None or recalls) and self._must_wait():
             return _Next.BUSY
+        if recalls and not call.memory.still_stands():
+            return _Next.AGAIN
         standing = call.consult()
         approved = request is not None and request.state == "approved"
         if not standing.asks:
@@ -241,20 +275,23 @@ class CallLife:
             note = [rule, f"Their reason: {reason}" if reason else ""]
             self._store.effects.mark(self._identity.root, self.signature, "rejected", note)
             raise Refusal("rejected", *note)
-        if request.state != "approved" and request.expires <= time.time():
+        if request.state != "approved" and request.expires <= clock.now():
             raise Refusal("expired", rule, wording.NO_ANSWER)
 
     def _must_wait(self) -> bool:
         """Whether another process is running one of this session's calls."""
-        tool, session = self._call.tool, self._identity.session
+        tool, who = self._call.tool, self._identity
         if tool is None or tool.effect == "read":
             return False
         busy = False
-        for work in self._store.effects.related("", self._engine.name, session, self._call.digest):
+        for work in self._store.effects.related("", self._engine.name, who.root, self._call.digest):
             if recovery.is_orphan(self._store, work):
                 recovery.settle_orphan(self._store, work)
-            elif work.session == session and work.effect not in ("read", "model"):
-                busy = not self._unordered
+            elif work.root == who.root and work.effect not in ("read", "model"):
+                # A child's calls matter too if they change what these rules read, unless this
+                # call is made from inside one of them.
+                shares_memory = tool.recalls and running_call.get(None) is None
+                busy |= not self._unordered and (work.session == who.session or shares_memory)
         return busy
 
     def _ask(self, standing: Standing) -> StoredRequest | _Next:
@@ -301,7 +338,8 @@ class CallLife:
         if tracked:
             work = (policy.name, who.session, tool.name, tool.effect, call.digest, origin)
             deadline = time.time() + tool.entry.timeout
-            store.effects.start(Running(self._id, owner, *work, deadline, budgets.held_text(holds)))
+            at_stake = (budgets.held_text(holds), who.root, _facts_at_stake(tool))
+            store.effects.start(Running(self._id, owner, *work, deadline, *at_stake))
         masker = tool.masker.knowing(frozen.json)
         fields = records.decision(call, self._origin, masker, "allow", rule)
         fields["isolation"], fields["owner"] = runner.isolation, owner
@@ -319,6 +357,7 @@ class CallLife:
             who,
             runner,
             frozen,
+            call.memory,
             call.digest,
             masker,
             holds,
@@ -334,7 +373,9 @@ class CallLife:
 
     def _refuse(self, refusal: Refusal, request: StoredRequest | None) -> Result:
         store, call = self._store, self._call
-        content = wording.refusal(refusal.status, refusal.rule, refusal.reason)
+        content = wording.refusal(
+            refusal.status, refusal.rule, refusal.reason, passing=refusal.passing
+        )
         content = call.policy.masker.for_model("\n".join(filter(None, (self._preface(), content))))
         status, approver = cast(Status, refusal.status), request and request.answered_by
         name = call.tool_name
@@ -370,3 +411,9 @@ class CallLife:
         if not self._edited or self._call.sent is None:
             return ""
         return str(self._call.policy.masker.for_model(wording.edited(self._call.sent)))
+
+
+def _facts_at_stake(tool: ToolPolicy) -> str:
+    if tool.effect == "read" or not tool.remember:
+        return "[]"
+    return dump_text([memo.fact for memo in tool.remember if not memo.once])

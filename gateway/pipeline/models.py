@@ -12,6 +12,7 @@ from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
 from gateway.pipeline import budgets
 from gateway.pipeline.engine import Engine
+from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import ModelUse
 from gateway.policy import decide
 from gateway.policy.decide import Identity, Refusal
@@ -98,16 +99,26 @@ class ModelSpend:
                 self._record(use.model, use, use.cost, estimated=False)
 
         self._store.write_eventually(write)
+        return self._used_up(charges, free=not use.cost)
+
+    def check(self) -> None:
+        """Before a request whose cost can't be reserved. Raises LimitReached if nothing is left."""
+        if error := self._used_up(self._charges(Decimal(0)), free=False):
+            raise error
+
+    def _used_up(self, charges: Sequence[decide.Charge], *, free: bool) -> LimitReached | None:
         for hold in self._look_up(charges):
             limit, name = hold.charge.limit, hold.charge.meter.budget
-            if hold.used > limit or (hold.used == limit and use.cost):
+            if hold.used > limit or (hold.used == limit and not free):
                 message = f"The budget `{name}` of {amount_text(limit)} US dollars is used up."
                 return LimitReached(message, f"budgets.{name}")
         return None
 
     def _charges(self, amount: Decimal) -> tuple[decide.Charge, ...]:
         try:
-            return decide.model_charges(self._engine.current().policy, self._identity, amount)
+            policy, who = self._engine.current().policy, self._identity
+            memory = SessionMemory(self._store, policy.name, who.root)
+            return decide.model_charges(policy, who, memory, amount)
         except Refusal as refusal:
             raise LimitReached(refusal.reason, refusal.rule) from None
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import time
 
+from gateway.base.jsonvalue import load
 from gateway.base.units import amount_text
 from gateway.pipeline import budgets, wording
+from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result, Status
+from gateway.policy.afterwards import FactChange
 from gateway.store import Store
 from gateway.store.effects import Running
 
@@ -33,6 +36,8 @@ def settle_orphan(store: Store, work: Running) -> None:
     content = wording.failure(status, "the gateway stopped while the call was running")
     if status == "unknown":
         store.effects.mark("", work.digest, "unknown", work.origin)
+    for fact in load(work.stale):
+        SessionMemory(store, work.policy, work.root).change(FactChange(fact, None, (), False, None))
     store.effects.remember(work.call, Result(work.call, work.tool, status, content))
     store.log.append("outcome", work.call, {"status": status, "message": content, "spend": spend})
 

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from gateway.base import threads
-from gateway.base.errors import Pending, StoreError
+from gateway.base.errors import LimitReached, Pending, StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.running import Caller
 from gateway.pipeline import budgets, records
@@ -42,6 +42,13 @@ def end_user_turn(engine: Engine, identity: Identity) -> None:
     store.write_eventually(write)
 
 
+def check_limits(engine: Engine, identity: Identity) -> None:
+    """Raises LimitReached if this user turn may take no further step."""
+    progress = engine.store.sessions.progress(engine.name, identity.session)
+    if reached := _limit_reached(progress, engine.current().policy.file.limits):
+        raise LimitReached(reached[1], reached[0])
+
+
 class TurnLife:
     def __init__(
         self, engine: Engine, identity: Identity, caller: Caller, observer: Observer | None
@@ -50,46 +57,49 @@ class TurnLife:
         self._caller, self._observer = caller, observer
 
     def live(self, turn: Turn, *, wait: bool, fresh: bool) -> TurnOutcome:
-        try:
-            limits = self._engine.current().policy.file.limits
-            progress = self._store.sessions.progress(self._engine.name, self._identity.session)
-        except StoreError:  # each call will meet the same error, and answer with it
-            limits, progress = self._engine.latest.file.limits, Progress(0)
-        refusal = None
-        if turn.state != "calls":
-            refusal = Refusal("denied", "turn", _UNFINISHED[turn.state])
-        elif reached := _limit_reached(progress, limits):
-            refusal = Refusal("denied", f"limits.{reached[0]}", reached[1])
-        self._store.write_eventually(
-            lambda: records.turn(self._store, self._engine.latest, self._identity, turn),
-            log_only=True,
-        )
-        scope = f"response {printable(turn.id)}" if turn.id else self._nameless(turn, progress)
-        lives = [
-            CallLife(
-                self._engine,
-                self._identity,
-                call.name,
-                call.args,
-                Origin(scope, printable(call.id), fresh),
-                refusal,
-            )
-            for call in turn.calls
-        ]
+        self.open(turn)
+        scope = f"response {printable(turn.id)}" if turn.id else self._nameless(turn)
+        lives = [self.life(call, Origin(scope, printable(call.id), fresh)) for call in turn.calls]
         results = self._answer(list(zip(turn.calls, lives, strict=True)), wait)
         if turn.state not in ("calls", "paused"):
             end_user_turn(self._engine, self._identity)
             return TurnOutcome(results)
+        return self.close(lives, results)
+
+    def open(self, turn: Turn) -> None:
+        """Record the reply. A framework, which makes each call itself, then uses `life`."""
+        try:
+            self._limits = self._engine.current().policy.file.limits
+            self._progress = self._store.sessions.progress(
+                self._engine.name, self._identity.session
+            )
+        except StoreError:  # each call will meet the same error, and answer with it
+            self._limits, self._progress = self._engine.latest.file.limits, Progress(0)
+        self._refusal = None
+        if turn.state != "calls":
+            self._refusal = Refusal("denied", "turn", _UNFINISHED[turn.state])
+        elif reached := _limit_reached(self._progress, self._limits):
+            self._refusal = Refusal("denied", f"limits.{reached[0]}", reached[1])
+        self._store.write_eventually(
+            lambda: records.turn(self._store, self._engine.latest, self._identity, turn),
+            log_only=True,
+        )
+
+    def life(self, call: ToolCall, origin: Origin) -> CallLife:
+        return CallLife(self._engine, self._identity, call.name, call.args, origin, self._refusal)
+
+    def close(self, lives: Sequence[CallLife], results: list[Result]) -> TurnOutcome:
+        """Count the step."""
         if any(result.rule == "store" for result in results):
             return TurnOutcome(results, "store", "The run stopped: the store can't be written.")
-        reached = _limit_reached(self._advance(progress, lives, results), limits)
+        reached = _limit_reached(self._advance(self._progress, lives, results), self._limits)
         return TurnOutcome(results, *reached) if reached else TurnOutcome(results)
 
-    def _nameless(self, turn: Turn, progress: Progress) -> str:
+    def _nameless(self, turn: Turn) -> str:
         """With no id, a response is known by its content, and only within this user turn."""
         content = [turn.text, *(printable([c.id, c.name, c.args], 12_000) for c in turn.calls)]
         digest = self._store.keys.digest(printable(content, 10**7).encode())
-        return f"session {self._identity.session} {progress.turn} {digest}"
+        return f"session {self._identity.session} {self._progress.turn} {digest}"
 
     def _answer(self, calls: Sequence[tuple[ToolCall, CallLife]], wait: bool) -> list[Result]:
         """Neighbouring reads run together. Any other call waits for all that come before it."""

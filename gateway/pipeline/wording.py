@@ -26,7 +26,9 @@ NO_OUTPUT = "Done. The tool returned nothing."
 NO_ANSWER = "No answer came in time."
 
 
-def refusal(status: str, rule: str, reason: str) -> str:
+def refusal(status: str, rule: str, reason: str, *, passing: bool = False) -> str:
+    if passing:
+        return f"Denied; nothing ran. {_sentence(reason)}"
     if rule in _PASSING:
         return f"Nothing ran. {reason}"
     return _REFUSALS[status].replace("{} ", f"{_sentence(reason)} " if reason else "")
@@ -38,6 +40,13 @@ def failure(status: str, what: str) -> str:
     if status == "timeout":
         return f"Timed out: {_sentence(what)} Ask for less, or go on without it."
     return f"The tool failed: {_sentence(what)}"
+
+
+def withheld(status: str, reason: str) -> str:
+    if status == "unknown":
+        return failure(status, f"the result is withheld. {reason}")
+    openings = {"denied": "Denied: the", "ok": "The call succeeded, but its"}
+    return f"{openings.get(status, 'The call failed, and its')} result is withheld. {reason}"
 
 
 def edited(args: dict[str, Any]) -> str:

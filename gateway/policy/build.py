@@ -18,11 +18,11 @@ from gateway.base.jsonvalue import canonical
 from gateway.base.masking import Masker
 from gateway.base.running import WithDict
 from gateway.base.text import nearest, shorten, suggest
-from gateway.policy import granting, model, schemas
+from gateway.policy import granting, memory, model, schemas
 from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.cel.analysis import ExpressionFault
 from gateway.policy.cel.compiler import Compiler, Expression, Reads
-from gateway.policy.compiled import Meter, Policy, Rule, ToolPolicy
+from gateway.policy.compiled import Memo, Meter, Policy, Rule, ToolPolicy
 from gateway.policy.document import Document, Place
 from gateway.policy.library import RuleFunction, library
 from gateway.sandbox.grants import Grants
@@ -34,11 +34,13 @@ _SESSION_FIELDS = {
     "id": _TEXT,
     "principal": {"type": ["string", "null"]},
     "scopes": {"type": "array", "items": _TEXT},
+    "tainted": {"type": "boolean"},
 }
 _DEFAULT_REASONS = {
     "deny": "The policy refuses calls where {}.",
     "require": "The policy requires that {}.",
     "ask": "The policy asks for approval where {}.",
+    "withhold": "The policy withholds results where {}.",
     "allow": "The policy allows calls where {}.",
 }
 
@@ -53,9 +55,11 @@ def build_policy(
 ) -> Policy:
     """Raises PolicyError with every problem found."""
     own_names = {function.name for function in functions}
+    if taken := own_names & memory.NAMES:
+        message = f"`{min(taken)}` in `functions` has the name of a built-in function."
+        raise PolicyError(Problem(message, suggestion="Rename it."))
     shipped = [one for one in library(document.folder, Path.cwd()) if one.name not in own_names]
-    compiler = Compiler([*shipped, *functions])
-    return _Builder(document, file, tools, compiler, protected, secrets).build()
+    return _Builder(document, file, tools, [*shipped, *functions], protected, secrets).build()
 
 
 class _Builder:
@@ -64,12 +68,12 @@ class _Builder:
         document: Document,
         file: model.PolicyFile,
         tools: Mapping[str, Tool],
-        compiler: Compiler,
+        functions: Sequence[RuleFunction],
         protected: granting.Protected,
         secrets: Iterable[str],
     ) -> None:
         self._document, self._file, self._tools = document, file, tools
-        self._compiler, self._protected = compiler, protected
+        self._protected = protected
         self._problems: dict[Problem, None] = {}
         self._warnings: dict[str, None] = {}
         self._principals = {name: frozenset(p.scopes) for name, p in file.principals.items()}
@@ -82,6 +86,12 @@ class _Builder:
             if entry.sandbox
             for secret in granting.granted_secrets(entry.sandbox)
         }
+        self._aliases = _aliases(file.tools)
+        suppliers = memory.suppliers_of(self._entries, self._aliases)
+        self._compiler = Compiler([*functions, *memory.memory_functions(suppliers)])
+        self._shapes = {name: Shape.of(tools[name].schema) for name in file.tools.keys() & tools}
+        self._counted: dict[str, frozenset[str]] = {}
+        self._follows_data = False
         self._masker = Masker(self._secrets, frozenset(file.redact))
         self._all_arguments = frozenset(
             name for tool in tools.values() for name in tool.schema.get("properties") or ()
@@ -95,8 +105,7 @@ class _Builder:
         }
 
     def build(self) -> Policy:
-        aliases = _aliases(self._file.tools)
-        built = (self._tool(name, aliases[name]) for name in self._file.tools)
+        built = (self._tool(name, alias) for name, alias in self._aliases.items())
         tools = {tool.name: tool for tool in built if tool}
         spent = {name for entry in self._entries.values() for name in entry.spend}
         model_meters = []
@@ -117,6 +126,8 @@ class _Builder:
             principals=self._principals,
             tools=tools,
             by_any_name={tool.alias: tool for tool in tools.values()} | tools,
+            counted=self._counted,
+            follows_data=self._follows_data,
             model_meters=tuple(model_meters),
             compiler=self._compiler,
             masker=self._masker,
@@ -126,11 +137,14 @@ class _Builder:
 
     def _tool(self, name: str, alias: str) -> ToolPolicy | None:
         entry, tool = self._entries[name], self._tools.get(name)
-        shape = Shape.of(tool.schema) if tool else _OPEN
+        shape = self._shapes.get(name, _OPEN)
         checker = self._checker(tool, shape) if tool else self._absent(name)
         variables = self._ambient | {"args": shape if checker else _OPEN}
         self._check_scopes(name)
-        rules = self._rules(name, variables)
+        stated = self._rules(name, variables)
+        rules = tuple(rule for rule in stated if rule.kind != "withhold")
+        withholds = tuple(rule for rule in stated if rule.kind == "withhold")
+        remember = self._memos(name, variables | {"result": ANY})
         meters = self._meters(name, variables)
         failed = entry.failed and self._compile(
             entry.failed, self._place(name, "failed"), variables | {"result": ANY}, condition=True
@@ -144,6 +158,9 @@ class _Builder:
         grants = self._grants(tool)
         secret_names = _secret_fields(tool.schema).union(entry.redact)
         spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
+        before = [*(rule.expression for rule in rules), *spending]
+        after = [failed, *(rule.expression for rule in withholds), *(m.actual for m in meters)]
+        after += [part for memo in remember for part in (memo.key, memo.value)]
         return ToolPolicy(
             name=name,
             alias=alias,
@@ -157,7 +174,12 @@ class _Builder:
             rules=rules,
             meters=meters,
             failed=failed or None,
-            reads=combined_reads([*(rule.expression for rule in rules), *spending]),
+            withholds=withholds,
+            remember=remember,
+            trusted=entry.returns == "trusted",
+            reads=combined_reads(before),
+            reads_afterwards=combined_reads(after),
+            recalls=any(map(_recalls, [*before, *bind.values()])),
             grants=grants,
             confinement=tool.confinement
             or hashlib.sha256(canonical(entry.sandbox and entry.sandbox.model_dump())).hexdigest()[
@@ -233,7 +255,8 @@ class _Builder:
                         "Use `require`.",
                     )
                 text = getattr(rule, kind)
-                expression = self._compile(text, place, variables, condition=True, tool=name)
+                seen = {**variables, "result": ANY} if kind == "withhold" else variables
+                expression = self._compile(text, place, seen, condition=True, tool=name)
                 one_line = " ".join(text.split())
                 rule_id = rule.id or f"{kind}: {one_line}"
                 if rule.id and rule.id in rules:
@@ -241,6 +264,15 @@ class _Builder:
                 reason = (rule.reason or _DEFAULT_REASONS[kind].format(one_line)).strip()
                 rules[rule_id] = Rule(rule_id, kind, expression, reason)
         return tuple(rules[rule_id] for rule_id in sorted(rules))
+
+    def _memos(self, name: str, variables: Mapping[str, Shape]) -> tuple[Memo, ...]:
+        memos = []
+        for index, stated in enumerate(self._entries[name].remember):
+            place = (*self._place(name, "remember"), index)
+            key = stated.key and self._compile(stated.key, (*place, "key"), variables)
+            value = self._compile(stated.value, (*place, "value"), variables)
+            memos.append(Memo(stated.fact, key or None, value, stated.once, stated.max_age))
+        return tuple(memos)
 
     def _meters(self, name: str, variables: dict[str, Shape]) -> tuple[Meter, ...]:
         meters = []
@@ -324,7 +356,9 @@ class _Builder:
         shared = place[0] == "defaults"
         maybe = self._all_arguments if shared else frozenset()
         try:
-            return self._compiler.compile(text, variables, condition=condition, maybe=maybe)
+            expression = self._compiler.compile(text, variables, condition=condition, maybe=maybe)
+            self._note_memory_use(expression)
+            return expression
         except ExpressionFault as fault:
             where = f"In `{shorten(' '.join(text.split()), 80)}`"
             fix = fault.fix
@@ -333,6 +367,18 @@ class _Builder:
                 fix = f"{fix} If only some tools have it, test has(args.NAME) first."
             self._problem(place, f"{where}: {fault.message}", fix)
             return self._compiler.compile("dyn(0)", {})  # never runs: the policy won't load
+
+    def _note_memory_use(self, expression: Expression) -> None:
+        self._follows_data |= _reads_taint(expression)
+        for name, literals in expression.host_calls:
+            if name not in memory.NAMES:
+                continue
+            if fault := memory.call_fault(name, literals, self._entries, self._shapes):
+                raise ExpressionFault(*fault)
+            self._follows_data |= name == "trusted"
+            if name == "history":
+                earlier = self._counted.get(literals[0], frozenset())
+                self._counted[literals[0]] = earlier.union(literals[1:2])
 
     def _place(self, name: str, field: str) -> Place:
         """Where the value in force was written."""
@@ -358,6 +404,17 @@ def combined_reads(expressions: Iterable[object]) -> Reads:
                 known = reads.get(name, frozenset())
                 reads[name] = None if known is None or fields is None else known | fields
     return reads
+
+
+def _reads_taint(expression: Expression) -> bool:
+    fields = expression.reads.get("session", ())
+    return fields is None or "tainted" in fields
+
+
+def _recalls(part: object) -> bool:
+    return isinstance(part, Expression) and (
+        _reads_taint(part) or any(name in memory.NAMES for name, _ in part.host_calls)
+    )
 
 
 def _with_defaults(entry: model.ToolEntry, defaults: model.Defaults) -> model.ToolEntry:

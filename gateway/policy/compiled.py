@@ -23,6 +23,16 @@ class Rule:
     kind: str
     expression: Expression
     reason: str
+    trouble: str = ""  # why it could not be evaluated
+
+
+@dataclass(frozen=True, slots=True)
+class Memo:
+    fact: str
+    key: Expression | None
+    value: Expression
+    once: bool
+    max_age: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +62,12 @@ class ToolPolicy:
     rules: tuple[Rule, ...]  # sorted, so that their order in the file can't matter
     meters: tuple[Meter, ...]
     failed: Expression | None
+    withholds: tuple[Rule, ...]
+    remember: tuple[Memo, ...]
+    trusted: bool  # whether its results are
     reads: Reads  # what the rules and meters read
+    reads_afterwards: Reads  # what is read once it has run
+    recalls: bool  # whether its decision depends on the session's memory
     grants: Grants | None  # None: it runs in the host, or has a runner of its own
     confinement: str  # a digest of the grants, to which approvals are bound
     approval_timeout: float
@@ -72,6 +87,8 @@ class Policy:
     principals: Mapping[str, frozenset[str]]
     tools: Mapping[str, ToolPolicy]
     by_any_name: Mapping[str, ToolPolicy]  # by name and by alias
+    counted: Mapping[str, frozenset[str]]  # the tools, and their arguments, that `history` reads
+    follows_data: bool  # whether any rule asks about taint or trust
     model_meters: tuple[Meter, ...]
     compiler: Compiler
     masker: Masker

@@ -2,50 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy, parse
 from gateway.base.text import shorten, suggest
 from gateway.policy.arguments import BadArguments, Frozen
-from gateway.policy.cel.compiler import Expression, Reads, RuleError
+from gateway.policy.cel.compiler import Expression, RuleError, Unmet
 from gateway.policy.compiled import Meter, Policy, ToolPolicy
+from gateway.policy.memory import Memory
+from gateway.policy.values import Identity as Identity
+from gateway.policy.values import Values
 from gateway.tooling.shape import type_of
-
-if TYPE_CHECKING:
-    from cel_expr_python.cel import Activation
 
 IRREVERSIBLE = "effect: irreversible"
 
 _SKETCH = json.JSONEncoder(ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>")
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
-    """Who is calling."""
-
-    session: str
-    root: str  # the session whose budgets it shares: itself, unless it is a child
-    principal: str | None
-    scopes: frozenset[str]
-    context: Mapping[str, Any]
-
-    def scopes_under(self, policy: Policy) -> frozenset[str]:
-        """A scope that the policy has since taken from the principal is gone."""
-        return self.scopes & policy.principals.get(self.principal or "", frozenset())
-
-
 class Refusal(Exception):
     """The call does not run."""
 
-    def __init__(self, status: str, rule: str, reason: str, *, broken: bool = False) -> None:
+    def __init__(
+        self, status: str, rule: str, reason: str, *, broken: bool = False, passing: bool = False
+    ) -> None:
         self.status, self.rule, self.reason = status, rule, reason
+        self.passing = passing  # the same call may go through once something else is done
         self.broken = broken  # a rule could not be evaluated, which the operator should hear of
 
 
@@ -115,12 +100,14 @@ def printable(value: Any, length: int = 200) -> str:
     return shorten(value, length).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-def freeze(policy: Policy, identity: Identity, tool: ToolPolicy, sent: dict[str, Any]) -> Frozen:
+def freeze(
+    policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy, sent: dict[str, Any]
+) -> Frozen:
     bound = {}
     for name, expression in tool.bind.items():
         try:
-            value = expression.evaluate(_Values(policy, identity, expression.reads))
-            bound[name] = checked_copy(value.isoformat() if isinstance(value, datetime) else value)
+            value = expression.evaluate_as_json(Values(policy, identity, memory, expression.reads))
+            bound[name] = checked_copy(value)
         except (RuleError, BadJson) as error:
             raise _broken(f"bind.{name}", error) from None
     try:
@@ -133,19 +120,23 @@ def freeze(policy: Policy, identity: Identity, tool: ToolPolicy, sent: dict[str,
         raise Refusal("invalid", "schema", str(error)) from None
 
 
-def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, Any]) -> Judgement:
+def judge(
+    policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy, args: dict[str, Any]
+) -> Judgement:
     """Every rule is evaluated, so that none can hide behind another. Raises Refusal."""
     asks: dict[str, str] = {}
     allowed_by = None
     charges: tuple[Charge, ...] = ()
     if tool.rules or tool.meters:
-        values = _Values(policy, identity, tool.reads, args)
+        values = Values(policy, identity, memory, tool.reads, args)
         objections, broken = [], None
         for rule in tool.rules:
             try:
                 holds = rule.expression.holds(values)
             except RuleError as error:
-                broken = broken or _broken(rule.id, error)
+                unmet = isinstance(error, Unmet)
+                trouble = _broken(rule.id, Unmet(f"{error} {rule.reason}") if unmet else error)
+                broken = broken if broken and (broken.broken or not trouble.broken) else trouble
                 continue
             if holds == (rule.kind == "require"):
                 continue
@@ -156,7 +147,8 @@ def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, 
             else:
                 objections.append(rule)
         if objections:
-            raise Refusal("denied", objections[0].id, " ".join(r.reason for r in objections))
+            reason = " ".join(dict.fromkeys(rule.reason for rule in objections))
+            raise Refusal("denied", objections[0].id, reason, passing=tool.recalls)
         if broken:
             raise broken
         for meter in tool.meters:
@@ -166,79 +158,20 @@ def judge(policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, 
     return Judgement(asks, allowed_by, charges)
 
 
-def model_charges(policy: Policy, identity: Identity, amount: Decimal) -> tuple[Charge, ...]:
+def model_charges(
+    policy: Policy, identity: Identity, memory: Memory, amount: Decimal
+) -> tuple[Charge, ...]:
     if not policy.model_meters:
         return ()
-    values = _Values(policy, identity, dict.fromkeys(("context", "session", "now")))
+    values = Values(policy, identity, memory, dict.fromkeys(("context", "session", "now")))
     return tuple(replace(_charge(m, values), amount=amount) for m in policy.model_meters)
 
 
-def reports_failure(
-    policy: Policy, identity: Identity, tool: ToolPolicy, args: dict[str, Any], result: Any
-) -> bool:
-    """Raises RuleError if the policy's `failed` can't tell."""
-    if tool.failed is None:
-        return False
-    return tool.failed.holds(_Values(policy, identity, tool.failed.reads, args, result))
-
-
-def actual_amount(
-    policy: Policy, identity: Identity, actual: Expression, args: dict[str, Any], result: Any
-) -> Decimal:
-    return _amount(actual, _Values(policy, identity, actual.reads, args, result))
-
-
-class _Values:
-    """What expressions see. Only what they read goes to CEL, which converts a map whole."""
-
-    __slots__ = ("_activation", "_identity", "_policy", "_reads", "_result", "args", "context")
-
-    def __init__(
-        self, policy: Policy, identity: Identity, reads: Reads, args: Any = None, result: Any = None
-    ) -> None:
-        self._policy, self._identity, self._reads, self._result = policy, identity, reads, result
-        self.args, self.context = args, identity.context
-        self._activation: Activation | None = None
-
-    def activation(self) -> Activation:
-        if self._activation is None:
-            values = {name: self._value(name, fields) for name, fields in self._reads.items()}
-            self._activation = self._policy.compiler.activate(values)
-        return self._activation
-
-    def _value(self, name: str, fields: frozenset[str] | None) -> Any:
-        if name == "now":
-            return datetime.now(UTC)
-        if name == "result":
-            return _result_for_rules(self._result, fields)
-        if name == "session":
-            who = self._identity
-            scopes = sorted(who.scopes_under(self._policy))
-            return {"id": who.session, "principal": who.principal, "scopes": scopes}
-        return _only(self.args if name == "args" else self.context, fields)
-
-
-def _only(value: Any, fields: frozenset[str] | None) -> Any:
-    if fields is None or type(value) is not dict:
-        return value
-    return {name: value[name] for name in fields if name in value}
-
-
-def _result_for_rules(result: Any, fields: frozenset[str] | None) -> Any:
-    if isinstance(result, str) and result.lstrip()[:1] in ("{", "["):
-        with contextlib.suppress(BadJson):
-            result = parse(result, 2**40)
-    try:
-        return checked_copy(_only(result, fields), 2**40)
-    except BadJson as error:
-        raise RuleError(f"in the result, {error}") from None
-
-
-def _charge(meter: Meter, values: _Values) -> Charge:
+def _charge(meter: Meter, values: Values) -> Charge:
     try:
         key = "" if meter.by is None else _key(meter.by.evaluate(values))
-        limit = meter.limit if type(meter.limit) is Decimal else _amount(meter.limit, values)
-        return Charge(meter, key, _amount(meter.amount, values), limit)
+        limit = meter.limit if type(meter.limit) is Decimal else amount_of(meter.limit, values)
+        return Charge(meter, key, amount_of(meter.amount, values), limit)
     except RuleError as error:
         raise _broken(f"budgets.{meter.budget}", error) from None
 
@@ -249,7 +182,7 @@ def _key(value: Any) -> str:
     return value if isinstance(value, str) else canonical(value).decode()
 
 
-def _amount(quantity: Decimal | Expression, values: _Values) -> Decimal:
+def amount_of(quantity: Decimal | Expression, values: Values) -> Decimal:
     if isinstance(quantity, Decimal):
         return quantity
     value = quantity.evaluate(values)
@@ -262,5 +195,7 @@ def _amount(quantity: Decimal | Expression, values: _Values) -> Decimal:
 
 
 def _broken(rule: str, why: object) -> Refusal:
+    if isinstance(why, Unmet):
+        return Refusal("denied", rule, str(why), passing=True)
     reason = f"The rule `{rule}` could not be checked: {str(why).rstrip('.')}."
     return Refusal("denied", rule, reason, broken=True)

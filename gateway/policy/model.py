@@ -29,7 +29,7 @@ from gateway.policy.fields import (
 )
 from gateway.policy.mcp_source import McpSource
 
-RULE_KINDS = ("deny", "require", "ask", "allow")
+RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
 
 
 class Rule(Section):
@@ -40,13 +40,17 @@ class Rule(Section):
     )
     ask: Expression | None = Field(default=None, description="Ask a person if this is true.")
     allow: Expression | None = Field(default=None, description="Run an irreversible call unasked.")
+    withhold: Expression | None = Field(
+        default=None, description="After the call, keep `result` from the model if this is true."
+    )
     reason: str | None = Field(default=None, description="Shown to the model or the approver.")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in RULE_KINDS) != 1:
             raise ValueError(
-                "A rule has exactly one of deny, require, ask and allow. Start each with `- `."
+                "A rule has exactly one of deny, require, ask, allow and withhold. "
+                "Start each with `- `."
             )
         return self
 
@@ -60,6 +64,14 @@ class Spend(Section):
     actual: Expression | None = Field(
         default=None, description="The real cost, read from `result`."
     )
+
+
+class Remember(Section):
+    fact: Name
+    key: Expression | None = None
+    value: Expression = "result"
+    once: bool = Field(default=False, description="Keep the first value.")
+    max_age: Duration | None = Field(default=None, description="Forget it after this long.")
 
 
 class Breaker(Section):
@@ -90,6 +102,7 @@ class Defaults(Section):
         str, Annotated[Spend, BeforeValidator(_spend, json_schema_input_type=float | str | Spend)]
     ] = Field(default={}, description="What a call takes from each budget.")
     redact: Names = Field(default=[], description="More fields to mask in records.")
+    remember: list[Remember] = Field(default=[], description="Facts to keep from each success.")
     failed: Expression | None = Field(
         default=None, description="True if `result` reports a failure."
     )
@@ -111,6 +124,9 @@ class ToolEntry(Defaults):
     effect: Literal["read", "write", "irreversible"]
     idempotent: bool = Field(
         default=False, description="Running it twice is the same as running it once."
+    )
+    returns: Literal["trusted", "untrusted"] = Field(
+        default="untrusted", description="Trusted: no outsider can put words in its results."
     )
 
 

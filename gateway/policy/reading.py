@@ -16,7 +16,7 @@ from gateway.policy.document import Document, Place
 from gateway.policy.model import PolicyFile
 
 # Accepting one of these and doing nothing would be worse than refusing it.
-_NOT_SUPPORTED = {"remember", "returns", "withhold", "tests", "schemas"}
+_NOT_SUPPORTED = {"tests", "schemas"}
 _EXAMPLES = {
     "version": "Add `version: 1`.",
     "name": "Add a line such as `name: shop`.",
@@ -91,7 +91,7 @@ def _unknown_key(document: Document, place: Place) -> Problem:
     key = str(place[-1])
     if key in _NOT_SUPPORTED:
         return document.problem(place, f"This release does not enforce `{key}`.", "Remove it.")
-    if place[0] == "defaults" and key in ("effect", "idempotent"):
+    if place[0] == "defaults" and key in ("effect", "idempotent", "returns"):
         return document.problem(place, f"`{key}` can't have a default.", "Set it on each tool.")
     inside = f" in `{dotted(place[:-1])}`" if place[:-1] else ""
     fix = suggest(key, _keys_at(place[:-1]))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from decimal import Decimal
 from typing import NamedTuple
 
+from gateway.base import clock
 from gateway.base.units import EXACT
 from gateway.store.database import Database
 
@@ -54,7 +54,7 @@ class Counters:
         rows = self._database.rows(
             "SELECT policy, budget, period, split, label, cap, used FROM counters "
             "WHERE ends IS NULL OR ends > ? ORDER BY policy, budget, period, label",
-            (time.time(),),
+            (clock.now(),),
         )
         return [Balance(r[:4], r[4], Decimal(r[5]), Decimal(r[6])) for r in rows]
 

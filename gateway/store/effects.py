@@ -24,6 +24,8 @@ class Running(NamedTuple):
     origin: str  # its idempotency key
     deadline: float
     held: str  # JSON: each counter's four fields, then the amount
+    root: str = ""
+    stale: str = "[]"  # JSON: the facts that can't be relied on if it is never settled
 
 
 class Replay(NamedTuple):
@@ -36,7 +38,9 @@ class Effects:
         self._database, self._keys = database, keys
 
     def start(self, work: Running) -> None:
-        self._database.change("INSERT INTO running VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", work)
+        self._database.change(
+            "INSERT INTO running VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", work
+        )
 
     def stop(self, call: str) -> bool:
         """False if another process has given it up for dead, and settled it."""
@@ -45,11 +49,11 @@ class Effects:
     def running(self) -> list[Running]:
         return [Running(*row) for row in self._database.rows("SELECT * FROM running")]
 
-    def related(self, call: str, policy: str, session: str, digest: str) -> list[Running]:
+    def related(self, call: str, policy: str, root: str, digest: str) -> list[Running]:
         """Running work that this call might have to wait for."""
         rows = self._database.rows(
-            "SELECT * FROM running WHERE call = ? OR digest = ? OR (policy = ? AND session = ?)",
-            (call, digest, policy, session),
+            "SELECT * FROM running WHERE call = ? OR digest = ? OR (policy = ? AND root = ?)",
+            (call, digest, policy, root),
         )
         return [Running(*row) for row in rows]
 

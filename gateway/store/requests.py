@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any, NamedTuple
 
+from gateway.base import clock
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 
@@ -42,23 +42,23 @@ class Requests:
 
     def identical(self, digest: str) -> StoredRequest | None:
         where = "digest = ? AND sealed IS NOT NULL AND expires > ? AND state != 'expired'"
-        return next(iter(self._select(where, (digest, time.time()))), None)
+        return next(iter(self._select(where, (digest, clock.now()))), None)
 
     def waiting(self, policy: str | None) -> list[StoredRequest]:
         return self._select(
             "sealed IS NOT NULL AND state = 'open' AND expires > ? "
             "AND policy = coalesce(?, policy)",
-            (time.time(), policy),
+            (clock.now(), policy),
         )
 
     def overdue(self) -> list[StoredRequest]:
         return self._select(
-            "sealed IS NOT NULL AND state = 'open' AND expires <= ?", (time.time(),)
+            "sealed IS NOT NULL AND state = 'open' AND expires <= ?", (clock.now(),)
         )
 
     def is_open(self, id: str) -> bool:
         sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND expires > ?"
-        return bool(self._database.rows(sql, (id, time.time())))
+        return bool(self._database.rows(sql, (id, clock.now())))
 
     def answer(self, id: str, state: str, by: str, answer: Any) -> None:
         self._database.change(
@@ -111,12 +111,12 @@ class Grants:
         self._database.change("DELETE FROM grants WHERE id = ?", (id,))
 
     def forget_expired(self) -> None:
-        self._database.change("DELETE FROM grants WHERE expires <= ?", (time.time(),))
+        self._database.change("DELETE FROM grants WHERE expires <= ?", (clock.now(),))
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[dict[str, Any]]:
         rows = self._database.rows(
             f"SELECT id, sealed FROM grants WHERE {where} AND (expires IS NULL OR expires > ?) "
             "ORDER BY id",
-            (*parameters, time.time()),
+            (*parameters, clock.now()),
         )
         return [self._keys.unseal(sealed, f"grant {id}") for id, sealed in rows]

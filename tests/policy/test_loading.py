@@ -109,9 +109,11 @@ def test_one_broken_rule_among_good_ones_stops_the_start(problem):
         ("denny: args.ok", "Did you mean `deny`?"),
         ("{deny: args.ok, ask: args.ok}", "exactly one"),
         ("{id: too-large, deny: args.ok}", "Two rules"),
-        ("withhold: args.ok", "does not enforce"),
-        ('require: known("order")', "does not provide"),
-        ("ask: session.tainted", "no field `tainted`"),
+        ('require: known("order")', "No tool remembers `order`"),
+        ("ask: session.taintd", "Did you mean `tainted`?"),
+        ('deny: history("refnd") > 0', "Did you mean `refund`?"),
+        ('deny: history("refund", "order", 1) > 0', "Did you mean `order_id`?"),
+        ("deny: history(args.order_id) > 0", "written out"),
     ],
 )
 def test_faulty_rule(problem, rule, expected):
@@ -144,7 +146,7 @@ def test_faulty_rule(problem, rule, expected):
         ("timeout: 90s", "timeout: 1:30", 12, "not a duration"),
         ("timeout: 90s", "timeout: 0", 12, "out of range"),
         ("timeout: 90s", "timeout: 090", 12, "leading zero"),
-        ("timeout: 90s", "returns: trusted", 12, "does not enforce"),
+        ("timeout: 90s", "returns: trusty", 12, "Did you mean `trusted`?"),
         ("timeout: 90s", "bind: {order: context.order}", 12, "Did you mean `order_id`?"),
         ("timeout: 90s", "schema: {properties: {amout: {}}}", 12, "Did you mean `amount`?"),
         ("timeout: 90s", "schema: {properties: {amount: {maximun: 1}}}", 12, "`maximum`"),

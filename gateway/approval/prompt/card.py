@@ -49,6 +49,9 @@ def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) 
         elif edited is not None and canonical(value) != canonical(request.args[name]):
             remark = "edited"
         yield from layout.argument(number, name, value, width, remark)
+        if name in request.origins and remark != "edited":
+            origin = f"{layout.argument_name(name)} first appeared in {request.origins[name]}"
+            yield from layout.field("Untrusted", origin, width, "warning")
     if removed := [layout.argument_name(name) for name in request.args if name not in args]:
         yield from layout.field("Removed", ", ".join(removed), width)
 

@@ -55,7 +55,7 @@ class Analysis:
         # For each variable used, the fields that are read; None if it is used whole.
         self.reads: dict[str, set[str] | None] = {}
         self.computes = False
-        self.calls_host = False
+        self.host_calls: list[tuple[str, tuple[Any, ...]]] = []  # each with its literals
 
     def shape_of(self, node: Message) -> Shape:
         kind = tree.kind_of(node)
@@ -254,7 +254,7 @@ class Analysis:
         result = self._signatures.result_of(name, target, shapes, literals)
         if target is None and self._signatures.is_host_function(name):
             call.fields[2] = [(HOST + name).encode()]
-            self.calls_host = True
+            self.host_calls.append((name, tuple(literals)))
         if name in ("double", "math.sqrt"):
             tree.wrap(node, FINITE)
         return result

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
 
+from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import checked_copy
 from gateway.base.text import nearest, shorten
 from gateway.policy.cel import tree
@@ -46,14 +47,18 @@ _COMMON_FUNCTIONS = (
     "timestamp duration int double string exists all filter map has"
 )
 _PYTHON_NAMES = {"len": "size", "str": "string", "float": "double", "lower": "lowerAscii"}
-_NOT_SUPPORTED = {"fact", "known", "trusted"}
 
+# For functions: `.values` is what the expression is evaluated on. `.failure` is kept here because
 # CEL lets `error || true` be true, but a function that failed must deny whatever surrounds it.
-_failures = threading.local()
+evaluating = threading.local()
 
 
 class RuleError(Exception):
     """An expression could not be evaluated."""
+
+
+class Unmet(RuleError):
+    """It needs something that the model can supply. The message says what."""
 
 
 class Values(Protocol):
@@ -72,21 +77,24 @@ class Expression:
     shape: Shape
     reads: Reads
     computes: bool  # does arithmetic, so a float result may carry rounding noise
-    calls_host: bool
+    host_calls: tuple[tuple[str, tuple[Any, ...]], ...]
     shortcut: Shortcut | None
 
     def evaluate(self, values: Values) -> Any:
         if self.shortcut and (value := self.shortcut(values.args, values.context)) is not UNSURE:
             return value
-        result = self._run(values.activation())
+        result = self._run(values)
         if result.type() == cel.Type.ERROR:
             raise RuleError(_explain(result.value()))
         return result.plain_value()
 
+    def evaluate_as_json(self, values: Values) -> Any:
+        return json_form(self.evaluate(values))
+
     def holds(self, values: Values) -> bool:
         if self.shortcut and type(value := self.shortcut(values.args, values.context)) is bool:
             return value
-        result = self._run(values.activation())
+        result = self._run(values)
         value = result.value()
         if value is True or value is False:
             return value
@@ -94,15 +102,19 @@ class Expression:
             raise RuleError(_explain(value))
         raise RuleError(f"it gave a {result.type().name().lower()}, not true or false")
 
-    def _run(self, activation: cel.Activation) -> cel.Value:
-        if self.calls_host:
-            _failures.last = None
+    def _run(self, values: Values) -> cel.Value:
+        activation = values.activation()
+        if self.host_calls:
+            evaluating.values, evaluating.failure = values, None
         try:
             result = self.program.eval(activation)
         except RuntimeError as error:
             raise RuleError(_explain(str(error))) from None
-        if self.calls_host and _failures.last:
-            raise RuleError(_failures.last)
+        finally:
+            if self.host_calls:
+                evaluating.values = None
+        if self.host_calls and evaluating.failure:
+            raise evaluating.failure
         return result
 
 
@@ -155,7 +167,7 @@ class Compiler:
             name: None if fields is None else frozenset(fields)
             for name, fields in analysis.reads.items()
         }
-        traits = (analysis.computes, analysis.calls_host, shortcut_for(root))
+        traits = (analysis.computes, tuple(analysis.host_calls), shortcut_for(root))
         return Expression(text, program, shape, reads, *traits)
 
     def is_host_function(self, name: str) -> bool:
@@ -207,8 +219,6 @@ class Compiler:
     def _call_fault(
         self, name: str, target: Shape | None, arguments: Sequence[Shape], error: str
     ) -> ExpressionFault:
-        if name in _NOT_SUPPORTED:
-            return ExpressionFault(f"This release does not provide `{name}`.", "Remove the rule.")
         if "undeclared reference" in error:
             known = [*self._functions, *_COMMON_FUNCTIONS.split()]
             near = _PYTHON_NAMES.get(name) or nearest(name, known)
@@ -251,8 +261,12 @@ def _guarded(function: RuleFunction) -> Callable[..., Any]:
             value = checked_copy(json_form(function.call(*arguments)))
             if not _fits(type_of(value), function.returns):
                 raise TypeError(f"it returned {type_of(value)}, not {function.returns}")
+        except (Unmet, StoreError) as error:
+            evaluating.failure = evaluating.failure or error
+            raise ValueError(function.name) from None
         except Exception as error:
-            _failures.last = f"{function.name}() failed: {shorten(str(error), 300) or repr(error)}"
+            why = f"{function.name}() failed: {shorten(str(error), 300) or repr(error)}"
+            evaluating.failure = evaluating.failure or RuleError(why)
             raise ValueError(function.name) from None
         return value
 

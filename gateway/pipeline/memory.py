@@ -1,0 +1,118 @@
+"""A session's facts, history, taint and trusted values: read by rules, and written after calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from gateway.base import clock
+from gateway.policy import trust
+from gateway.policy.afterwards import FactChange
+from gateway.policy.memory import Key
+from gateway.store import Store
+from gateway.store.memory import Notes
+
+USER = "the user's own words"
+
+# A fact's name is printable, so these can't be taken.
+_TAINT, _HISTORY, _FINDING = "\ttaint", "\thistory", "\tfinding"
+# These bound the cost of a decision, however long the session. Passing one only means asking.
+_TEXTS_SEARCHED = 64
+_TEXTS_TRACED = 500
+_TRACED_LENGTH = 100_000
+_SHORTEST_TRACED = 3
+
+
+class SessionMemory:
+    """Made anew for each decision. It notes what it read, to tell later if that still stands."""
+
+    def __init__(self, store: Store, policy: str, root: str) -> None:
+        self._store, self._policy, self._root = store, policy, root
+
+    @cached_property
+    def _notes(self) -> Notes:
+        return Notes(self._store.database, self._store.keys, self._policy, self._root)
+
+    @cached_property
+    def _read(self) -> dict[str, tuple[str, Key, bytes | None, tuple[Any, ...]]]:
+        return {}
+
+    def fact(self, name: str, key: Key) -> tuple[Any, ...]:
+        label = repr((name, key))
+        if label not in self._read:
+            sealed = self._notes.sealed(name, list(key))
+            value = (self._notes.opened(name, list(key), sealed),) if sealed else ()
+            self._read[label] = (name, key, sealed, value)
+        return self._read[label][3]
+
+    def history(self, tool: str, argument_and_value: Key) -> int:
+        return int(sum(self.fact(_HISTORY, (tool, *argument_and_value))))
+
+    def tainted(self) -> bool:
+        return bool(self.fact(_TAINT, ()))
+
+    def trusted(self, value: Any) -> bool:
+        return all(map(self._is_trusted, trust.leaves(value)))
+
+    def still_stands(self) -> bool:
+        return all(
+            self._notes.sealed(name, list(key)) == sealed
+            for name, key, sealed, _ in self._read.values()
+        )
+
+    def origins(self, arguments: Mapping[str, Any]) -> dict[str, str]:
+        """For each argument that is not trusted, where such a value first appeared."""
+        texts = list(self._notes.earliest_texts(_TEXTS_TRACED))
+        found = {}
+        for name, value in arguments.items():
+            leaves = [leaf for leaf in trust.leaves(value) if len(leaf) >= _SHORTEST_TRACED][:20]
+            doubtful = [leaf for leaf in leaves if not self._is_trusted(leaf)]
+            sources = (
+                source
+                for source, text in texts
+                if source != USER and any(leaf in text for leaf in doubtful)
+            )
+            if source := next(sources, None):
+                found[name] = source
+        return found
+
+    def _is_trusted(self, leaf: str) -> bool:
+        if self._notes.sealed(_FINDING, [leaf]):
+            return True
+        longest = max(trust.words(leaf), key=len, default="")
+        texts = self._notes.texts_with(longest, _TEXTS_SEARCHED) if longest else ()
+        return any(trust.has_run(text, leaf) for text in texts)
+
+    # The rest write, and need a transaction.
+
+    def taint(self) -> None:
+        if not self._notes.sealed(_TAINT, []):
+            self._notes.put(_TAINT, [], True)
+
+    def trust(self, text: str) -> None:
+        self._notes.add_text(USER, text, trust.words(text))
+
+    def trust_findings(self, findings: Iterable[str]) -> None:
+        for finding in findings:
+            self._notes.put(_FINDING, [finding], True)
+
+    def trace(self, source: str, text: str) -> None:
+        self._notes.add_text(source, text[:_TRACED_LENGTH])
+
+    def count(self, tool: str, argument_and_value: Key) -> None:
+        key = [tool, *argument_and_value]
+        sealed = self._notes.sealed(_HISTORY, key)
+        self._notes.put(
+            _HISTORY, key, 1 + (self._notes.opened(_HISTORY, key, sealed) if sealed else 0)
+        )
+
+    def change(self, fact: FactChange) -> None:
+        key = None if fact.key is None else list(fact.key)
+        if fact.once and (key is None or self._notes.sealed(fact.name, key)):
+            return
+        if not fact.value:
+            self._notes.forget(fact.name, key)
+        else:
+            expires = clock.now() + fact.max_age if fact.max_age else None
+            self._notes.put(fact.name, key, fact.value[0], expires)

@@ -1,0 +1,99 @@
+"""The functions through which rules read what happened earlier in a session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from gateway.base.jsonvalue import dump_text
+from gateway.base.text import shorten, suggest
+from gateway.policy.cel.compiler import Unmet, evaluating
+from gateway.policy.library import RuleFunction
+from gateway.policy.model import ToolEntry
+from gateway.tooling.shape import Shape
+
+NAMES = frozenset({"fact", "known", "history", "trusted"})
+
+Key = tuple[Any, ...]  # empty, or one value
+
+
+class Memory(Protocol):
+    def fact(self, name: str, key: Key) -> tuple[Any, ...]:
+        """Its value, or an empty tuple if it is not known."""
+
+    def history(self, tool: str, argument_and_value: Key) -> int: ...
+
+    def tainted(self) -> bool: ...
+
+    def trusted(self, value: Any) -> bool: ...
+
+
+def memory_functions(suppliers: Mapping[str, Sequence[str]]) -> Iterator[RuleFunction]:
+    """`suppliers` names, for each fact, the tools that look it up."""
+
+    def fact(name: str, *key: Any) -> Any:
+        for value in evaluating.values.memory.fact(name, key):
+            return value
+        which = "".join(f" {shorten(dump_text(part), 80)}" for part in key)
+        tools = " or ".join(f"`{tool}`" for tool in suppliers[name])
+        raise Unmet(f"The {name}{which} is not known in this session. Call {tools} first.")
+
+    def known(name: str, *key: Any) -> bool:
+        return bool(evaluating.values.memory.fact(name, key))
+
+    def history(tool: str, *argument_and_value: Any) -> Any:
+        return evaluating.values.memory.history(tool, argument_and_value)
+
+    for parameters in (("string",), ("string", "any")):
+        yield RuleFunction("fact", parameters, "any", fact)
+        yield RuleFunction("known", parameters, "boolean", known)
+    yield RuleFunction("history", ("string",), "integer", history)
+    yield RuleFunction("history", ("string", "string", "any"), "integer", history)
+    yield RuleFunction(
+        "trusted", ("any",), "boolean", lambda v: evaluating.values.memory.trusted(v)
+    )
+
+
+def suppliers_of(
+    entries: Mapping[str, ToolEntry], aliases: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """Reads, where there are any: a model must not be sent to change a thing to learn of it."""
+    found: dict[str, dict[str, bool]] = {}
+    for tool, entry in entries.items():
+        for remembered in entry.remember:
+            found.setdefault(remembered.fact, {})[aliases[tool]] = entry.effect == "read"
+    return {
+        fact: [tool for tool, is_read in tools.items() if is_read] or list(tools)
+        for fact, tools in found.items()
+    }
+
+
+def call_fault(
+    name: str,
+    literals: Sequence[Any],
+    entries: Mapping[str, ToolEntry],
+    shapes: Mapping[str, Shape],
+) -> tuple[str, str] | None:
+    """What is wrong with this use of a memory function, and the fix."""
+    if name == "trusted":
+        return None
+    named = literals[: 2 if name == "history" else 1]
+    if not all(isinstance(literal, str) for literal in named):
+        return f"`{name}` needs its names written out.", "Put each in quotes."
+    if name == "history":
+        tool, shape = named[0], shapes.get(named[0])
+        if tool not in entries:
+            return f"The policy has no tool `{tool}`.", suggest(tool, entries)
+        if named[1:] and shape and not shape.invites_others and named[1] not in shape.fields:
+            return f"`{tool}` has no argument `{named[1]}`.", suggest(named[1], shape.fields)
+        return None
+    stated = [remembered for entry in entries.values() for remembered in entry.remember]
+    keyed = {one.key is not None for one in stated if one.fact == named[0]}
+    if not keyed:
+        facts = {one.fact for one in stated}
+        fix = suggest(named[0], facts) if facts else "Add `remember` to the tool that finds it."
+        return f"No tool remembers `{named[0]}`.", fix
+    if keyed != {len(literals) == 2}:
+        fix = "Use a key wherever it is remembered or read, or nowhere."
+        return f"`{named[0]}` is used both with and without a key.", fix
+    return None

@@ -1,0 +1,89 @@
+"""What expressions are evaluated on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from gateway.base import clock
+from gateway.base.jsonvalue import BadJson, checked_copy, parse
+from gateway.policy.cel.compiler import Reads, RuleError
+from gateway.policy.compiled import Policy
+from gateway.policy.memory import Memory
+
+if TYPE_CHECKING:
+    from cel_expr_python.cel import Activation
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Who is calling."""
+
+    session: str
+    root: str  # the session whose budgets and memory it shares: itself, unless it is a child
+    principal: str | None
+    scopes: frozenset[str]
+    context: Mapping[str, Any]
+
+    def scopes_under(self, policy: Policy) -> frozenset[str]:
+        """A scope that the policy has since taken from the principal is gone."""
+        return self.scopes & policy.principals.get(self.principal or "", frozenset())
+
+
+class Values:
+    """Only what the expressions read goes to CEL, which converts a map whole."""
+
+    __slots__ = ("_activation", "_reads", "_result", "args", "context", "memory", "policy", "who")
+
+    def __init__(
+        self,
+        policy: Policy,
+        who: Identity,
+        memory: Memory,
+        reads: Reads,
+        args: Any = None,
+        result: Any = None,
+    ) -> None:
+        self.policy, self.who, self.memory = policy, who, memory
+        self.args, self.context = args, who.context
+        self._reads, self._result = reads, result
+        self._activation: Activation | None = None
+
+    def activation(self) -> Activation:
+        if self._activation is None:
+            values = {name: self._value(name, fields) for name, fields in self._reads.items()}
+            self._activation = self.policy.compiler.activate(values)
+        return self._activation
+
+    def _value(self, name: str, fields: frozenset[str] | None) -> Any:
+        if name == "now":
+            return datetime.fromtimestamp(clock.now(), UTC)
+        if name == "result":
+            try:
+                return checked_copy(_only(parsed_result(self._result), fields), 2**40)
+            except BadJson as error:
+                raise RuleError(f"in the result, {error}") from None
+        if name == "session":
+            session: dict[str, Any] = {"id": self.who.session, "principal": self.who.principal}
+            session["scopes"] = sorted(self.who.scopes_under(self.policy))
+            if fields is None or "tainted" in fields:
+                session["tainted"] = self.memory.tainted()
+            return session
+        return _only(self.args if name == "args" else self.context, fields)
+
+
+def parsed_result(result: Any) -> Any:
+    """The value that JSON text stands for. Other text, digits included, stays text."""
+    if isinstance(result, str) and result.lstrip()[:1] in ("{", "["):
+        with contextlib.suppress(BadJson):
+            return parse(result, 2**40)
+    return result
+
+
+def _only(value: Any, fields: frozenset[str] | None) -> Any:
+    if fields is None or type(value) is not dict:
+        return value
+    return {name: value[name] for name in fields if name in value}
