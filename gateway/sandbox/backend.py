@@ -41,13 +41,18 @@ def cannot_confine(cause: str, fix: str) -> SandboxError:
 
 
 def choose_backend(grants: Grants, tuning: Tuning) -> Backend:
+    if not hasattr(os, "fork"):
+        raise SandboxError(
+            f"Tools can't be run in separate processes on {platform.system()}. Use WSL2, or run "
+            "them in the host process with `sandbox: none`."
+        )
     if not grants.confine:
         return Backend("none")
     if tuning.backend == "nono" or sys.platform == "darwin":
         return _nono()
     if sys.platform != "linux":
-        fix = "Use WSL2." if os.name == "nt" else "Use Linux or macOS."
-        raise cannot_confine(f"{platform.system()} has neither Landlock nor Seatbelt", fix)
+        cause = f"{platform.system()} has neither Landlock nor Seatbelt"
+        raise cannot_confine(cause, "Use Linux or macOS.")
     return _landlock(tuning)
 
 

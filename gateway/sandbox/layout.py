@@ -1,4 +1,4 @@
-"""What every worker gets without a grant: the system, Python, the project's code, a few variables."""
+"""What a worker gets with no grant: the system, Python, the project's code, a few variables."""
 
 from __future__ import annotations
 
@@ -189,7 +189,7 @@ class _ProjectCode:
 
     def add_package(self, folder: str) -> None:
         folder = os.path.realpath(folder)
-        if os.path.isfile(os.path.join(folder, "__init__.py")):
+        if _is_package(folder):
             self.packages.add(folder)
         self._add_folder(folder)
 
@@ -204,9 +204,12 @@ class _ProjectCode:
                         self.files.add(entry.path)
                     else:
                         self.add_file(entry.path)
-                elif entry.name.isidentifier() and entry.is_dir(follow_symlinks=False):
-                    if os.path.isfile(os.path.join(entry.path, "__init__.py")):
-                        self.add_package(entry.path)
+                elif entry.is_dir(follow_symlinks=False) and _is_package(entry.path):
+                    self.add_package(entry.path)
+
+
+def _is_package(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, "__init__.py"))
 
 
 def is_hidden(path: str, hidden: Iterable[str]) -> bool:

@@ -229,7 +229,7 @@ def _code_objects(code: types.CodeType) -> list[types.CodeType]:
 
 
 class _Fingerprinter(pickle.Pickler):
-    """Pickles anything: code stands for itself, and what has no pickled form stands for its type."""
+    """Pickles anything: code stands for itself, and what has no pickle stands for its type."""
 
     opaque = False
 

@@ -55,7 +55,7 @@ class _Entry:
 
 
 class _Fleet:
-    """Every group of one Sandbox. It does not refer to the Sandbox, so that one can be collected."""
+    """Every group of one Sandbox. It does not refer to the Sandbox, which can so be collected."""
 
     def __init__(self, settings: tuning.Tuning) -> None:
         self.entries: list[_Entry] = []

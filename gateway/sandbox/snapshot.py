@@ -225,10 +225,10 @@ def _refuse_credentials(
     for value, variable in suspects.items():
         secret = value.encode(errors="surrogatepass")
         if value not in granted and secret in data:
-            name, binding = _culprit(tools, bindings, functools.partial(_holds, secret))
+            name, holder = _culprit(tools, bindings, functools.partial(_holds, secret))
             raise SandboxError(
                 f"The tool `{name}` would take a credential into its sandbox: "
-                f"{binding.shown if binding else 'its code'} holds the value of {variable}. If the "
+                f"{holder.shown if holder else 'its code'} holds the value of {variable}. If the "
                 f"tool needs it, put it in the environment and grant it with "
                 f"`sandbox: {{env: [{variable}]}}`. If not, keep it out of the tool's reach."
             )

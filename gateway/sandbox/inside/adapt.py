@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _multiprocessing
 import ctypes
 import errno
+import importlib
 import mmap
 import os
 import sys
@@ -94,7 +94,8 @@ def hide_env_files(readable: Callable[[str], bool]) -> None:
 
 def keep_semaphores_private() -> None:
     """Put multiprocessing's locks in memory shared with forks, not in everyone's /dev/shm."""
-    real: Any = _multiprocessing.SemLock
+    native: Any = importlib.import_module("_multiprocessing")
+    real: Any = native.SemLock
 
     class SemLock(real):  # type: ignore[misc]
         def __new__(cls, kind: int, value: int, maximum: int, name: str, unlink: bool) -> Any:
@@ -105,7 +106,7 @@ def keep_semaphores_private() -> None:
             lock.memory = memory
             return lock
 
-    _multiprocessing.SemLock = SemLock  # type: ignore[misc]
+    native.SemLock = SemLock
     if sys.version_info >= (3, 14):
         import multiprocessing
 

@@ -12,8 +12,6 @@ import select
 import socket
 import stat
 import sys
-import tempfile
-import threading
 import time
 import traceback
 from typing import NoReturn
@@ -50,6 +48,7 @@ class Template:
                 raise SystemExit from None
             os.close(channel.descriptor)
             _send_output_to(nowhere)
+            gc.collect()
             gc.freeze()  # a collection in a worker would otherwise copy every page
             self._fork_on_demand()
         finally:
@@ -100,7 +99,8 @@ class Template:
         for name in ("TMPDIR", "XDG_CACHE_HOME"):
             if name not in self._plan.env:
                 os.environ[name] = folder
-        tempfile.tempdir = self._plan.env.get("TMPDIR", folder)
+        if tempfile := sys.modules.get("tempfile"):
+            vars(tempfile)["tempdir"] = None  # it remembers the folder that it first found
 
     def _fork_on_demand(self) -> None:
         if self._witness:
@@ -189,7 +189,7 @@ def _stateful_descriptors() -> set[int]:
 
 def _is_alone_after_fork() -> bool:
     """Libraries that can be forked, such as OpenBLAS, stop their threads when it happens."""
-    if threading.active_count() > 1:
+    if "threading" in sys.modules and sys.modules["threading"].active_count() > 1:
         return False
     if not linux.IS_LINUX:
         return sys.platform != "darwin"  # whose system libraries do not survive a fork

@@ -10,6 +10,7 @@ from typing import Any
 from gateway.sandbox.plan import Access, lies_in
 
 _MAX_REPORTS = 20
+_MAX_PATH = 1024  # judging a path takes time that grows with the square of its depth
 # For each audit event: the action, and the places of its path and its dir_fd among the arguments.
 _EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
     "open": (("read", 0, None),),
@@ -66,11 +67,12 @@ class Witness:
                     return
                 if arguments[2] & (os.O_WRONLY | os.O_RDWR):
                     action = "write"
-            elif event == "sqlite3.connect" and path.startswith((":memory:", "file:")):
-                return
-            elif action == "run" and "/" not in path:
-                return
-            elif action == "list" and _is_import_system(sys._getframe(2)):
+            elif (
+                (event == "sqlite3.connect" and path.startswith((":memory:", "file:")))
+                or (event == "sqlite3.connect" and not arguments[place])
+                or (action == "run" and "/" not in path)
+                or (action == "list" and _is_import_system(sys._getframe(2)))
+            ):
                 return
             refused = self._refusal(action, path)
             if refused and refused not in self.seen:
@@ -79,6 +81,8 @@ class Witness:
 
     def _refusal(self, action: str, path: str) -> tuple[str, str] | None:
         """Only what would have worked outside the sandbox counts."""
+        if len(os.path.abspath(path)) > _MAX_PATH:
+            return None
         if action == "remove":
             folder, name = os.path.split(os.path.abspath(path))
             path = os.path.join(os.path.realpath(folder), name)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import dataclasses
 import importlib
+import inspect
 import io
 import json
 import operator
@@ -14,13 +14,16 @@ import pickle
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.base.failure import describe
-from gateway.base.running import CallInfo, encode_result, running_call
+from gateway.base.running import CallInfo, WithDict, encode_result, running_call
 from gateway.sandbox import reach, wire
 from gateway.sandbox.inside.witness import Witness
 from gateway.sandbox.plan import Plan
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 
 class Channel:
@@ -60,7 +63,7 @@ class Tools:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop: AbstractEventLoop | None = None
         unpickler = pickle.Unpickler(io.BytesIO(plan.snapshot))
         self._handlers: list[Callable[..., Any]]
         self._handlers, self._setup, _argument_types = unpickler.load()
@@ -68,6 +71,9 @@ class Tools:
         if isinstance(self._setup, str):
             module, _, name = self._setup.partition(":")
             self._setup = operator.attrgetter(name)(importlib.import_module(module))
+        # Too slow to import for each call, yet it would slow every fork if it were always there.
+        if any(map(_is_async, (*self._handlers, self._setup))):
+            importlib.import_module("asyncio")
         roots = plan.imports.library_roots
         self._bindings = [reach.reachable(handler, roots) for handler in self._handlers]
         self._memories = [reach.Memory(bindings) for bindings in self._bindings]
@@ -137,6 +143,8 @@ class Tools:
             return value
         # One loop for the worker's life, as async clients are tied to the loop that made them.
         if self._loop is None:
+            import asyncio
+
             self._loop = asyncio.new_event_loop()
             asyncio.set_event_loop(self._loop)
         return self._loop.run_until_complete(_awaited(value))
@@ -147,6 +155,12 @@ class Tools:
         running_call.set(CallInfo("", "", "", 0))
         for _ in wire.Frames(0).feed(wire.frame(wire.CALL)):
             _flush()
+
+
+def _is_async(handler: Any) -> bool:
+    handler = handler.method if isinstance(handler, WithDict) else handler
+    forms = (handler, inspect.unwrap(handler), type(handler).__call__)
+    return any(map(inspect.iscoroutinefunction, forms))
 
 
 async def _awaited(value: Awaitable[Any]) -> Any:
@@ -195,6 +209,8 @@ def serve(
             return  # the tool forked, and its child came back here too
         if plan.grants.mode == "fresh":
             channel.send(wire.frame(wire.LITTERED) + reply if _has_files(scratch) else reply)
+            # Wait to be killed: an exit now would hold the core that the host has been woken on.
+            channel.receive()
             return
         channel.send(reply)
 

@@ -10,10 +10,10 @@ import select
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from gateway.sandbox import linux, processes, wire
 from gateway.sandbox.inside.template import Template
@@ -21,6 +21,9 @@ from gateway.sandbox.inside.worker import Channel
 from gateway.sandbox.keeper.cell import Cell
 from gateway.sandbox.plan import Plan, scratch_folder
 from gateway.sandbox.scratch import remove_tree
+
+if TYPE_CHECKING:
+    from threading import Thread
 
 _WATCH_INTERVAL = 0.1
 _IDLE_INTERVAL = 1.0
@@ -39,6 +42,7 @@ class Keeper:
         self._cells: dict[int, Cell] = {}
         self._by_session: dict[int, Cell] = {}
         self._count = 0
+        self._cleaners: list[Thread] = []
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], None]] = {}
         self._unread = b""
@@ -253,7 +257,11 @@ class Keeper:
         try:
             os.rmdir(cell.scratch)
         except OSError:
-            threading.Thread(target=finish, args=(True,)).start()
+            from threading import Thread  # not before the template is forked, which it would slow
+
+            cleaner = Thread(target=finish, args=(True,))
+            cleaner.start()
+            self._cleaners = [cleaner, *(other for other in self._cleaners if other.is_alive())]
         else:
             finish(False)
 
@@ -271,9 +279,8 @@ class Keeper:
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread():
-                thread.join()
+        for cleaner in self._cleaners:
+            cleaner.join()
         remove_tree(self._scratch_root)
         for cell in self._cells.values():
             cell.tell(wire.ENDED, [None, survivors])

@@ -1,0 +1,34 @@
+import contextlib
+import dataclasses
+
+import pytest
+
+from gateway import Gateway
+from gateway.sandbox import tuning
+from tests.sandbox.kit import policy_for
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def apply(**settings):
+        monkeypatch.setattr(tuning, "current", dataclasses.replace(tuning.current, **settings))
+
+    return apply
+
+
+@pytest.fixture
+def guard():
+    """Opens a gateway for some functions, all with the same sandbox settings."""
+    with contextlib.ExitStack() as stack:
+
+        def open_gateway(*functions, timeout="60s", **sandbox):
+            policy = policy_for(functions, sandbox, timeout)
+            return stack.enter_context(Gateway(policy, tools=functions))
+
+        yield open_gateway
+
+
+@pytest.fixture
+def confined(guard):
+    """A session with some functions."""
+    return lambda *functions, **settings: guard(*functions, **settings).session()

@@ -1,0 +1,58 @@
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+from gateway.sandbox import processes
+
+NOBODY = 65534
+
+
+def policy_for(functions, sandbox, timeout="60s"):
+    entry = {"effect": "read", "timeout": timeout, "attempts": 1, "breaker": "none"}
+    tools = {function.__name__: {**entry, "sandbox": sandbox} for function in functions}
+    return {"version": 1, "name": "test", "tools": tools}
+
+
+def needs(program, package=None):
+    return shutil.which(program) or pytest.skip(f"needs {package or program}")
+
+
+def eventually(condition, seconds=30):
+    give_up = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def is_alive(pid):
+    process = processes.inspect(int(pid))
+    return bool(process and process.alive)
+
+
+def family():
+    return set(filter(is_alive, processes.descendants(os.getpid())))
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def run_script(folder, name="main.py", **env):
+    done = subprocess.run(
+        [sys.executable, name], cwd=folder, env=os.environ | env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def value_of(result):
+    assert result.status == "ok", result.content
+    return result.value
