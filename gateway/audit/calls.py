@@ -2,72 +2,71 @@
 
 from __future__ import annotations
 
-import itertools
+import time
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
-from gateway.base.errors import StoreError
-from gateway.base.jsonvalue import load
+from gateway.audit.search import Filter, Progress, Record, Search
 from gateway.store import Store
+from gateway.store.log import timestamp
 
-Record = dict[str, Any]
+Call = dict[str, Any]
 
 BOOKKEEPING = {"v", "chain", "seq", "prev", "time", "kind", "call", "owner", "verdict", "continues"}
-_ALWAYS = ("time", "session", "principal", "tool", "args", "status", "rule")
-_SHORTEST_ID = 4
+_ALWAYS = ("id", "time", "session", "principal", "tool", "args", "status", "rule")
+_EVERYTHING = Filter()
 
 
-def calls(store: Store) -> Iterator[dict[str, Any]]:
-    """Every call, oldest first."""
-    rows = store.database.stream(
-        "SELECT call, (SELECT body FROM records WHERE position = found.position) FROM "
-        "(SELECT call, position FROM records WHERE call IS NOT NULL ORDER BY 1, 2 LIMIT -1) found"
-    )
-    for _, group in itertools.groupby(rows, key=lambda row: row[0]):
-        yield summary(store, [_record(body) for _, body in group])
+def calls(
+    store: Store,
+    only: Filter = _EVERYTHING,
+    *,
+    newest_first: bool = False,
+    progress: Progress | None = None,
+) -> Iterator[Call]:
+    """Calls in the order in which they began, reading only as far as is asked for."""
+    found = stories(store, only, newest_first=newest_first, progress=progress, others=False)
+    return (call for call, _ in found if call)
 
 
-def newest_calls(store: Store) -> Iterator[dict[str, Any]]:
-    """Every call, newest first, reading only as far back as is asked for."""
-    later: dict[bytes, list[Record]] = {}
-    sql = "SELECT call, body FROM records WHERE call IS NOT NULL ORDER BY position DESC"
-    for call, body in store.database.stream(sql):
-        record = _record(body)
-        later.setdefault(call, []).append(record)
-        if record.get("kind") == "decision" and not record.get("continues"):
-            yield summary(store, later.pop(call)[::-1])
+def stories(
+    store: Store,
+    only: Filter = _EVERYTHING,
+    *,
+    newest_first: bool = False,
+    progress: Progress | None = None,
+    others: bool = True,
+) -> Iterator[tuple[Call | None, list[Record]]]:
+    """Each call with its records and, with `others`, each record that belongs to no call."""
+    with store.snapshot() as snapshot:
+        for records in Search(snapshot).stories(only, newest_first, others, progress):
+            call = summary(store, records) if records[0].get("call") else None
+            if only.admits(call or records[0], records):
+                yield call, records
 
 
-def find_calls(store: Store, id: str) -> list[str]:
-    """The calls with this id, or whose ids end with these digits."""
-    if len(id) < _SHORTEST_ID:
-        return []
-    sql = "SELECT DISTINCT call FROM records WHERE substr(call, -?) = ? LIMIT 10"
-    return [call for (call,) in store.database.rows(sql, (len(id), id))]
-
-
-def records_of(store: Store, call: str) -> list[Record]:
-    sql = "SELECT body FROM records WHERE call = ? ORDER BY position"
-    return [_record(body) for (body,) in store.database.stream(sql, (call,))]
-
-
-def summary(store: Store, records: Sequence[Record]) -> dict[str, Any]:
+def summary(store: Store, records: Sequence[Record]) -> Call:
     """One call as it stands: its latest decision and its outcome."""
-    first = records[0]
-    call: dict[str, Any] = {"id": first.get("call"), **dict.fromkeys(_ALWAYS)}
-    call["time"] = first.get("time")
+    call: Call = dict.fromkeys(_ALWAYS)
     decision: Record = {}
     answered = False
     for record in records:
         kind = record.get("kind")
         if kind == "decision":
             decision, answered = record, False
-            call.pop("reason", None)
-            call.pop("expires", None)
-        answered |= kind == "answer"
-        if kind in ("decision", "outcome"):
-            call.update((key, value) for key, value in record.items() if key not in BOOKKEEPING)
+            for outdated in ("reason", "expires", "sent", "repairs"):
+                call.pop(outdated, None)
+            call.update(record)
+        elif kind == "outcome":
+            call.update(record)
+        elif kind == "answer":
+            answered = True
+            if record.get("edited"):
+                call["edited"] = True
+    for name in BOOKKEEPING:
+        if name != "time":
+            call.pop(name, None)
+    call["id"], call["time"] = records[0].get("call"), records[0].get("time")
     if call["status"] is None:
         call["status"] = _unfinished_status(store, decision, answered)
     return call
@@ -76,15 +75,5 @@ def summary(store: Store, records: Sequence[Record]) -> dict[str, Any]:
 def _unfinished_status(store: Store, decision: Record, answered: bool) -> str:
     if decision.get("verdict") != "ask":
         return "running" if store.owners.is_alive(str(decision.get("owner"))) else "unknown"
-    in_time = str(decision.get("expires")) > datetime.now(UTC).isoformat()
+    in_time = str(decision.get("expires")) > timestamp(time.time())
     return "pending" if answered or in_time else "expired"
-
-
-def _record(body: bytes) -> Record:
-    try:
-        record = load(body)
-    except (ValueError, TypeError):
-        record = None
-    if not isinstance(record, dict):
-        raise StoreError("A record is damaged. Run `gateway audit verify`.")
-    return record

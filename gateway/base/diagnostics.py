@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any, Literal
 
+from gateway.base.masking import Masker
 from gateway.base.text import visible
 
 Level = Literal["debug", "info", "warning", "error"]
@@ -31,5 +32,6 @@ def log(level: Level, event: str, **fields: Any) -> None:
 
 def _render(_logger: Any, level: str, entry: Any) -> str:
     event = entry.pop("event")
-    details = "".join(f" {key}={value}" for key, value in entry.items())
-    return visible(f"gateway {level}: {event}{details}")
+    masker = Masker()
+    details = "".join(f" {key}={value}" for key, value in masker.for_record(entry).items())
+    return visible(masker.message(f"gateway {level}: {event}{details}"))

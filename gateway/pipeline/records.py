@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gateway.base.masking import Masker
 from gateway.base.running import Outcome
 from gateway.base.text import shorten
 from gateway.pipeline.assessment import Assessment, Standing
-from gateway.pipeline.messages import Status, Turn
+from gateway.pipeline.ending import Ending
+from gateway.pipeline.messages import Turn
 from gateway.policy.compiled import Policy
-from gateway.policy.decide import Identity, Refusal, printable
+from gateway.policy.decide import Identity, Refusal, parse_arguments, printable
 from gateway.store import Store
 from gateway.store.keys import Keys
 from gateway.store.log import timestamp
@@ -20,13 +22,6 @@ if TYPE_CHECKING:
     from gateway.pipeline.life import Origin
 
 RECORDED_LENGTH = 4000
-
-
-class Ending(NamedTuple):
-    status: Status
-    content: str
-    value: Any = None
-    rule: str | None = None
 
 
 def decision(
@@ -49,19 +44,22 @@ def decision(
     if call.tool:
         fields["effect"] = call.tool.effect
     if frozen and frozen.json != sent:
-        fields["sent"] = masker.knowing(sent).for_record(sent)
+        masker = masker.knowing(sent)
+        fields["sent"] = masker.for_record(sent)
     if frozen and frozen.repairs:
-        fields["repairs"] = masker.for_record(list(frozen.repairs))
+        fields["repairs"] = [masker.text(repair) for repair in frozen.repairs]
     if origin:
-        fields["call_id"] = origin.call_id
+        fields["call_id"] = masker.text(origin.call_id)
     return fields
 
 
 def asked(
     call: Assessment, origin: Origin | None, standing: Standing, expires: float
 ) -> dict[str, Any]:
-    fields = decision(call, origin, _masker(call), "ask", next(iter(standing.asks)))
-    return fields | {"reason": " ".join(standing.asks.values()), "expires": timestamp(expires)}
+    masker = _masker(call)
+    fields = decision(call, origin, masker, "ask", next(iter(standing.asks)))
+    reason = recorded_text(masker, " ".join(standing.asks.values()))
+    return fields | {"reason": reason, "expires": timestamp(expires)}
 
 
 def refused(
@@ -109,16 +107,29 @@ def outcome(
             masker.for_record({"tried": one.tried, "grant": one.grant}) for one in last.blocked
         ]
     if last.notes:
-        fields["notes"] = masker.for_record(list(last.notes))
+        fields["notes"] = [masker.text(note) for note in last.notes]
     return fields
 
 
 def turn(store: Store, policy: Policy, identity: Identity, reply: Turn) -> None:
     """What the model said, so that a session can be read as a story."""
     if reply.text or not reply.calls:
-        fields = {"policy": policy.name, "session": identity.session, "stop": printable(reply.stop)}
-        text = recorded_text(policy.masker, printable(reply.text, 3 * RECORDED_LENGTH))
-        store.log.append("turn", None, fields | {"state": reply.state, "text": text})
+        masker = policy.masker
+        for call in reply.calls:  # it may say aloud the password that it is about to send
+            named = policy.by_any_name.get(call.name) if isinstance(call.name, str) else None
+            with contextlib.suppress(Refusal):
+                masker = masker.knowing(
+                    parse_arguments(policy, call.args), named.masker if named else None
+                )
+        fields = {
+            "policy": policy.name,
+            "session": identity.session,
+            "principal": identity.principal,
+            "state": reply.state,
+            "stop": masker.text(printable(reply.stop)),
+            "text": recorded_text(masker, printable(reply.text, 3 * RECORDED_LENGTH)),
+        }
+        store.log.append("turn", None, fields)
 
 
 def repeat(store: Store, id: str, call: Assessment, how: str) -> None:

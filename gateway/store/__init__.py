@@ -13,6 +13,7 @@ import platformdirs
 
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
+from gateway.store.checkpoints import CheckpointFile
 from gateway.store.counters import Counters
 from gateway.store.database import Database
 from gateway.store.effects import Effects
@@ -21,6 +22,8 @@ from gateway.store.log import Log
 from gateway.store.owners import Owners
 from gateway.store.requests import Grants, Requests
 from gateway.store.sessions import Sessions
+from gateway.store.snapshot import Snapshot
+from gateway.store.upkeep import Upkeep
 
 Location = str | os.PathLike[str] | None
 
@@ -36,13 +39,15 @@ def store_path(location: Location) -> Path:
 
 
 def store_files(path: Path) -> list[Path]:
-    return [path.with_name(path.name + end) for end in ("", "-wal", "-shm", ".key", ".owners")]
+    """All that a tool must never reach."""
+    ends = ("", "-wal", "-shm", ".checkpoints", ".key", ".owners")
+    return [path.with_name(path.name + end) for end in ends]
 
 
 class Store:
     def __init__(self, location: Location = None, *, create: bool = True) -> None:
         self.path = store_path(location)
-        *_, self._key_path, owners_folder = store_files(self.path)
+        *_, checkpoints, self.key_path, owners_folder = store_files(self.path)
         if create:
             _create_private_file(self.path)
         elif not self.path.is_file():
@@ -50,23 +55,34 @@ class Store:
         self.database = Database(self.path, writable=create)
         self.transaction = self.database.transaction
         self.owners = Owners(owners_folder)
-        self.log = Log(self.database)
+        self.checkpoints = CheckpointFile(checkpoints, lock=self.key_path)
+        self.upkeep = Upkeep(self.database, self.checkpoints, lambda: self.keys)
+        self.log = Log(self.database, self.upkeep)
         self.counters = Counters(self.database)
         self._backlog: deque[Callable[[], object]] = deque()
         self._backlog_lock = threading.Lock()
         self._pid = os.getpid()
+        if create and not checkpoints.exists():
+            try:
+                self.upkeep.checkpoint()  # so that a log without any is never an honest one
+            except BaseException:
+                self.database.close()
+                raise
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.database)
 
     @cached_property
     def keys(self) -> Keys:
         """Loaded on first use, because reading the log needs no key."""
         known = self.database.rows("SELECT value FROM meta WHERE name = 'key'")
-        keys = load_keys(self._key_path, create=not known)
+        keys = load_keys(self.key_path, create=not known)
         if not known:
             with self.transaction():
                 sql = "INSERT INTO meta VALUES ('key', ?) ON CONFLICT DO NOTHING"
                 self.database.change(sql, (keys.fingerprint,))
         elif known[0][0] != keys.fingerprint:
-            raise StoreError(f"{self._key_path} is another store's key. Put this one's back.")
+            raise StoreError(f"{self.key_path} is another store's key. Put this one's back.")
         return keys
 
     @cached_property
@@ -111,6 +127,7 @@ class Store:
             self.catch_up()
         except StoreError as error:
             diagnostics.log("error", f"{error} {len(self._backlog)} outcomes will show as unknown.")
+        self.upkeep.close()
         self.owners.close()
         self.database.close()
 

@@ -1,4 +1,4 @@
-"""The store's key, which lives outside the database: it seals values and keys their digests."""
+"""The store's key, which lives outside the database: it seals, digests and signs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from cryptography.exceptions import InvalidTag
+from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gateway.base.errors import StoreError
@@ -24,6 +25,8 @@ class Keys:
 
         self._cipher = AESGCM(derived(b"seal"))
         self._digest = hashlib.blake2b(key=derived(b"digest"), digest_size=16)
+        self._signer = Ed25519PrivateKey.from_private_bytes(derived(b"sign"))
+        self.public_key = self._signer.public_key().public_bytes_raw().hex()
         self.fingerprint = derived(b"fingerprint").hex()[:16]
 
     def digest(self, data: bytes) -> str:
@@ -31,6 +34,9 @@ class Keys:
         digest = self._digest.copy()
         digest.update(data)
         return digest.hexdigest()
+
+    def sign(self, data: bytes) -> str:
+        return self._signer.sign(data).hex()
 
     def seal(self, value: Any, place: str) -> bytes:
         """`place` names the row, so that a sealed value can't be moved to another."""
@@ -46,6 +52,15 @@ class Keys:
             ) from None
 
 
+def is_signature(public_key: str, signature: str, data: bytes) -> bool:
+    try:
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key))
+        key.verify(bytes.fromhex(signature), data)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
 def load_keys(path: Path, *, create: bool) -> Keys:
     try:
         if create and not path.exists():
@@ -54,7 +69,7 @@ def load_keys(path: Path, *, create: bool) -> Keys:
     except OSError as error:
         raise StoreError(
             f"The store's key {path} can't be read: {error.strerror}. Put it back, or name a new "
-            "store; `gateway audit` needs no key."
+            "store; reading the log needs no key."
         ) from None
     except ValueError:
         secret = b""
@@ -72,7 +87,11 @@ def _create(path: Path) -> None:
             os.link(draft.name, path)  # whole or not at all, and the first of a race wins
         except FileExistsError:
             return
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

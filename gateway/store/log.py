@@ -6,10 +6,13 @@ import functools
 import hashlib
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.base.jsonvalue import dump
 from gateway.store.database import Database
+
+if TYPE_CHECKING:
+    from gateway.store.upkeep import Upkeep
 
 RECORD_VERSION = 1
 NO_PREVIOUS = "0" * 64
@@ -24,6 +27,15 @@ _INSERT = (
 def new_id() -> str:
     """Sorts by time. The last digits tell ids apart."""
     return f"{time.time_ns() // 1000:013x}{os.urandom(4).hex()}"
+
+
+def is_id(text: str) -> bool:
+    return len(text) == 21
+
+
+def first_id_at(seconds: float) -> str:
+    """Every id that was made before this moment sorts before it."""
+    return f"{max(int(seconds * 1e6), 0):013x}"
 
 
 def record_hash(body: bytes) -> str:
@@ -42,8 +54,8 @@ def _whole_second(seconds: int) -> str:
 class Log:
     """SQLite lets in one writer at a time, so all of its writers share one chain."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, upkeep: Upkeep) -> None:
+        self._database, self._upkeep = database, upkeep
         # The newest record that this object knows of, and the database's epoch at the time.
         self._head: tuple[int, int, str, int, str] = (-1, 0, "", 0, "")
 
@@ -51,6 +63,8 @@ class Log:
         """As part of the transaction in hand, or else by itself. `fields` are masked already."""
         database = self._database
         with database.lock:
+            if not self._upkeep.due:
+                self._upkeep.schedule()
             if self._head[0] == database.epoch and self._follow_head(kind, call, fields):
                 return
             with database.transaction():
@@ -84,8 +98,17 @@ class Log:
         return True
 
     def note_policy(self, name: str, digest: str, text: str, path: str | None) -> None:
-        """Record that this policy is in force, and keep its text."""
+        """In a transaction: this policy is in force. Its first record holds its text."""
+        fields = {"policy": name, "policy_digest": digest, "path": path}
+        if self._database.rows("SELECT 1 FROM policies WHERE digest = ?", (digest,)):
+            self.append("policy", None, fields)
+        else:
+            self.keep_policy(fields | {"text": text})
+
+    def keep_policy(self, fields: dict[str, Any]) -> None:
+        self.append("policy", None, fields)
         self._database.change(
-            "INSERT INTO policies VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (digest, name, text)
+            "INSERT INTO policies VALUES (?, ?) "
+            "ON CONFLICT (digest) DO UPDATE SET position = excluded.position",
+            (fields["policy_digest"], self._head[1]),
         )
-        self.append("policy", None, {"policy": name, "policy_digest": digest, "path": path})

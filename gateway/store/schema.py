@@ -14,6 +14,13 @@ CREATE TABLE records (
     hash TEXT NOT NULL, body TEXT NOT NULL
 );
 
+-- What each stretch of the log holds, worked out afterwards: see blocks.py.
+CREATE TABLE blocks (
+    number INTEGER PRIMARY KEY, earliest TEXT NOT NULL, latest TEXT NOT NULL,
+    lowest_call TEXT NOT NULL, highest_call TEXT NOT NULL, outlines TEXT NOT NULL,
+    sessions TEXT NOT NULL, calls TEXT NOT NULL
+);
+
 CREATE TABLE sessions (
     policy TEXT NOT NULL, id TEXT NOT NULL, root TEXT NOT NULL, principal TEXT,
     scopes TEXT NOT NULL, context BLOB NOT NULL,
@@ -33,7 +40,7 @@ CREATE TABLE counters (
 CREATE TABLE running (
     call TEXT PRIMARY KEY, owner TEXT NOT NULL, policy TEXT NOT NULL, session TEXT NOT NULL,
     tool TEXT NOT NULL, effect TEXT NOT NULL, digest TEXT NOT NULL, origin TEXT NOT NULL,
-    deadline REAL NOT NULL, held TEXT NOT NULL
+    deadline REAL NOT NULL, held TEXT NOT NULL, root TEXT NOT NULL, stale TEXT NOT NULL
 ) WITHOUT ROWID;
 
 -- What became of an earlier, identical call. `session` is empty for `unknown`, which spans them.
@@ -58,13 +65,28 @@ CREATE TABLE grants (
 );
 CREATE INDEX grants_by_tool ON grants (policy, tool);
 
+-- A session's memory, under the id of its root: facts, counts, taint, and what it has been told.
+CREATE TABLE facts (
+    policy TEXT NOT NULL, session TEXT NOT NULL, name TEXT NOT NULL, key TEXT NOT NULL,
+    expires REAL, sealed BLOB NOT NULL, PRIMARY KEY (policy, session, name, key)
+);
+CREATE TABLE texts (
+    policy TEXT NOT NULL, session TEXT NOT NULL, id TEXT NOT NULL, sealed BLOB NOT NULL,
+    PRIMARY KEY (policy, session, id)
+);
+CREATE TABLE words (
+    policy TEXT NOT NULL, session TEXT NOT NULL, word TEXT NOT NULL, text TEXT NOT NULL,
+    PRIMARY KEY (policy, session, word, text)
+) WITHOUT ROWID;
+
 -- Tool definitions of MCP servers, as a person last accepted them and as they are now offered.
 CREATE TABLE pins (
     policy TEXT NOT NULL, source TEXT NOT NULL, tool TEXT NOT NULL, accepted TEXT, offered TEXT,
     PRIMARY KEY (policy, source, tool)
 );
 
-CREATE TABLE policies (digest TEXT PRIMARY KEY, name TEXT NOT NULL, text TEXT NOT NULL)
+-- Which record holds each policy's text.
+CREATE TABLE policies (digest TEXT PRIMARY KEY, position INTEGER NOT NULL)
 """
 
 MIGRATIONS = (_VERSION_1,)

@@ -1,0 +1,144 @@
+"""A log as one stream of records and checkpoints, from a store or from an export."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from gateway.audit.search import Progress
+from gateway.base.errors import GatewayError
+from gateway.base.jsonvalue import load
+from gateway.store import Store
+from gateway.store.checkpoints import Checkpoint, Heads
+from gateway.store.snapshot import Snapshot
+
+# A stated hash and a body. From a store, also the columns: position, chain, number and call.
+Row = tuple[Any, ...]
+Entry = Row | Checkpoint
+
+_OPENING, _MIDDLE = b'{"hash":"', b'","record":'
+_HASH_END = len(_OPENING) + 64
+_BODY_START = _HASH_END + len(_MIDDLE)
+_REPORT_EVERY = 4096
+# A checkpoint that a later one confirms adds little, and its signature costs as much as 20 records.
+_SPARSEST = 200
+_LARGEST_KEPT = 1 << 26
+
+# A search can't see into a value of the wrong type, so such a one counts as altered.
+_ROWS = (
+    "SELECT CAST(hash AS BLOB), CAST(CASE typeof(body) WHEN 'text' THEN body ELSE '' END AS BLOB), "
+    "position, CAST(chain AS BLOB), seq, "
+    "CAST(CASE typeof(call) WHEN 'blob' THEN '?' ELSE call END AS BLOB) "
+    "FROM records ORDER BY position"
+)
+
+
+class Tampered(Exception):
+    """The log is not as it was written. The message says where."""
+
+
+@contextlib.contextmanager
+def stored(store: Store, progress: Progress | None = None) -> Iterator[Iterator[Entry]]:
+    with store.checkpoints.reading() as checkpoints, store.snapshot() as snapshot:
+        yield _merged(snapshot, checkpoints, progress)
+
+
+def boundary_of(snapshot: Snapshot) -> Checkpoint | None:
+    for (text,) in snapshot.rows("SELECT value FROM meta WHERE name = 'boundary'"):
+        try:
+            return Checkpoint.of(load(text))
+        except (ValueError, TypeError):
+            raise Tampered("The boundary that pruning left is damaged.") from None
+    return None
+
+
+def _merged(
+    snapshot: Snapshot, checkpoints: Iterator[Checkpoint], progress: Progress | None
+) -> Iterator[Entry]:
+    """Each checkpoint comes straight after the last record that it covers."""
+    heads: dict[bytes, tuple[Any, bytes]] = {}
+    pruned = 0
+    if boundary := boundary_of(snapshot):
+        yield boundary
+        heads, pruned = _as_stored(boundary.heads), boundary.records
+    count = given_at = pruned
+    pending = ((one.records, one) for one in checkpoints if one.records >= pruned)
+    due, checkpoint = next(pending, (0, None))
+    rows = snapshot.stream(_ROWS)
+    while True:
+        while checkpoint is not None and due <= count:
+            reached = checkpoint
+            due, checkpoint = next(pending, (0, None))
+            matters = checkpoint is None or due - given_at > _SPARSEST
+            if matters or _as_stored(reached.heads) != heads:
+                given_at = count
+                yield reached
+        if (row := next(rows, None)) is None:
+            break
+        yield row
+        heads[row[3]] = (row[4], row[0])
+        count += 1
+        if progress and not count % _REPORT_EVERY:
+            progress(count - pruned, snapshot.last - pruned)
+    if checkpoint is not None:
+        yield checkpoint  # it covers records that are gone
+
+
+def _as_stored(heads: Heads) -> dict[bytes, tuple[Any, bytes]]:
+    return {chain.encode(): (seq, hash.encode()) for chain, (seq, hash) in heads.items()}
+
+
+def as_lines(entries: Iterable[Entry]) -> Iterator[bytes]:
+    for entry in entries:
+        if isinstance(entry, Checkpoint):
+            yield entry.line
+        else:
+            yield b"%s%s%s%s}\n" % (_OPENING, entry[0], _MIDDLE, entry[1])
+
+
+def exported(file: IO[bytes], progress: Progress | None = None) -> Iterator[Entry]:
+    size, done = os.fstat(file.fileno()).st_size, 0
+    for number, line in enumerate(file, 1):
+        done += len(line)
+        line = (line.removeprefix(codecs.BOM_UTF8) if number == 1 else line).rstrip(b"\r\n")
+        if line.startswith(_OPENING) and line.startswith(_MIDDLE, _HASH_END) and line[-1:] == b"}":
+            yield line[len(_OPENING) : _HASH_END], line[_BODY_START:-1]
+        elif line:
+            try:
+                checkpoint = Checkpoint.of(load(line))
+            except ValueError:
+                hint = (
+                    " Is this the output of `gateway audit export`, as JSON Lines in UTF-8? "
+                    "A store is named with --store."
+                )
+                raise Tampered(
+                    f"Line {number} is neither a record nor a checkpoint.{hint * (number == 1)}"
+                ) from None
+            yield checkpoint
+        if progress and size and not number % _REPORT_EVERY:
+            progress(done, size)
+
+
+def kept_checkpoints(path: Path) -> list[Checkpoint]:
+    """Those in a file that someone has kept: one or several, however they are laid out."""
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_KEPT)
+    found: list[Checkpoint] = []
+    decoder, at = json.JSONDecoder(), 0
+    try:
+        text = data.decode(json.detect_encoding(data)).strip()
+        while not found or at < len(text):
+            fields, at = decoder.raw_decode(text, at)
+            found.append(Checkpoint.of(fields))
+            while text[at : at + 1].isspace():
+                at += 1
+    except (ValueError, RecursionError):
+        raise GatewayError(
+            f"{path} is not a checkpoint. Make one with `gateway audit checkpoint > FILE`."
+        ) from None
+    return found

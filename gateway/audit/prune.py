@@ -1,0 +1,132 @@
+"""Removing old records behind a signed boundary, and the sealed values that went with them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gateway.audit.entries import boundary_of
+from gateway.audit.search import Progress, Search
+from gateway.base.errors import StoreError
+from gateway.store import Store, blocks, retention
+from gateway.store.checkpoints import Checkpoint, Heads
+from gateway.store.log import timestamp
+from gateway.store.snapshot import Snapshot
+
+_BATCH = 5000  # records to a transaction, so that calls need not wait long
+_NEVER_RUN = "The call did not run: nobody came back for its request for approval."
+
+
+@dataclass
+class Pruned:
+    records: int = 0
+    results: int = 0
+    requests: int = 0
+    contexts: int = 0
+
+
+def prunable(store: Store, before: float) -> int:
+    """How many records `prune` would remove."""
+    with store.snapshot() as snapshot:
+        return _cut(snapshot, before) - snapshot.first + 1
+
+
+def prune(store: Store, before: float, by: str, progress: Progress | None = None) -> Pruned:
+    """The caller has verified the log: pruning would otherwise destroy the signs of tampering."""
+    keys, done = store.keys, Pruned()
+    store.database.rows("PRAGMA secure_delete = ON")
+    done.requests = _close_abandoned(store, before)
+    with store.snapshot() as snapshot:
+        first, cut, boundary = snapshot.first, _cut(snapshot, before), boundary_of(snapshot)
+        policies = [text for at, text in Search(snapshot).policies().items() if at <= cut]
+        idle = _sessions(snapshot, first, cut) - _sessions(snapshot, cut + 1, snapshot.last)
+    done.records = cut - first + 1
+    if done.records:
+        with store.transaction():
+            for policy in policies:
+                names = ("policy", "policy_digest", "path", "text")
+                store.log.keep_policy(
+                    {name: policy.get(name) for name in names} | {"carried": True}
+                )
+            fields = {"before": timestamp(before), "records": done.records, "by": by}
+            store.log.append("prune", None, fields)
+        store.upkeep.checkpoint()
+        heads = dict(boundary.heads) if boundary else {}
+        for start in range(first, cut + 1, _BATCH):
+            _remove(store, heads, start, min(start + _BATCH - 1, cut))
+            if progress:
+                progress(start - first, done.records)
+            time.sleep(0.002)  # lets a waiting writer in
+        store.database.sync()
+        with store.checkpoints.writing():
+            store.checkpoints.drop_before(cut)
+    done.results = retention.drop_results(store.database, keys, before)
+    done.contexts = _drop_contexts(store, idle)
+    with contextlib.suppress(StoreError):  # a reader may be in the way; SQLite does it later then
+        store.database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    return done
+
+
+def _cut(snapshot: Snapshot, before: float) -> int:
+    """The last position to go: nothing newer, and nothing of a call that is still open."""
+    sql = "SELECT min(position) FROM records WHERE json_extract(body, '$.time') >= ?"
+    ((newer,),) = snapshot.rows(sql, (timestamp(before),))
+    stops = [snapshot.last + 1 if newer is None else newer]
+    search = Search(snapshot)
+    sql = (
+        "SELECT call FROM running "
+        "UNION SELECT id FROM requests WHERE sealed IS NOT NULL AND expires >= ?"
+    )
+    for (call,) in snapshot.rows(sql, (before,)):
+        stops += (position for position, _ in search.placed_records_of(call))
+    return min(stops) - 1
+
+
+def _remove(store: Store, heads: Heads, start: int, end: int) -> None:
+    database = store.database
+    with store.transaction():
+        if database.rows("SELECT min(position) FROM records") != [(start,)]:
+            raise StoreError("Another process is pruning this store. Try again when it has ended.")
+        sql = "SELECT chain, max(seq), hash FROM records WHERE position <= ? GROUP BY chain"
+        heads |= {chain: (seq, hash) for chain, seq, hash in database.rows(sql, (end,))}
+        boundary = Checkpoint.sign(store.keys, "boundary", heads)
+        database.change("REPLACE INTO meta VALUES ('boundary', ?)", (boundary.line.decode(),))
+        database.change("DELETE FROM records WHERE position <= ?", (end,))
+        database.change("DELETE FROM blocks WHERE number <= ?", (blocks.number_of(end),))
+
+
+def _close_abandoned(store: Store, before: float) -> int:
+    """Requests that nobody came back for. Their calls keep a result, so that none runs later."""
+    requests, effects = store.requests, store.effects
+    with store.transaction():
+        sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND expires < ?"
+        abandoned = [requests.find(id) for (id,) in store.database.rows(sql, (before,))]
+        for request in filter(None, abandoned):
+            status = "rejected" if request.state == "rejected" else "expired"
+            tool, rule = request.details["tool"], next(iter(request.details["asks"]))
+            effects.remember(request.id, [request.id, tool, status, _NEVER_RUN, None, rule])
+            requests.close(request.id)
+            store.log.append("outcome", request.id, {"status": status, "message": _NEVER_RUN})
+    return len(abandoned)
+
+
+def _sessions(snapshot: Snapshot, first: int, last: int) -> set[str]:
+    sql = (
+        "SELECT DISTINCT json_extract(body, '$.session') FROM records "
+        "WHERE position BETWEEN ? AND ?"
+    )
+    return {session for (session,) in snapshot.stream(sql, (first, last)) if session}
+
+
+def _drop_contexts(store: Store, idle: Iterable[str]) -> int:
+    """Their rows stay, so that their principals, scopes and caps still hold."""
+    dropped, sessions, names = 0, store.sessions, set(idle)
+    for policy, id in store.database.rows("SELECT policy, id FROM sessions"):
+        if id in names:
+            with store.transaction():
+                if (session := sessions.find(policy, id)) and session.context:
+                    sessions.save(policy, id, session._replace(context=None))  # type: ignore[arg-type]
+                    dropped += 1
+    return dropped

@@ -1,0 +1,280 @@
+"""Finding records in a log of any length, with the help of its index of blocks."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.base.errors import StoreError
+from gateway.base.jsonvalue import dump_text, load
+from gateway.store import blocks
+from gateway.store.snapshot import Snapshot
+
+Record = dict[str, Any]
+Progress = Callable[[int, int], object]  # told how much is done, and of how much
+
+_SHORTEST_ID = 4
+_UNSEARCHED = {"v", "chain", "seq", "prev", "time", "kind", "owner"}
+
+
+@dataclass(frozen=True)
+class Filter:
+    since: str | None = None  # times as records have them; a call's time is when it began
+    until: str | None = None
+    session: str | None = None
+    principal: str | None = None
+    tool: str | None = None
+    status: str | None = None
+    rule: str | None = None
+    text: str | None = None  # in any value, in either case
+
+    @functools.cached_property
+    def exact(self) -> dict[str, str]:
+        names = ("session", "principal", "tool", "status", "rule")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def admits(self, call: Record, records: Iterable[Record]) -> bool:
+        if self.since and str(call.get("time")) < self.since:
+            return False
+        if self.until and str(call.get("time")) >= self.until:
+            return False
+        if not self.exact.items() <= call.items():
+            return False
+        if not self.text:
+            return True
+        text = self.text.lower()
+        return any(
+            _contains(value, text)
+            for record in records
+            for name, value in record.items()
+            if name not in _UNSEARCHED and not name.endswith("_digest")
+        )
+
+    def fits(self, outlines: str) -> bool:
+        """Whether a block with these outlines may hold a match."""
+        return any(
+            self.principal in (None, principal)
+            and self.tool in (None, tool)
+            and (status is None or (self.status in (None, status) and self.rule in (None, rule)))
+            for principal, tool, status, rule in load(outlines)
+        )
+
+
+def _contains(value: Any, text: str) -> bool:
+    if type(value) is dict:
+        return any(text in key.lower() or _contains(item, text) for key, item in value.items())
+    if type(value) is list:
+        return any(_contains(item, text) for item in value)
+    return text in (value if type(value) is str else dump_text(value)).lower()
+
+
+class Search:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._first_whole = blocks.first_whole(snapshot.first)
+
+    def stories(
+        self,
+        only: Filter,
+        newest_first: bool,
+        others: bool = False,
+        progress: Progress | None = None,
+    ) -> Iterator[list[Record]]:
+        """The records of each call that may match, and of more besides: `Filter.admits` decides."""
+        sql, needles = _stories_query(only, newest_first, others)
+        first, last = self._snapshot.first, self._snapshot.last
+        for number in self._blocks_for(only, newest_first):
+            start, end = blocks.span(number)
+            if progress:
+                progress(last - end if newest_first else start - first, last - first + 1)
+            for (text,) in self._snapshot.stream(sql, (start, end, *needles)):
+                records = [_checked(record) for _, record in sorted(_loaded(f"[{text}]"))]
+                if records[0].get("call") is None:
+                    yield records
+                elif whole := self._completed(records, number):
+                    yield whole
+
+    def records_of(self, call: str) -> list[Record]:
+        return [record for _, record in self.placed_records_of(call)]
+
+    def placed_records_of(self, call: str) -> list[tuple[int, Record]]:
+        """With their positions."""
+        absent = self._indexed(
+            "?1 NOT BETWEEN lowest_call AND highest_call OR NOT instr(calls, ?2)",
+            (call, call[-blocks.SHORT_ID :]),
+        )
+        return [found for number in self._blocks(absent) for found in self._in(number, call)]
+
+    def calls_ending(self, digits: str) -> list[str]:
+        """The calls with this id, or whose ids end with these digits. Ten at most."""
+        found: set[str] = set()
+        if len(digits) >= _SHORTEST_ID:
+            absent = self._indexed(
+                "NOT instr(calls || ',', ?)", (f"{digits[-blocks.SHORT_ID :]},",)
+            )
+            sql = "SELECT call FROM records WHERE position BETWEEN ? AND ? AND substr(call, -?) = ?"
+            for number in self._blocks(absent):
+                rows = self._snapshot.rows(sql, (*blocks.span(number), len(digits), digits))
+                found.update(str(call) for (call,) in rows)
+        return sorted(found)[:10]
+
+    def sessions_ending(self, end: str) -> list[str]:
+        """The session with this id or else, ten at most, those whose ids end like this."""
+        needle = dump_text(end)[1:]
+        sql = (
+            "SELECT DISTINCT json_extract(body, '$.session') FROM records "
+            "WHERE position BETWEEN ? AND ? AND instr(body, ?) AND json_valid(body)"
+        )
+        found: set[str] = set()
+        for number in self._blocks(self._indexed("NOT instr(sessions, ?)", (needle,))):
+            rows = self._snapshot.rows(sql, (*blocks.span(number), needle))
+            found.update(name for (name,) in rows if type(name) is str and name.endswith(end))
+            if end in found:
+                return [end]
+        return sorted(found)[:10] if len(end) >= _SHORTEST_ID else []
+
+    def changed(self, since: int) -> Iterator[list[Record]]:
+        """The records of each call that was decided or has ended after this position."""
+        sql = (
+            "SELECT call, min(position) FROM records WHERE position > ? AND json_valid(body) "
+            "AND json_extract(body, '$.kind') IN ('decision', 'outcome') "
+            "GROUP BY call ORDER BY max(position)"
+        )
+        for call, start in self._snapshot.rows(sql, (since,)):
+            records = [record for _, record in self._in(blocks.number_of(start), call)]
+            whole = records and _begins(records[0]) and _has_ended(records)
+            if records := records if whole else self.records_of(str(call)):
+                yield records
+
+    def policies(self) -> dict[int, Record]:
+        """The records that hold policies' texts, by position."""
+        sql = "SELECT position, body FROM policies JOIN records USING (position) ORDER BY position"
+        return {at: _checked(_loaded(body)) for at, body in self._snapshot.rows(sql)}
+
+    def _completed(self, records: list[Record], number: int) -> list[Record] | None:
+        """All of a call's records, if it begins in this block."""
+        call = str(records[0]["call"])
+        if _begins(records[0]):
+            if not _has_ended(records):
+                records += (record for _, record in self._in(number + 1, call))
+            return records if _has_ended(records) else self.records_of(call)
+        if not any(record.get("kind") == "decision" for record in records):
+            return None
+        # It began earlier, unless its beginning was pruned.
+        placed = self.placed_records_of(call)
+        start = next((at for at, record in placed if record.get("kind") == "decision"), 0)
+        return [record for _, record in placed] if blocks.number_of(start) == number else None
+
+    def _in(self, number: int, call: str) -> list[tuple[int, Record]]:
+        sql = "SELECT position, body FROM records WHERE position BETWEEN ? AND ? AND call = ?"
+        rows = self._snapshot.rows(sql, (*blocks.span(number), call))
+        return [(position, _checked(_loaded(body))) for position, body in rows]
+
+    def _blocks_for(self, only: Filter, newest_first: bool) -> Iterator[int]:
+        session = only.session and dump_text(only.session)
+        ruled_out = self._indexed(
+            "latest < ? OR earliest >= ? OR NOT instr(sessions, ?)",
+            (only.since, only.until, session),
+        )
+        by_outline = bool(only.exact.keys() - {"session"})
+        fits, has_text = functools.cache(only.fits), functools.cache(self._has_text)
+        for number in self._blocks(ruled_out, newest_first):
+            outlines = self._outlines(number) if by_outline or only.text else None
+            if outlines is None:
+                yield number
+            elif by_outline and not fits(outlines):
+                continue
+            elif not only.text or has_text(number, only.text) or has_text(number + 1, only.text):
+                yield number
+            elif any(status is None for _, _, status, _ in load(outlines)):
+                yield number  # a call in it ends further on
+
+    def _outlines(self, number: int) -> str | None:
+        sql = "SELECT outlines FROM blocks WHERE number = ? AND number >= ?"
+        for (outlines,) in self._snapshot.rows(sql, (number, self._first_whole)):
+            _loaded(outlines)
+            return str(outlines)
+        return None
+
+    def _has_text(self, number: int, text: str) -> bool:
+        sql = "SELECT 1 FROM records WHERE position BETWEEN ? AND ? AND body LIKE ? LIMIT 1"
+        return bool(self._snapshot.rows(sql, (*blocks.span(number), _like(text))))
+
+    def _indexed(self, where: str, parameters: tuple[str | None, ...]) -> set[int]:
+        sql = f"SELECT number FROM blocks WHERE number >= {self._first_whole} AND ({where})"
+        return {number for (number,) in self._snapshot.stream(sql, parameters)}
+
+    def _blocks(self, ruled_out: set[int], newest_first: bool = False) -> Iterator[int]:
+        """Every block that has records and is not ruled out."""
+        step, number = 1, blocks.number_of(self._snapshot.first)
+        sql = "SELECT min(position) FROM records WHERE position >= ?"
+        if newest_first:
+            step, number = -1, blocks.number_of(self._snapshot.last)
+            sql = "SELECT max(position) FROM records WHERE position <= ?"
+        while True:
+            while number in ruled_out:
+                number += step
+            ((position,),) = self._snapshot.rows(sql, (blocks.span(number)[newest_first],))
+            if position is None:
+                return
+            number = blocks.number_of(position)
+            if number not in ruled_out:
+                yield number
+            number += step
+
+
+def _stories_query(only: Filter, newest_first: bool, others: bool) -> tuple[str, list[str]]:
+    """One row for each call in a block. SQLite passes over those that plainly don't match."""
+    needles, tests, ended = [], ["1"], "0"
+    for name, value in only.exact.items():
+        needles.append(f'"{name}":{dump_text(value)}')
+        tests.append("instr(story, ?)")
+        if name in ("status", "rule"):
+            tests[-1] = "(instr(story, ?) OR NOT ended)"
+    if only.text:
+        needles.append(_like(only.text))
+        tests.append("(story LIKE ? OR NOT ended)")
+    if only.status or only.rule or only.text:
+        ended = f"max(CASE WHEN json_valid(body) THEN {blocks.ENDS_CALL} ELSE 0 END)"
+    sql = (
+        f"SELECT story FROM (SELECT min(position) AS start, {ended} AS ended, "
+        "group_concat('[' || position || ',' || body || ']') AS story FROM records "
+        f"WHERE position BETWEEN ? AND ? {'' if others else 'AND call IS NOT NULL'} "
+        f"GROUP BY coalesce(call, position) LIMIT -1) WHERE {' AND '.join(tests)} "
+        f"ORDER BY start {'DESC' if newest_first else ''}"
+    )
+    return sql, needles
+
+
+def _like(text: str) -> str:
+    """A pattern that matches at least the bodies with this text. LIKE knows only ASCII's cases."""
+    spelt = dump_text(text[:200])[1:-1]
+    return f"%{re.sub(r'[^ -~]', lambda c: '_' if c[0].lower() != c[0].upper() else c[0], spelt)}%"
+
+
+def _begins(record: Record) -> bool:
+    return record.get("kind") == "decision" and not record.get("continues")
+
+
+def _has_ended(records: Iterable[Record]) -> bool:
+    return any("duration_ms" in record or record.get("verdict") == "deny" for record in records)
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return load(text)
+    except (ValueError, TypeError):
+        raise _damaged() from None
+
+
+def _checked(record: Any) -> Record:
+    if type(record) is not dict:
+        raise _damaged()
+    return record
+
+
+def _damaged() -> StoreError:
+    return StoreError("The log is damaged. Run `gateway audit verify`.")

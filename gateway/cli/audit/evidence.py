@@ -1,0 +1,134 @@
+"""`verify`, `checkpoint` and `prune`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.audit import options
+from gateway.cli.audit.display import count, local, progress, say
+from gateway.cli.common import FINDING, JsonOption, StoreOption, fail, open_store, print_json
+
+if TYPE_CHECKING:
+    from gateway.audit.verify import Verdict
+    from gateway.store import Store
+
+_MOMENT = "%Y-%m-%d %H:%M:%S"
+
+
+def verify_command(
+    file: Annotated[
+        Path | None, typer.Argument(help="An export. Default: the store itself.")
+    ] = None,
+    store: StoreOption = None,
+    checkpoint: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Hold the log to checkpoints that were kept elsewhere."),
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="HEX", help="The public key that must have signed it.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check that the log is as it was written. Exits with 1 if it is not."""
+    from gateway.audit.entries import kept_checkpoints
+    from gateway.audit.verify import verify, verify_export
+
+    if file and store:
+        fail("Name an export or --store, not both.")
+    if key is not None and not re.fullmatch("[0-9a-f]{64}", key := key.strip().lower()):
+        fail("--key must be 64 hex digits: the `key` of any of the store's checkpoints.")
+    try:
+        kept = [one for path in checkpoint or () for one in kept_checkpoints(path)]
+        with progress("Verifying") as shown:
+            if file:
+                verdict = verify_export(file, kept, key, shown)
+            else:
+                verdict = verify(open_store(store), kept, key, shown)
+    except OSError as error:
+        fail(f"{error.filename or file} can't be read: {error.strerror}.")
+    if as_json:
+        heads = {chain: {"seq": seq, "hash": hash} for chain, (seq, hash) in verdict.heads.items()}
+        print_json({"ok": not verdict.fault} | dataclasses.asdict(verdict) | {"heads": heads})
+    elif verdict.fault:
+        say(f"FAILED. {verdict.fault}", style="bold red")
+    else:
+        _print_success(verdict)
+    if verdict.fault:
+        raise typer.Exit(FINDING)
+
+
+def _print_success(verdict: Verdict) -> None:
+    say(f"OK. The log is intact: {count(verdict.records, 'record')}.", style="bold green")
+    if verdict.pruned:
+        say(f"{count(verdict.pruned, 'older record')}, up to a signed boundary", "  Pruned     ")
+    say(f"{count(verdict.uncovered, 'record')} newer than any checkpoint", "  Unsigned   ")
+    if verdict.signed_at:
+        say(local(verdict.signed_at, _MOMENT), "  Signed at  ")
+    say(str(verdict.key), "  Key        ")
+    vouched = f"It matches {verdict.key_from}." if verdict.key_from else None
+    say(vouched or "Only the log vouches for it. Pass --key or --checkpoint.", " " * 13)
+    if verdict.kept_covers is None:
+        kept = (
+            "None given, so someone with the store's files could have cut the log short or "
+            "rewritten it. Keep the output of `gateway audit checkpoint` elsewhere."
+        )
+    elif verdict.kept_covers or not verdict.pruned:
+        newer = verdict.records - verdict.kept_covers
+        kept = f"Covers {count(verdict.kept_covers, 'record')}; {newer:,} newer."
+    else:
+        kept = "All that it covered has been pruned, so it confirms only the key."
+    say(kept, "  Kept copy  ")
+
+
+def checkpoint_command(store: StoreOption = None) -> None:
+    """Verify the log, then print a signed checkpoint to keep elsewhere."""
+    opened = open_store(store)
+    _insist_on_intact(opened, "No checkpoint was made")
+    print_json(opened.upkeep.checkpoint().fields)
+
+
+def prune_command(
+    before: Annotated[
+        str, typer.Option(metavar="TIME", help="Remove what is older: 90d, or 2027-01-31.")
+    ],
+    store: StoreOption = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
+) -> None:
+    """Remove old records and their sealed values, leaving a signed boundary."""
+    from gateway.approval.prompt.user import os_user
+    from gateway.audit.prune import prunable, prune
+    from gateway.store.log import timestamp
+
+    opened, moment = open_store(store), options.moment(before, "--before")
+    if moment > options.moment("now", "--before"):
+        fail(f"--before {before!r} is in the future. To remove everything, write `now`.")
+    _insist_on_intact(opened, "Nothing was pruned")
+    if not yes:
+        what = f"{count(prunable(opened, moment), 'record')} from before "
+        what += local(timestamp(moment), _MOMENT)
+        if not sys.stdin.isatty():
+            fail(f"This would remove {what} for good. Pass --yes to do it.")
+        typer.confirm(f"Remove {what} for good?", abort=True)
+    with contextlib.closing(opened), progress("Pruning") as shown:
+        done = prune(opened, moment, os_user(), shown)
+    say(
+        f"Removed {count(done.records, 'record')}, and the sealed values of "
+        f"{count(done.results, 'result')}, {count(done.requests, 'request')} and "
+        f"{count(done.contexts, 'session')}."
+    )
+
+
+def _insist_on_intact(store: Store, otherwise: str) -> None:
+    from gateway.audit.verify import verify
+
+    with progress("Verifying") as shown:
+        verdict = verify(store, progress=shown)
+    if verdict.fault:
+        fail(f"{otherwise}, because the log fails verification. {verdict.fault}", FINDING)

@@ -1,0 +1,120 @@
+"""`list` and `tail`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from gateway.cli.audit import options
+from gateway.cli.audit.display import as_typed, local, progress, say
+from gateway.cli.common import JsonOption, StoreOption, open_store, print_json, print_table
+
+_SHOWN_BY_DEFAULT = 50
+_POLL = 0.2
+_HEADINGS = ("ID", "TIME", "STATUS", "CALL")
+_STYLES = {"ok": "green", "pending": "yellow", "running": "yellow", "unknown": "magenta"}
+
+
+def list_command(
+    store: StoreOption = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    session: options.Session = None,
+    principal: options.Principal = None,
+    tool: options.Tool = None,
+    status: options.Status = None,
+    rule: options.Rule = None,
+    text: options.Text = None,
+    last: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Only the newest. Default: 50, or all with --json."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List calls, oldest first."""
+    from gateway.audit.calls import calls
+
+    opened = open_store(store)
+    only = options.filter_of(
+        opened, since, until, session=session, principal=principal, tool=tool, status=status,
+        rule=rule, text=text,
+    )  # fmt: skip
+    if as_json and last is None:
+        with progress("Searching", printing=True) as shown:
+            for call in calls(opened, only, progress=shown):
+                print_json(call)
+        return
+    most = last or _SHOWN_BY_DEFAULT
+    with progress("Searching") as shown:
+        newest = calls(opened, only, newest_first=True, progress=shown)
+        found = list(itertools.islice(newest, most + (not as_json)))
+    if as_json:
+        for call in reversed(found):
+            print_json(call)
+        return
+    print_calls(reversed(found[:most]))
+    if len(found) > most:
+        print(f"Earlier calls are not shown. Ask for more than {most} with --last.")
+
+
+def print_calls(calls: Iterable[dict[str, Any]]) -> None:
+    if rows := list(map(_row, calls)):
+        print_table(_HEADINGS, rows)
+    else:
+        print("No calls.")
+
+
+def tail_command(
+    store: StoreOption = None,
+    session: options.Session = None,
+    principal: options.Principal = None,
+    tool: options.Tool = None,
+    status: options.Status = None,
+    rule: options.Rule = None,
+    text: options.Text = None,
+    last: Annotated[int, typer.Option(min=0, metavar="N", help="Start with this many.")] = 10,
+    as_json: JsonOption = False,
+) -> None:
+    """Follow calls as they happen, until Ctrl-C."""
+    from gateway.audit.calls import summary
+    from gateway.audit.search import Search
+
+    opened = open_store(store)
+    only = options.filter_of(
+        opened, None, None, session=session, principal=principal, tool=tool, status=status,
+        rule=rule, text=text,
+    )  # fmt: skip
+    seen = None
+    if not as_json:
+        _print_row(_HEADINGS)
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            with opened.snapshot() as snapshot:
+                search = Search(snapshot)
+                stories = search.stories(only, True) if seen is None else search.changed(seen)
+                told = ((summary(opened, records), records) for records in stories)
+                news: Iterable[Any] = (call for call, records in told if only.admits(call, records))
+                if seen is None:
+                    news = reversed(list(itertools.islice(news, last)))
+                for call in news:
+                    print_json(call) if as_json else _print_row(_row(call))
+                seen = snapshot.last
+            sys.stdout.flush()
+            time.sleep(_POLL)
+
+
+def _row(call: dict[str, Any]) -> tuple[str, ...]:
+    when = local(call["time"], "%m-%d %H:%M:%S")
+    return str(call["id"])[-8:], when, str(call["status"]), as_typed(call)
+
+
+def _print_row(row: tuple[str, ...]) -> None:
+    id, when, status, call = row
+    style = "bold" if row is _HEADINGS else _STYLES.get(status, "red")
+    say(f"{id:<8}  {when:<14}  {status:<11}  {call}", style=style, cut=True)

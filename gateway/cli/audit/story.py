@@ -1,0 +1,196 @@
+"""`show`, for a call or for a session, and `policy`."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gateway.base.text import shorten, visible
+from gateway.cli.audit import options
+from gateway.cli.audit.display import as_typed, count, heading, local, say
+from gateway.cli.common import (
+    FINDING,
+    JsonOption,
+    StoreOption,
+    fail,
+    json_text,
+    open_store,
+    print_json,
+)
+
+if TYPE_CHECKING:
+    from gateway.store import Store
+
+Record = dict[str, Any]
+
+_IDENTITY = ("tool", "effect", "principal", "session", "policy")
+_EVENTS = {
+    "allow": "Allowed",
+    "ask": "Put to a person",
+    "deny": "Did not run",
+    "outcome": "Ended",
+    "grant": "Granted for later calls too",
+    "repeat": "Sent again",
+}
+_UNFINISHED = {
+    "unknown": "It started, and its process ended before any outcome was recorded.",
+    "running": "It is still running.",
+}
+_SHORT_DIGEST = 12
+
+
+def show_command(
+    id: Annotated[str, typer.Argument(help="A call's or a session's id, or the end of it.")],
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Tell the story of one call, or of one session."""
+    from gateway.audit.calls import summary
+    from gateway.audit.search import Search
+
+    opened, id = open_store(store), options.typed(id.strip())
+    with opened.snapshot() as snapshot:
+        search = Search(snapshot)
+        calls, sessions = search.calls_ending(id), search.sessions_ending(id)
+        like = [id] if id in sessions else calls + sessions
+        if len(like) != 1:
+            why = f"could be {', '.join(like)}" if like else "is not the id of any call or session"
+            fail(f"{id!r} {why}. See `gateway audit list`.", FINDING)
+        records = [] if like == sessions else search.records_of(like[0])
+    if not records:
+        _show_session(opened, like[0], as_json)
+    elif as_json:
+        print_json(summary(opened, records) | {"records": records})
+    else:
+        _show_call(summary(opened, records), records)
+
+
+def policy_command(
+    digest: Annotated[
+        str | None, typer.Argument(help="Its digest, or the start of it. Default: list them all.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a policy as it was when it decided."""
+    from gateway.audit.search import Search
+
+    with open_store(store).snapshot() as snapshot:
+        kept = list(Search(snapshot).policies().values())
+    like = [one for one in kept if str(one.get("policy_digest")).startswith(digest or "")]
+    if digest is None:
+        for one in kept:
+            if as_json:
+                print_json(
+                    {key: one.get(key) for key in ("policy_digest", "time", "policy", "path")}
+                )
+            else:
+                when = local(one.get("time"), "%Y-%m-%d %H:%M:%S")
+                say(f"{str(one.get('policy_digest'))[:_SHORT_DIGEST]}  {when}  {one.get('policy')}")
+    elif len(like) == 1 and "text" in like[0]:
+        print(json_text(json.loads(like[0]["text"]), None if as_json else 2))
+    else:
+        fail(f"{digest!r} does not name one policy. See `gateway audit policy`.", FINDING)
+
+
+def _show_call(call: Record, records: list[Record]) -> None:
+    from gateway.audit.calls import BOOKKEEPING
+
+    heading(f"Call {call['id']}: {call['status']}")
+    told = {key: call.get(key) for key in _IDENTITY}
+    _print_fields(told)
+    for record in records:
+        print()
+        heading(f"{local(record.get('time'), '%Y-%m-%d %H:%M:%S')}  {_event(record)}")
+        news = {
+            name: value
+            for name, value in record.items()
+            if name not in BOOKKEEPING
+            and name not in ("approved", "args_digest", "result_digest")
+            and (name not in told or told[name] != value)
+        }
+        told |= news
+        _print_fields({name: _for_people(name, value) for name, value in news.items()})
+    if records[-1].get("verdict") == "allow" and call["status"] in _UNFINISHED:
+        print()
+        say(_UNFINISHED[call["status"]])
+
+
+def _event(record: Record) -> str:
+    if record.get("kind") == "answer":
+        return "Approved" if record.get("approved") else "Rejected"
+    kind = str(record.get("verdict") or record.get("kind"))
+    return _EVENTS.get(kind, kind)
+
+
+def _for_people(name: str, value: Any) -> Any:
+    if name == "policy_digest":
+        return str(value)[:_SHORT_DIGEST]
+    return local(value, "%Y-%m-%d %H:%M:%S") if name == "expires" and value else value
+
+
+def _print_fields(fields: Record) -> None:
+    for name, value in fields.items():
+        if name == "result" or (value is not None and value is not False):
+            text = value if isinstance(value, str) else json_text(value)
+            if len(text) > 62 and not isinstance(value, str):
+                text = json_text(value, 2)
+            say(text, f"  {shorten(visible(name), 14):<15}")
+
+
+def _show_session(store: Store, session: str, as_json: bool) -> None:
+    from gateway.audit.calls import stories
+    from gateway.audit.search import Filter
+    from gateway.audit.stats import Tally
+
+    tally, day = Tally(), None
+    for call, records in stories(store, Filter(session=session)):
+        first = records[0]
+        if as_json:
+            print_json(call | {"kind": "call"} if call else first)
+            continue
+        tally.add(call, records)
+        if day is None:
+            heading(f"Session {session}")
+            _print_fields({name: first.get(name) for name in ("principal", "policy")})
+        if day != (day := local(first.get("time"), "%Y-%m-%d")):
+            print()
+            heading(day)
+        when = local(first.get("time"), "%H:%M:%S")
+        for number, (label, text) in enumerate(_call_steps(call) if call else _steps(first)):
+            say(text, f"{'' if number else when:<8}  {label:<13}")
+    if not as_json:
+        totals = tally.totals()
+        spent = [f"{row['spent']} from {row['budget']}" for row in totals["spend"]]
+        spent += (f"${row['usd']} on {row['model']}" for row in totals["models"])
+        print()
+        say(f"{count(totals['calls'], 'call')}." + f" Spent {', '.join(spent)}." * bool(spent))
+
+
+def _call_steps(call: Record) -> list[tuple[str, str]]:
+    grounds = [f"{call['status']}"]
+    if call["rule"]:
+        grounds.append(f"rule {call['rule']}")
+    if approver := call.get("approver"):
+        grounds.append(f"{'edited' if call.get('edited') else 'answered'} by {approver}")
+    seen = call.get("message") or call.get("result_start") or call.get("reason")
+    if "result" in call:
+        seen = call["result"] if isinstance(call["result"], str) else json_text(call["result"])
+    return [
+        ("Action", as_typed(call)),
+        ("", f"{', '.join(grounds)} ({str(call['id'])[-8:]})"),
+        *([("Observation", shorten(str(seen), 400))] if seen else []),
+    ]
+
+
+def _steps(record: Record) -> list[tuple[str, str]]:
+    if record.get("kind") == "turn":
+        state, text = record.get("state"), str(record.get("text"))
+        labels = {"final": "Answer", "cut_short": "Cut short", "refused": "Refusal"}
+        return [(labels.get(str(state), "Model says"), text)]
+    if record.get("kind") == "model":
+        cost = "price unknown" if record.get("cost") is None else f"${record['cost']}"
+        return [("Model", f"{record.get('model')}, {'at most ' * ('estimated' in record)}{cost}")]
+    return []
