@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from gateway.adapters import frameworks
 from gateway.base.running import Caller
 from gateway.pipeline.assessment import Decision
 from gateway.pipeline.conversation import Conversation, open_conversation
@@ -12,10 +14,13 @@ from gateway.pipeline.messages import Result
 from gateway.pipeline.threads import in_thread
 
 if TYPE_CHECKING:
+    from gateway.adapters.frameworks.guard import Guard
     from gateway.adapters.loop import Run
 
 Arguments = Mapping[str, Any] | str | None
 Client = TypeVar("Client")
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Session:
@@ -64,7 +69,7 @@ class Session:
         The same `call_id`, tool and arguments again, in this session, get the stored result.
         With `wait=False`, a call that needs a person comes back `pending`.
         """
-        return self._conversation.begin(name, args, call_id).live(Caller(), wait)
+        return self._conversation.call(name, args, call_id, wait)
 
     async def acall(
         self, name: str, args: Arguments = None, *, call_id: str | None = None, wait: bool = True
@@ -127,6 +132,48 @@ class Session:
         from gateway.adapters import loop
 
         return await loop.arun(self._conversation, client, prompt, model=model, **options)
+
+    def wrap(self, function: Callable[P, T], *, name: str | None = None) -> Callable[P, T]:
+        """A guarded callable with the function's signature, for any framework.
+
+        It returns the result as JSON data or, if there is none, text for the model.
+        """
+        from gateway.adapters.frameworks.wrap import wrap
+
+        return wrap(self._guard, function, name)
+
+    def langchain(self, *, wait: bool = True) -> Any:
+        """A middleware for `create_agent`, to list last. With `wait=False`, approvals interrupt."""
+        return frameworks.load("langchain", "langchain").GatewayMiddleware(self._guard, wait)
+
+    def langgraph(self, graph: T, *, wait: bool = True) -> T:
+        """A guarded copy of a compiled graph. With `wait=False`, approvals interrupt."""
+        guarded: T = frameworks.load("langchain", "langchain").guard_graph(self._guard, graph, wait)
+        return guarded
+
+    def openai_agents(self, agent: T, *, wait: bool = True) -> T:
+        """A guarded copy of an agent and its team. With `wait=False`, approvals interrupt."""
+        adapter = frameworks.load("openai_agents", "openai-agents")
+        guarded: T = adapter.guard_agent(self._guard, agent, wait)
+        return guarded
+
+    def pydantic_ai(self, *, wait: bool = True) -> Any:
+        """A capability for an agent or a run. With `wait=False`, approvals are deferred."""
+        return frameworks.load("pydantic_ai", "pydantic-ai").GatewayCapability(self._guard, wait)
+
+    def tool_runner(
+        self, client: Any, *, tools: Iterable[Any] | None = None, wait: bool = True, **options: Any
+    ) -> Any:
+        """`client.beta.messages.tool_runner`, metered and guarded. `tools` defaults to all."""
+        from gateway.adapters.frameworks.tool_runner import tool_runner
+
+        return tool_runner(self._guard, client, tools, wait, options)
+
+    @functools.cached_property
+    def _guard(self) -> Guard:
+        from gateway.adapters.frameworks.guard import Guard
+
+        return Guard(self._conversation)
 
     def __repr__(self) -> str:
         return f"<Session {self.id} of {self.principal or 'no principal'}>"

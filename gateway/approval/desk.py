@@ -136,7 +136,7 @@ class Approvals:
             )
             for other in self._store.requests.waiting(stored.policy) if grant else ():
                 if grant and other.details["grantable"] and grant_covers(grant, other.details):
-                    self._record(other, True, by, None, None, grant["id"])
+                    self._record(other, True, by, None, None, grant["id"], by_grant=True)
                     answered.append(other)
         ids = {request.id for request in answered}
         for watched, event in self._watchers[:]:
@@ -231,10 +231,13 @@ class Approvals:
         reason: str | None,
         edit: dict[str, Any] | None,
         grant: str | None,
+        *,
+        by_grant: bool = False,
     ) -> None:
         reason = reason and shorten(_storable(reason), 4000)
         state = "approved" if approved else "rejected"
-        self._store.requests.answer(stored.id, state, by, {"reason": reason, "edit": edit})
+        answer = {"reason": reason, "edit": edit, "by_grant": by_grant}
+        self._store.requests.answer(stored.id, state, by, answer)
         masker = Masker(names=stored.details["secret_names"]).knowing(stored.details["args"])
         fields = {"approved": approved, "by": by, "reason": reason and masker.text(reason)}
         # The edited values go into the next decision, masked by the policy that judges them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable
@@ -12,9 +13,11 @@ from gateway.approval.request import Answer, Approver, Request
 from gateway.base import clock, threads
 from gateway.base.diagnostics import log
 from gateway.base.errors import ApprovalError, StoreError
+from gateway.base.forks import on_fork
 from gateway.base.running import Caller
 
 _POLL = 0.1
+_FAULT_PAUSE = 1.0
 _PROMPT_CLEAN_UP = 1.0
 
 
@@ -22,6 +25,7 @@ class Waiting:
     def __init__(self, desk: Approvals, approver: Approver | None, answer_hint: str) -> None:
         self._desk, self._approver, self._hint = desk, approver, answer_hint
         self._asking: dict[tuple[str, float], object] = {}
+        on_fork(self, lambda waiting: waiting._asking.clear())
 
     def until_answered(self, request: Request, caller: Caller) -> None:
         """Returns once the request is no longer open, or the caller has left."""
@@ -31,7 +35,7 @@ class Waiting:
         stop_asking: Callable[[], object] = _nothing
         try:
             with self._desk.watching(request.id, woken), caller.on_cancel(woken.set):
-                while not caller.cancelled and self._desk.is_open(request.id):
+                while not caller.cancelled and self._still_open(request):
                     if key not in self._asking and self._asking.setdefault(key, token) is token:
                         stop_asking = self._ask(request, caller)
                     woken.wait(min(_POLL, max(request.expires - clock.now(), 0.001)))
@@ -41,6 +45,12 @@ class Waiting:
             stop_asking()
             if self._asking.get(key) is token:
                 del self._asking[key]
+
+    def _still_open(self, request: Request) -> bool:
+        try:
+            return self._desk.is_open(request.id)
+        except StoreError:
+            return clock.now() < request.expires
 
     def _ask(self, request: Request, caller: Caller) -> Callable[[], object]:
         if self._approver is not None:
@@ -90,18 +100,25 @@ class Waiting:
         return threads.HostTask(lambda: approver(request), deliver_elsewhere, caller.loop).abandon
 
     def _deliver(self, request: Request, answer: Answer) -> None:
-        try:
+        """A person's answer is not lost to a store that is locked for a while."""
+        while clock.now() < request.expires:
             try:
-                self._desk.answer(request.id, answer, shown=request)
-            except ApprovalError as error:
-                if self._desk.is_open(request.id):
-                    log("error", f"The approver's answer can't be used: {error}")
-                    refusal = Answer(False, reason="The answer could not be used.", by=answer.by)
+                return self._answer(request, answer)
+            except StoreError as error:
+                log("error", f"{error} The answer to {request.id} is kept until then.")
+                if request.closed.wait(_FAULT_PAUSE):
+                    break
+        return None
+
+    def _answer(self, request: Request, answer: Answer) -> None:
+        try:
+            self._desk.answer(request.id, answer, shown=request)
+        except ApprovalError as error:
+            if self._desk.is_open(request.id):  # or else another answer came first
+                log("error", f"The approver's answer can't be used: {error}")
+                refusal = Answer(False, reason="The answer could not be used.", by=answer.by)
+                with contextlib.suppress(ApprovalError):
                     self._desk.answer(request.id, refusal, shown=request)
-        except ApprovalError:
-            pass  # another answer came first
-        except StoreError as error:
-            log("error", f"{error} The answer to {request.id} was not kept.")
 
     def _say_it_waits(self, request: Request) -> None:
         seconds = round(request.expires - clock.now())

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gateway.base.errors import GatewayError
-from gateway.cli import approvals, audit
+from gateway.cli import approvals, audit, hook, mcp
 from gateway.cli.budgets import budgets_command
 from gateway.cli.common import fail
 from gateway.cli.demo import demo_command
@@ -28,6 +28,8 @@ app.command("run")(run_command)
 app.add_typer(approvals.app, name="approvals")
 app.command("budgets")(budgets_command)
 app.add_typer(audit.app, name="audit")
+app.add_typer(mcp.app, name="mcp")
+app.add_typer(hook.app, name="hook")
 app.command("schema")(schema_command)
 
 

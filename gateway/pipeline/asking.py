@@ -3,26 +3,95 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gateway.approval.desk import as_request
 from gateway.approval.request import Request
 from gateway.base import clock
+from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
 from gateway.pipeline.assessment import Assessment, Standing
 from gateway.pipeline.engine import Engine
+from gateway.policy.values import Identity
 from gateway.store.log import timestamp
 from gateway.store.requests import StoredRequest
 
 
-def joining_key(engine: Engine, call: Assessment) -> str:
+class Asked:
+    """What one caller knows of the request that it waits on."""
+
+    def __init__(self) -> None:
+        self.opened: StoredRequest | None = None  # as this caller last opened it
+        self.owns = False  # whether this caller made it, and may withdraw it
+        self.edited = False
+        self._taken: set[tuple[float, str]] = set()
+
+    def open(
+        self, engine: Engine, id: str, call: Assessment, standing: Standing, *, owns: bool
+    ) -> StoredRequest:
+        self.opened = _open_request(engine, id, call, standing, edited=self.edited)
+        self.owns |= owns
+        return self.opened
+
+    def follow(self, engine: Engine, request: StoredRequest, call: Assessment) -> Assessment | None:
+        """The call as the request has it, if that is not the call in hand.
+
+        Whoever finishes a request does so as the session that made it, on that one's budgets.
+        """
+        details, maker = request.details, call.identity
+        edit = request.answer and request.answer["edit"]
+        self.edited |= details["edited"] or edit is not None
+        if maker.session != request.session:
+            stored = engine.store.sessions.find(engine.name, request.session)
+            if stored is None or stored.context is None:
+                raise StoreError(f"The session of the request {request.id} is gone.")
+            return Assessment(
+                engine, Identity(request.session, *stored), call.name, details["sent"]
+            )
+        if edit is not None:
+            forms = {"edit": edit}
+        elif _shows(request, call):
+            forms = {}
+        else:
+            fresh = call.frozen.json if call.frozen else None
+            forms = {} if call.sent == details["sent"] else {"sent": details["sent"]}
+            forms["as shown"] = _completed(
+                details["sent"], details["args"], fresh, details["bound"]
+            )
+        for form, args in forms.items():
+            if (details["created"], form) not in self._taken:
+                self._taken |= {(details["created"], name) for name in (form, "sent")}
+                return Assessment(engine, maker, call.name, args)
+        return None
+
+
+def _completed(sent: Any, shown: Any, fresh: Any, bound: Collection[str] = ()) -> Any:
+    """What was sent, with the defaults that come out differently each time, such as "now"."""
+    if all(isinstance(form, list) for form in (sent, shown, fresh)):
+        same_length = len(sent) == len(shown) == len(fresh)
+        return list(map(_completed, sent, shown, fresh)) if same_length else sent
+    if not all(isinstance(form, dict) for form in (sent, shown, fresh)):
+        return sent
+    varying = {k: v for k, v in shown.items() if k not in bound and v != fresh.get(k)}
+    return varying | {k: _completed(v, shown.get(k), fresh.get(k)) for k, v in sent.items()}
+
+
+def request_to_join(engine: Engine, call: Assessment) -> StoredRequest | None:
+    """An open request for the identical call, or this session's own if it has been answered."""
+    for request in engine.store.requests.identical(_joining_key(engine, call)):
+        if request.state == "open" or request.details["root"] == call.identity.root:
+            return request
+    return None
+
+
+def _joining_key(engine: Engine, call: Assessment) -> str:
     """Callers share a request only if neither could learn or do more by it."""
     return engine.store.keys.digest(canonical([call.digest, dict(call.identity.context)]))
 
 
-def open_request(
+def _open_request(
     engine: Engine, id: str, call: Assessment, standing: Standing, *, edited: bool
 ) -> StoredRequest:
     """Inside a transaction."""
@@ -50,28 +119,31 @@ def open_request(
         "secret_names": sorted(tool.masker.names),
     }
     requests = engine.store.requests
-    requests.open(id, engine.name, joining_key(engine, call), now + tool.approval_timeout, details)
+    requests.open(id, engine.name, _joining_key(engine, call), now + tool.approval_timeout, details)
     stored = requests.find(id)
     assert stored is not None
     return stored
 
 
-def covers(request: StoredRequest, call: Assessment, standing: Standing, edit: Any) -> bool:
+def covers(request: StoredRequest, call: Assessment, standing: Standing) -> bool:
     """Whether the person saw, or typed, these very values, for these reasons to ask."""
     assert call.tool is not None and call.frozen is not None
-    seen, args = request.details, call.frozen.json
+    # Where a grant gave the answer, the grant must still stand.
+    if request.state != "approved" or request.answer["by_grant"]:
+        return False
+    seen, args, edit = request.details, call.frozen.json, request.answer["edit"]
     if not standing.asks.keys() <= seen["asks"].keys():
         return False
     if seen["confinement"] != call.tool.confinement:
         return False
     if edit is None:
-        return shows(request, call)
+        return _shows(request, call)
     # A validator that changes what the person typed makes it a call that nobody has seen.
     typed = {name: seen["args"].get(name) for name in call.tool.bind} | edit
     return canonical({name: args.get(name) for name in typed}) == canonical(typed)
 
 
-def shows(request: StoredRequest, call: Assessment) -> bool:
+def _shows(request: StoredRequest, call: Assessment) -> bool:
     return call.frozen is not None and canonical(request.details["args"]) == canonical(
         call.frozen.json
     )

@@ -50,6 +50,7 @@ class Assessment:
     __slots__ = (
         "_digest",
         "_engine",
+        "bound",
         "frozen",
         "identity",
         "judgement",
@@ -71,6 +72,7 @@ class Assessment:
         self.tool: ToolPolicy | None = None
         self.frozen: Frozen | None = None
         self.refusal: Refusal | None = None
+        self.bound: dict[str, Any] = {}
         self._digest = ""
 
     def judge(self, policy: Policy) -> None:
@@ -83,7 +85,9 @@ class Assessment:
             tool = decide.find_tool(policy, self.identity, self.name)
             if self.frozen is None or tool is not self.tool or (tool.recalls and tool.bind):
                 self.tool, self.frozen, self._digest = tool, None, ""
-                self.frozen = decide.freeze(policy, self.identity, memory, tool, self.sent)
+                if tool.bind:
+                    self.bound = decide.bind(policy, self.identity, memory, tool)
+                self.frozen = decide.freeze(tool, self.sent, self.bound if tool.bind else {})
             self.judgement = decide.judge(policy, self.identity, memory, tool, self.frozen.json)
             self._engine.breakers.check(tool)
         except Refusal as refusal:

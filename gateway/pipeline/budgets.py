@@ -9,6 +9,7 @@ from decimal import Decimal
 
 from gateway.base import clock
 from gateway.base.jsonvalue import dump_text, load
+from gateway.base.masking import Masker
 from gateway.base.text import shorten
 from gateway.base.units import EXACT, amount_text
 from gateway.policy.compiled import Policy
@@ -82,11 +83,11 @@ def check(holds: Iterable[Hold]) -> None:
             )
 
 
-def reserve(store: Store, policy: Policy, holds: Sequence[Hold]) -> None:
+def reserve(store: Store, holds: Sequence[Hold], masker: Masker, who: Identity) -> None:
     """In the transaction that looked them up."""
     for hold in holds:
         charge = hold.charge
-        label = charge.key and shorten(policy.masker.text(charge.key), 80)
+        label = charge.key and shorten(masker.knowing(dict(who.context)).text(charge.key), 80)
         used = EXACT.add(hold.used, charge.amount)
         store.counters.put(hold.counter, used, charge.limit, label, hold.ends)
 

@@ -55,15 +55,21 @@ class Conversation:
         except StoreError as error:
             return Decision("deny", "store", str(error))
 
+    def call(self, name: Any, args: Any, call_id: str | None, wait: bool) -> Result:
+        return self._life(name, args, call_id, None).live(Caller(), wait)
+
     def begin(
         self, name: Any, args: Any, call_id: str | None, response_id: str | None = None
     ) -> CallLife:
         """Takes the call's place in the session's line, so `live` must follow."""
+        return self._life(name, args, call_id, response_id).take_place()
+
+    def _life(self, name: Any, args: Any, call_id: str | None, response_id: str | None) -> CallLife:
         origin = None
         if call_id is not None:
             scope = f"response {response_id}" if response_id else f"session {self.identity.session}"
             origin = Origin(decide.printable(scope, 300), decide.printable(call_id))
-        return CallLife(self.engine, self.identity, name, args, origin).take_place()
+        return CallLife(self.engine, self.identity, name, args, origin)
 
     def resume(self, id: str, caller: Caller, wait: bool) -> Result:
         """Finish a parked call, in the session that made it."""

@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gateway.base.diagnostics import log
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Outcome
 from gateway.pipeline import retry, wording
+from gateway.pipeline.admission import Admitted
 from gateway.pipeline.messages import Status
 from gateway.policy import afterwards, decide
 from gateway.policy.cel.compiler import RuleError
 from gateway.policy.values import Values
 from gateway.tooling.images import illustrated
-
-if TYPE_CHECKING:
-    from gateway.pipeline.execution import Admitted
 
 
 @dataclass(slots=True)

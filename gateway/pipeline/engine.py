@@ -15,9 +15,10 @@ from gateway.approval.request import Approver
 from gateway.approval.waiting import Waiting
 from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError, PolicyError, StoreError
+from gateway.base.forks import on_fork
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Runner
-from gateway.pipeline import recovery, sources
+from gateway.pipeline import recovery, sources, spans
 from gateway.pipeline.breaker import Breakers
 from gateway.pipeline.host import HostRunner, rule_functions
 from gateway.pipeline.order import Lines
@@ -71,7 +72,10 @@ class Engine:
         *,
         proxying: Proxying | None = None,
         client: Client | None = None,
+        stand_in: Runner | None = None,
     ) -> None:
+        """With a `stand_in`, that answers for every tool, and none of their code runs."""
+        self._stand_in = stand_in
         if approver is not None and not callable(approver):
             raise TypeError("`approver` must be a function that takes a request.")
         self._source, self._client = policy, client
@@ -84,7 +88,8 @@ class Engine:
         self._upstreams: Upstreams | None = None
         self._proxying = proxying
         self._warned: set[str] = set()
-        self._reloading = threading.RLock()
+        self._make_locks()
+        on_fork(self, Engine._make_locks)
         self._stamp, self._look_again = self._file_stamp(), 0.0
         try:
             with self._reloading:  # a server may announce a change before the start is over
@@ -100,7 +105,7 @@ class Engine:
         hint = f" --store {shlex.quote(str(self._store_path))}" if store else ""
         self.waiting = Waiting(self.approvals, approver, hint)
         self.lines = Lines()
-        self.breakers = Breakers()
+        self.tracer = spans.tracer()
         self.tainted = _Recent()  # sessions whose taint is stored already
 
     def current(self) -> Loaded:
@@ -183,6 +188,10 @@ class Engine:
             if part is not None:
                 part.close()
 
+    def _make_locks(self) -> None:
+        self._reloading = threading.RLock()
+        self.breakers = Breakers()
+
     def _follow_file(self) -> None:
         with self._reloading:
             stamp = self._file_stamp()
@@ -237,7 +246,7 @@ class Engine:
         return build_policy(
             text,
             file,
-            sources.find_tools(text, file, given, served),
+            sources.find_tools(text, file, given, served, dry=self._stand_in is not None),
             list(rule_functions(self._functions, file.limits.function_timeout)),
             protected,
             self._upstreams.secrets if self._upstreams else (),
@@ -248,7 +257,9 @@ class Engine:
         confined = []
         for name, entry in policy.tools.items():
             tool = entry.tool
-            if entry.grants is None:
+            if self._stand_in is not None:
+                runners[name] = self._stand_in
+            elif entry.grants is None:
                 runners[name] = tool.runner or HostRunner(tool.handler)
             else:
                 types = tool.signature.types if tool.signature else ()

@@ -3,47 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
-from gateway.base.masking import Masker
-from gateway.base.running import Caller, CallInfo, Outcome, Runner
+from gateway.base.running import Caller, CallInfo, Outcome
 from gateway.pipeline import budgets, learning, records, retry, wording
+from gateway.pipeline.admission import Admitted
 from gateway.pipeline.ending import Ending, amounts, conclude, warn
 from gateway.pipeline.engine import Engine
-from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result, Status
-from gateway.policy import decide
-from gateway.policy.arguments import Frozen
-from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.values import Values
 from gateway.tooling.jsonform import json_form
-
-
-@dataclass(slots=True)
-class Admitted:
-    """A call whose decision is committed and whose spend is reserved."""
-
-    id: str
-    policy: Policy
-    tool: ToolPolicy
-    identity: decide.Identity
-    runner: Runner
-    frozen: Frozen
-    memory: SessionMemory
-    digest: str
-    masker: Masker
-    holds: Sequence[budgets.Hold]
-    rule: str | None
-    approver: str | None
-    origin: str  # its idempotency key
-    tracked: bool  # it has a row in `running`
-    expected: bool  # somebody may come back for its result
-    replay_key: str | None
-    preface: str
-    question: str
 
 
 class Execution:
@@ -132,7 +102,9 @@ class Execution:
         call, store, last = self._call, self._store, self._attempts[-1]
         duration, tool = time.monotonic() - started, call.tool
         reads, args = tool.reads_afterwards, call.frozen.json
-        values = Values(call.policy, call.identity, call.memory, reads, args, last.result)
+        values = Values(
+            call.policy, call.identity, call.memory, reads, args, last.result, tool.arguments.shape
+        )
         ending = conclude(call, self._attempts, values, self._caller.cancelled)
         result = self._result(ending)
         fields = records.outcome(self._attempts, ending, duration, call.masker, store.keys)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gateway.pipeline.admission import Admitted
 from gateway.pipeline.ending import Ending, warn
 from gateway.pipeline.engine import Engine
 from gateway.policy import afterwards, trust
 from gateway.policy.values import Values, parsed_result
-
-if TYPE_CHECKING:
-    from gateway.pipeline.execution import Admitted
 
 
 def lessons(

@@ -62,7 +62,7 @@ class ModelSpend:
             except Refusal as refusal:
                 message = f"The next model request can't be afforded. {refusal.reason}"
                 raise LimitReached(message, refusal.rule) from None
-            budgets.reserve(store, self._engine.latest, holds)
+            budgets.reserve(store, holds, self._engine.latest.masker, self._identity)
             work = (self._engine.name, session, decide.printable(model), "model", id, id)
             deadline = time.time() + _LONGEST_REQUEST
             store.effects.start(Running(id, owner, *work, deadline, budgets.held_text(holds)))
@@ -93,13 +93,17 @@ class ModelSpend:
             return error
 
         def write() -> None:
-            if self._store.effects.recall(self._key(use)) is None:
-                budgets.reserve(self._store, self._engine.latest, self._look_up(charges))
+            if not self.is_charged(use.fingerprint):
+                holds, masker = self._look_up(charges), self._engine.latest.masker
+                budgets.reserve(self._store, holds, masker, self._identity)
                 self._note_charged(use)
                 self._record(use.model, use, use.cost, estimated=False)
 
         self._store.write_eventually(write)
         return self._used_up(charges, free=not use.cost)
+
+    def is_charged(self, fingerprint: str) -> bool:
+        return self._store.effects.recall(self._key(fingerprint)) is not None
 
     def check(self) -> None:
         """Before a request whose cost can't be reserved. Raises LimitReached if nothing is left."""
@@ -129,11 +133,11 @@ class ModelSpend:
         if hold.holds and self._store.effects.stop(hold.id):
             budgets.settle(self._store, hold.holds, [cost] * len(hold.holds))
 
-    def _key(self, use: ModelUse) -> str:
-        return self._store.keys.digest(canonical(["model", self._engine.name, use.fingerprint]))
+    def _key(self, fingerprint: str) -> str:
+        return self._store.keys.digest(canonical(["model", self._engine.name, fingerprint]))
 
     def _note_charged(self, use: ModelUse) -> None:
-        key = self._key(use)
+        key = self._key(use.fingerprint)
         self._store.effects.expect(key, key)
         self._store.effects.remember(key, True)
 

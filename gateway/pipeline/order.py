@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from queue import SimpleQueue
 
+from gateway.base.forks import on_fork
 from gateway.base.running import Caller
 
 Ticket = SimpleQueue[None]
@@ -17,10 +17,9 @@ class Lines:
 
     def __init__(self) -> None:
         self._reset()
+        on_fork(self, Lines._reset)
 
     def join(self, session: str) -> Ticket:
-        if self._pid != os.getpid():
-            self._reset()
         ticket: Ticket = SimpleQueue()
         with self._lock:
             line = self._lines.setdefault(session, deque())
@@ -48,4 +47,3 @@ class Lines:
     def _reset(self) -> None:
         self._lines: dict[str, deque[Ticket]] = {}
         self._lock = threading.Lock()
-        self._pid = os.getpid()

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from gateway.base.errors import PolicyError
+from gateway.base.jsonvalue import parse
 from gateway.policy.document import Document
 from gateway.policy.granting import resolve
 from gateway.policy.model import PolicyFile, Source
@@ -26,18 +27,23 @@ def by_name(candidates: Iterable[Any]) -> dict[str, Tool]:
 
 
 def find_tools(
-    document: Document, file: PolicyFile, given: Mapping[str, Tool], served: Iterable[Tool]
+    document: Document,
+    file: PolicyFile,
+    given: Mapping[str, Tool],
+    served: Iterable[Tool],
+    *,
+    dry: bool,
 ) -> dict[str, Tool]:
-    """`served` are those of the MCP sources."""
+    """`served` are those of the MCP sources. Bare definitions count only if nothing will run."""
     found = {tool.name: tool for tool in served}
     for index, source in enumerate(file.sources):
-        if source.mcp or file.tools.keys() <= given.keys():
+        if source.mcp or (source.schemas and not dry) or file.tools.keys() <= given.keys():
             continue
         place = ("sources", index)
         try:
             tools = by_name(_candidates(source, document.folder, file.tools))
         except (Exception, SystemExit) as error:
-            message = f"`{source.python or source.builtin}` can't be loaded."
+            message = f"`{source.python or source.schemas or source.builtin}` can't be loaded."
             cause = f"{type(error).__name__}: {error}"
             raise PolicyError(document.problem(place, message, cause)) from error
         if clashes := tools.keys() & found.keys() & file.tools.keys():
@@ -52,6 +58,9 @@ def source_files(document: Document, file: PolicyFile) -> list[Path]:
 
 
 def _candidates(source: Source, folder: Path, listed: Collection[str]) -> Iterator[Any]:
+    if source.schemas:
+        yield from read_definitions(resolve(folder, source.schemas))
+        return
     if source.python is None:
         from gateway import builtin
 
@@ -67,6 +76,19 @@ def _candidates(source: Source, folder: Path, listed: Collection[str]) -> Iterat
     for name in listed:
         if name not in taken and callable(members.get(name)):
             yield Tool.from_function(members[name], name=name)
+
+
+def read_definitions(path: Path) -> list[Tool]:
+    """From a JSON list of definitions, or an object with one under `tools`."""
+    content = parse(path.read_text(encoding="utf-8-sig"))
+    listed = content.get("tools", [content]) if isinstance(content, dict) else content
+    if not isinstance(listed, list):
+        raise ValueError("it must hold a list of tool definitions")
+    return [Tool(definition, _never_run) for definition in listed]
+
+
+def _never_run(**arguments: Any) -> None:
+    raise NotImplementedError("A bare definition has no code.")
 
 
 def _is_ready_made(value: Any) -> bool:

@@ -34,7 +34,9 @@ async def in_thread(work: Callable[[Caller], T]) -> T:
         await signal.wait()
     except asyncio.CancelledError:
         caller.cancel()
-        await signal.wait()
+        while not ended:  # anyio cancels again at every await
+            with contextlib.suppress(asyncio.CancelledError):
+                await signal.wait()
         raise
     value, error = ended[0]
     if error is not None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from gateway.base import threads
+from gateway.base import interrupts, threads
 from gateway.base.errors import LimitReached, Pending, StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.running import Caller
@@ -57,6 +57,13 @@ class TurnLife:
         self._caller, self._observer = caller, observer
 
     def live(self, turn: Turn, *, wait: bool, fresh: bool) -> TurnOutcome:
+        interrupts.hold(self._caller.cancel)
+        try:
+            return self._live(turn, wait, fresh)
+        finally:
+            interrupts.release()
+
+    def _live(self, turn: Turn, wait: bool, fresh: bool) -> TurnOutcome:
         self.open(turn)
         scope = f"response {printable(turn.id)}" if turn.id else self._nameless(turn)
         lives = [self.life(call, Origin(scope, printable(call.id), fresh)) for call in turn.calls]
@@ -127,15 +134,7 @@ class TurnLife:
         running = min(len(calls), _PARALLEL_READS)
         for _ in range(running):
             threads.start(work, lambda _, error: ended.put(error))
-        errors: list[BaseException | None] = []
-        try:
-            while len(errors) < running:
-                errors.append(ended.get())
-        except KeyboardInterrupt:
-            self._caller.cancel()
-            for _ in range(running - len(errors)):
-                ended.get()
-            raise
+        errors = [ended.get() for _ in range(running)]
         if error := next(filter(None, errors), None):
             raise error
         return [results[index] for index in range(len(calls))]
@@ -159,14 +158,13 @@ class TurnLife:
         ]
         distinct = sorted(map(list, set(seen)))
         signature = store.keys.digest(canonical(distinct)) if seen else ""
-        times = len(seen) if len(distinct) == 1 else 1
         after = [before._replace(steps=before.steps + 1)]
 
         def write() -> None:
             now = store.sessions.progress(name, session)
             now = now._replace(steps=now.steps + 1)
             if seen:
-                repeats = times + (now.repeats if signature == now.repeated else 0)
+                repeats = 1 + (now.repeats if signature == now.repeated else 0)
                 now = now._replace(repeated=signature, repeats=repeats)
             store.sessions.advance(name, session, now)
             after[0] = now

@@ -32,8 +32,6 @@ from gateway.tooling.tool import Tool
 _TEXT = {"type": "string"}
 _SESSION_FIELDS = {
     "id": _TEXT,
-    "principal": {"type": ["string", "null"]},
-    "scopes": {"type": "array", "items": _TEXT},
     "tainted": {"type": "boolean"},
 }
 _DEFAULT_REASONS = {
@@ -80,7 +78,10 @@ class _Builder:
         self._held_scopes = frozenset[str]().union(*self._principals.values())
         self._entries = {name: _with_defaults(e, file.defaults) for name, e in file.tools.items()}
         self._absent_tools: dict[str, str] = {}
-        self._secrets = set(secrets) | {
+        notify = file.approval.notify
+        # Many services take a webhook's path as its password.
+        hook = "".join(notify.webhook.split("/", 3)[3:]) if notify and notify.webhook else ""
+        self._secrets = {*secrets, hook if len(hook) >= 12 else ""} | {
             secret
             for entry in self._entries.values()
             if entry.sandbox
@@ -89,15 +90,25 @@ class _Builder:
         self._aliases = _aliases(file.tools)
         suppliers = memory.suppliers_of(self._entries, self._aliases)
         self._compiler = Compiler([*functions, *memory.memory_functions(suppliers)])
-        self._shapes = {name: Shape.of(tools[name].schema) for name in file.tools.keys() & tools}
+        self._shapes = {
+            name: Shape.of(tools[name].schema)
+            for name in file.tools.keys() & tools
+            if isinstance(tools[name].schema.get("properties", {}), dict)
+        }
         self._counted: dict[str, frozenset[str]] = {}
         self._follows_data = False
         self._masker = Masker(self._secrets, frozenset(file.redact))
         self._all_arguments = frozenset(
-            name for tool in tools.values() for name in tool.schema.get("properties") or ()
+            name
+            for tool in tools.values()
+            if isinstance(properties := tool.schema.get("properties"), dict)
+            for name in properties
         )
         principal = {"enum": [*self._principals, None]}
-        session = Shape.of({"properties": _SESSION_FIELDS | {"principal": principal}})
+        scopes = {"type": "array", "items": {"type": "string", "enum": sorted(self._held_scopes)}}
+        session = Shape.of(
+            {"properties": _SESSION_FIELDS | {"principal": principal, "scopes": scopes}}
+        )
         self._ambient = {
             "context": Shape.typed("object"),
             "session": session,
@@ -156,7 +167,7 @@ class _Builder:
         if tool is None or checker is None:
             return None
         grants = self._grants(tool)
-        secret_names = _secret_fields(tool.schema).union(entry.redact)
+        secret_names = self._secret_names(tool)
         spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
         before = [*(rule.expression for rule in rules), *spending]
         after = [failed, *(rule.expression for rule in withholds), *(m.actual for m in meters)]
@@ -186,9 +197,7 @@ class _Builder:
                 :16
             ],
             approval_timeout=(entry.approval or self._file.approval).timeout,
-            masker=Masker(self._secrets, secret_names.union(self._file.redact))
-            if secret_names
-            else self._masker,
+            masker=Masker(self._secrets, secret_names) if secret_names else self._masker,
         )
 
     def _absent(self, name: str) -> ArgumentChecker | None:
@@ -206,7 +215,9 @@ class _Builder:
         overlay_place = self._place(tool.name, "schema_")
         depth = self._file.limits.argument_depth
         try:
-            checker = ArgumentChecker(tool, entry.schema_, entry.bind, depth)
+            checker = ArgumentChecker(
+                tool, entry.schema_, entry.bind, self._secret_names(tool), depth
+            )
         except schemas.BadSchema as error:
             own = not entry.schema_ or not _is_valid_schema(tool.schema)
             message = f"The {'' if own else 'added '}schema of `{tool.name}` is faulty: {error}."
@@ -223,10 +234,19 @@ class _Builder:
                 f"`{tool.name}` has no argument `{argument}`.",
                 suggest(argument, shape.fields),
             )
+        # A name that is not an argument's may be a field of the result, unless it is a near miss.
+        for field in set(self._file.tools[tool.name].redact) - shape.fields.keys():
+            near = nearest(field, shape.fields.keys() - set(entry.redact))
+            if near and abs(len(near) - len(field)) <= 1:
+                fix = f"Did you mean `{near}`? If not, list it under the top-level `redact`."
+                self._problem((*place, "redact"), f"There is no argument `{field}`.", fix)
         if fault_text := _handler_fault(tool, shape):
             fix = "A handler takes the arguments as keywords, as in handler(**args)."
             self._problem(place, f"The handler of `{tool.name}` {fault_text}.", fix)
         return checker
+
+    def _secret_names(self, tool: Tool) -> frozenset[str]:
+        return _secret_fields(tool.schema).union(self._entries[tool.name].redact, self._file.redact)
 
     def _check_scopes(self, name: str) -> None:
         for scope in set(self._entries[name].scopes) - self._held_scopes:
@@ -257,10 +277,11 @@ class _Builder:
                 text = getattr(rule, kind)
                 seen = {**variables, "result": ANY} if kind == "withhold" else variables
                 expression = self._compile(text, place, seen, condition=True, tool=name)
-                one_line = " ".join(text.split())
+                one_line = re.sub(r"\s*\n\s*", " ", text.strip())
                 rule_id = rule.id or f"{kind}: {one_line}"
-                if rule.id and rule.id in rules:
-                    self._problem(place, f"Two rules have the id `{rule.id}`.", "Rename one.")
+                if rule_id in rules and (rule.id or rules[rule_id].expression.text != text):
+                    fix = "Give each its own `id`."
+                    self._problem(place, f"Two rules have the id `{rule_id}`.", fix)
                 reason = (rule.reason or _DEFAULT_REASONS[kind].format(one_line)).strip()
                 rules[rule_id] = Rule(rule_id, kind, expression, reason)
         return tuple(rules[rule_id] for rule_id in sorted(rules))

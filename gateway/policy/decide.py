@@ -10,9 +10,10 @@ from typing import Any
 
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy, parse
 from gateway.base.text import shorten, suggest
-from gateway.policy.arguments import BadArguments, Frozen
+from gateway.policy.arguments import Frozen
 from gateway.policy.cel.compiler import Expression, RuleError, Unmet
 from gateway.policy.compiled import Meter, Policy, ToolPolicy
+from gateway.policy.faults import BadArguments
 from gateway.policy.memory import Memory
 from gateway.policy.values import Identity as Identity
 from gateway.policy.values import Values
@@ -100,9 +101,7 @@ def printable(value: Any, length: int = 200) -> str:
     return shorten(value, length).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-def freeze(
-    policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy, sent: dict[str, Any]
-) -> Frozen:
+def bind(policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy) -> dict[str, Any]:
     bound = {}
     for name, expression in tool.bind.items():
         try:
@@ -110,6 +109,10 @@ def freeze(
             bound[name] = checked_copy(value)
         except (RuleError, BadJson) as error:
             raise _broken(f"bind.{name}", error) from None
+    return bound
+
+
+def freeze(tool: ToolPolicy, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
     try:
         return tool.arguments.freeze(sent, bound)
     except BadArguments as error:
@@ -128,7 +131,7 @@ def judge(
     allowed_by = None
     charges: tuple[Charge, ...] = ()
     if tool.rules or tool.meters:
-        values = Values(policy, identity, memory, tool.reads, args)
+        values = Values(policy, identity, memory, tool.reads, args, None, tool.arguments.shape)
         objections, broken = [], None
         for rule in tool.rules:
             try:
@@ -169,7 +172,7 @@ def model_charges(
 
 def _charge(meter: Meter, values: Values) -> Charge:
     try:
-        key = "" if meter.by is None else _key(meter.by.evaluate(values))
+        key = "" if meter.by is None else _key(meter.by.evaluate_as_json(values))
         limit = meter.limit if type(meter.limit) is Decimal else amount_of(meter.limit, values)
         return Charge(meter, key, amount_of(meter.amount, values), limit)
     except RuleError as error:

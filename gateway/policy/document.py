@@ -159,6 +159,9 @@ class _Reader:
                 message = f"`{text}` has a leading zero, so it could be octal, decimal or text."
                 raise self._error(event, message, "Drop the zero, or put it in quotes.")
             return int(text)
+        if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]00", text):
+            message = f"In `{text}`, the point could mark decimals or thousands."
+            raise self._error(event, message, f"Write {float(text):g} or {text.replace('.', '')}.")
         return float(text) if _FLOAT.fullmatch(text) else text
 
     def _error(self, event: Any, message: str, suggestion: str | None = None) -> PolicyError:
@@ -176,6 +179,8 @@ class _Reader:
             fix = "Indent with spaces, not tabs."
         elif "\u00a0".encode() in line or "\u3000".encode() in line:
             fix = "The line holds a no-break or wide space: use plain spaces."
+        elif line.lstrip().startswith(b"```"):
+            fix = "Remove the lines of backticks that came with the copied text."
         elif "：".encode() in line:
             fix = "The line holds a wide colon: write `: ` after a key."
         elif re.search(rb":\s+!", line):

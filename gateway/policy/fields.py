@@ -91,6 +91,8 @@ def off(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        raise ValueError(f"{value!r} would be one name. Write a list as [a, b].")
     return [value] if isinstance(value, str) else value
 
 

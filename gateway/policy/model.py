@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from gateway.base.jsonvalue import MAX_BYTES, MAX_DEPTH
+from gateway.policy.cases import Case
 from gateway.policy.fields import (
     Count,
     Dollars,
@@ -188,12 +189,18 @@ class Approval(Section):
 class Source(Section):
     python: Name | None = Field(default=None, description="A file whose functions are tools.")
     builtin: Literal["files", "command", "http"] | None = None
+    schemas: Name | None = Field(
+        default=None, description="A JSON file of definitions, for commands that run no tool."
+    )
     mcp: McpSource | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(kind is not None for kind in (self.python, self.builtin, self.mcp)) != 1:
-            raise ValueError("A source has exactly one of python, builtin and mcp.")
+        if (
+            sum(kind is not None for kind in (self.python, self.schemas, self.builtin, self.mcp))
+            != 1
+        ):
+            raise ValueError("A source has exactly one of python, schemas, builtin and mcp.")
         return self
 
 
@@ -214,3 +221,4 @@ class PolicyFile(Section):
     redact: Names = Field(default=[], description="More fields to mask, in every tool.")
     defaults: Defaults = Field(default_factory=Defaults)
     tools: dict[Name, ToolEntry] = Field(default={}, description="The allowlist.")
+    tests: list[Case] = Field(default=[], description="Run by `gateway test`.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -15,8 +16,6 @@ from gateway.base.text import shorten, suggest
 from gateway.policy.document import Document, Place
 from gateway.policy.model import PolicyFile
 
-# Accepting one of these and doing nothing would be worse than refusing it.
-_NOT_SUPPORTED = {"tests", "schemas"}
 _EXAMPLES = {
     "version": "Add `version: 1`.",
     "name": "Add a line such as `name: shop`.",
@@ -55,6 +54,8 @@ def read_policy(document: Document) -> PolicyFile:
 
 
 def _empty_values(value: Any, place: Place) -> Iterator[Place]:
+    if place == ("tests",) and value is not None:
+        return  # arguments and results may be null
     if value is None:
         yield place
     elif len(place) > 1 and place[-1] in ("schema", "env") and place[-2] != "tools":
@@ -75,6 +76,10 @@ def _explain(document: Document, detail: ErrorDetails) -> Problem:
     if kind == "value_error":
         message, _, fix = str(detail["ctx"]["error"]).partition(". ")
         return document.problem(place, f"`{where}`: {message.rstrip('.')}.", fix or None)
+    if isinstance(detail["input"], str) and re.search("[\u00a0\u3000]", detail["input"]):
+        return document.problem(place, f"`{where}` holds a no-break space.", "Retype the line.")
+    if place == ("version",) and detail["input"] == "1":
+        return document.problem(place, "`version` is text.", "Write `version: 1`, with no quotes.")
     if place == ("version",):
         fix = "Write `version: 1`, or upgrade tool-gateway."
         return document.problem(place, f"This release does not read version {given}.", fix)
@@ -89,8 +94,6 @@ def _explain(document: Document, detail: ErrorDetails) -> Problem:
 
 def _unknown_key(document: Document, place: Place) -> Problem:
     key = str(place[-1])
-    if key in _NOT_SUPPORTED:
-        return document.problem(place, f"This release does not enforce `{key}`.", "Remove it.")
     if place[0] == "defaults" and key in ("effect", "idempotent", "returns"):
         return document.problem(place, f"`{key}` can't have a default.", "Set it on each tool.")
     inside = f" in `{dotted(place[:-1])}`" if place[:-1] else ""

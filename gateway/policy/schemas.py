@@ -9,7 +9,9 @@ import jsonschema_rs
 
 from gateway.base.text import shorten, suggest
 from gateway.policy.document import Place
-from gateway.tooling.shape import NUMBERS, Shape
+from gateway.tooling.shape import ANY, NUMBERS, Shape
+
+PLACEHOLDER = "\0"  # stands for the value in a validator's messages
 
 _BACKTRACK_STEPS = 100_000
 
@@ -19,7 +21,7 @@ _KEYWORDS_BY_TYPE = {
     "array": "items prefixItems contains minContains maxContains minItems maxItems uniqueItems",
     "object": "properties patternProperties additionalProperties propertyNames required "
     "dependentRequired dependentSchemas minProperties maxProperties",
-    "": "type enum const allOf anyOf oneOf not if then else $ref $defs $schema $comment "
+    "": "type enum const allOf anyOf oneOf not if then else $ref $defs $comment "
     "title description examples",
 }
 _APPLIES_TO = {word: kind for kind, words in _KEYWORDS_BY_TYPE.items() for word in words.split()}
@@ -33,6 +35,7 @@ def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Valida
     try:
         return jsonschema_rs.validator_for(
             schema,
+            mask=PLACEHOLDER,
             offline=True,  # or a `$ref` could read a file or reach the network
             validate_formats=formats,
             ignore_unknown_formats=not formats,
@@ -70,6 +73,19 @@ def overlay_faults(
                     yield from overlay_faults(
                         value[name], shape.field(name), (*here, name), top=False
                     )
+        elif keyword == "pattern" and not str(value).isprintable():
+            yield here, "The pattern holds a control character.", "Put it in single quotes."
+        elif keyword in ("dependentRequired", "dependentSchemas") and isinstance(value, dict):
+            for name, dependent in value.items():
+                listed = dependent if isinstance(dependent, list) else []
+                yield from overlay_faults({"required": [name, *listed]}, shape, here, top=top)
+                yield from overlay_faults(dependent, shape, (*here, name), top=top)
+        elif keyword in ("$defs", "patternProperties") and isinstance(value, dict):
+            for name, member in value.items():
+                yield from overlay_faults(member, ANY, (*here, name), top=False)
+        elif keyword in ("additionalProperties", "propertyNames", "prefixItems"):
+            for member in value if isinstance(value, list) else [value]:
+                yield from overlay_faults(member, ANY, here, top=False)
         elif keyword in ("items", "contains"):
             yield from overlay_faults(value, shape.items, here, top=False)
         elif keyword in ("not", "if", "then", "else"):
@@ -88,10 +104,22 @@ def offered(own: dict[str, Any], overlay: dict[str, Any], hidden: Collection[str
     return schema
 
 
-def _merged(own: Any, overlay: Any) -> Any:
-    if not isinstance(own, dict) or not isinstance(overlay, dict):
-        return overlay
-    merged = own | {key: _merged(own.get(key), value) for key, value in overlay.items()}
-    if isinstance(own.get("required"), list) and isinstance(overlay.get("required"), list):
-        merged["required"] = list(dict.fromkeys(own["required"] + overlay["required"]))
-    return merged
+def _merged(own: Any, overlay: Any, keyword: str = "") -> Any:
+    """Both are enforced, so where they differ the model is shown the stricter."""
+    if isinstance(own, dict) and isinstance(overlay, dict):
+        named = keyword in ("properties", "$defs")
+        return own | {k: _merged(own.get(k), v, "" if named else k) for k, v in overlay.items()}
+    if isinstance(own, list) and isinstance(overlay, list) and keyword == "required":
+        return list(dict.fromkeys(own + overlay))
+    if isinstance(own, list) and isinstance(overlay, list) and keyword == "enum":
+        return [value for value in own if value in overlay]
+    if isinstance(own, int | float) and isinstance(overlay, int | float):
+        lowered = keyword.lower()
+        return (
+            min(own, overlay)
+            if "max" in lowered
+            else max(own, overlay)
+            if "min" in lowered
+            else overlay
+        )
+    return overlay

@@ -13,6 +13,7 @@ from gateway.base.jsonvalue import BadJson, checked_copy, parse
 from gateway.policy.cel.compiler import Reads, RuleError
 from gateway.policy.compiled import Policy
 from gateway.policy.memory import Memory
+from gateway.tooling.shape import ANY, Shape
 
 if TYPE_CHECKING:
     from cel_expr_python.cel import Activation
@@ -36,7 +37,17 @@ class Identity:
 class Values:
     """Only what the expressions read goes to CEL, which converts a map whole."""
 
-    __slots__ = ("_activation", "_reads", "_result", "args", "context", "memory", "policy", "who")
+    __slots__ = (
+        "_activation",
+        "_reads",
+        "_result",
+        "_shape",
+        "args",
+        "context",
+        "memory",
+        "policy",
+        "who",
+    )
 
     def __init__(
         self,
@@ -46,10 +57,11 @@ class Values:
         reads: Reads,
         args: Any = None,
         result: Any = None,
+        shape: Shape = ANY,
     ) -> None:
         self.policy, self.who, self.memory = policy, who, memory
         self.args, self.context = args, who.context
-        self._reads, self._result = reads, result
+        self._reads, self._result, self._shape = reads, result, shape
         self._activation: Activation | None = None
 
     def activation(self) -> Activation:
@@ -72,7 +84,26 @@ class Values:
             if fields is None or "tainted" in fields:
                 session["tainted"] = self.memory.tainted()
             return session
-        return _only(self.args if name == "args" else self.context, fields)
+        if name == "args":
+            return _given(_only(self.args, fields), self._shape)
+        return {
+            key: value for key, value in _only(self.context, fields).items() if value is not None
+        }
+
+
+def _given(value: Any, shape: Shape) -> Any:
+    """A declared field that is null was not given, and no rule may read past that in silence."""
+    if not shape.nests:
+        return value
+    if type(value) is list:
+        return [_given(item, shape.items) for item in value] if shape.items.nests else value
+    if type(value) is not dict:
+        return value
+    return {
+        name: _given(item, shape.field(name))
+        for name, item in value.items()
+        if item is not None or name not in shape.fields
+    }
 
 
 def parsed_result(result: Any) -> Any:

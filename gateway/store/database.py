@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from gateway.base import interrupts
 from gateway.base.errors import StoreError
 from gateway.store.schema import APPLICATION_ID, MIGRATIONS
 
@@ -52,6 +53,8 @@ class Database:
         self._last_found_locked = 0.0
         self._closed = False
         self._recent: tuple[object, float, dict[object, list[Any]]] = (None, 0.0, {})
+        self._name = str(path)
+        self._identity, self._present_until = self._file_identity(), 0.0
         _open_databases.add(self)
         if self._version() < len(MIGRATIONS):
             self._migrate()
@@ -61,6 +64,7 @@ class Database:
         return self
 
     def __enter__(self) -> None:
+        interrupts.hold()
         self.lock.acquire()
         try:
             if not self._depth:
@@ -69,6 +73,7 @@ class Database:
         except BaseException:
             self._disconnect()
             self.lock.release()
+            interrupts.release()
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -90,12 +95,31 @@ class Database:
         finally:
             _last_write = object()
             self.lock.release()
+            interrupts.release()
+
+    def check_present(self, *, at_once: bool = False) -> None:
+        """SQLite goes on writing to a file that has been deleted, where nobody could read it."""
+        if at_once or time.monotonic() > self._present_until:
+            if self._file_identity() != self._identity:
+                self._present_until = 0.0
+                raise StoreError(
+                    f"The store {self.path} was removed or replaced. Restart the gateway."
+                )
+            self._present_until = time.monotonic() + _BURST
+
+    def _file_identity(self) -> tuple[int, int] | None:
+        try:
+            status = os.stat(self._name)
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino
 
     def sync(self) -> None:
         """Make all that is committed survive a power cut too.
 
         Done here and not by SQLite, so that other writers need not wait for the disk.
         """
+        self.check_present(at_once=True)
         try:
             journal = self._journal
             if journal is None:

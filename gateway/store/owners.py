@@ -6,13 +6,11 @@ import contextlib
 import fcntl
 import os
 import threading
-import weakref
 from pathlib import Path
 from typing import IO
 
 from gateway.base.errors import StoreError
-
-_all_owners: weakref.WeakSet[Owners] = weakref.WeakSet()
+from gateway.base.forks import on_fork
 
 
 class Owners:
@@ -21,7 +19,7 @@ class Owners:
         self._name = ""
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
-        _all_owners.add(self)
+        on_fork(self, Owners._let_go)
 
     def own_name(self) -> str:
         return self._name or self._register()
@@ -74,11 +72,3 @@ class Owners:
 
     def __del__(self) -> None:
         self._let_go()
-
-
-def _become_another_owner() -> None:
-    for owners in _all_owners:
-        owners._let_go()
-
-
-os.register_at_fork(after_in_child=_become_another_owner)

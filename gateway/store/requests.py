@@ -40,9 +40,9 @@ class Requests:
     def ending_with(self, digits: str) -> list[StoredRequest]:
         return self._select("sealed IS NOT NULL AND substr(id, -?) = ?", (len(digits), digits))
 
-    def identical(self, digest: str) -> StoredRequest | None:
+    def identical(self, digest: str) -> list[StoredRequest]:
         where = "digest = ? AND sealed IS NOT NULL AND expires > ? AND state != 'expired'"
-        return next(iter(self._select(where, (digest, clock.now()))), None)
+        return self._select(where, (digest, clock.now()))
 
     def waiting(self, policy: str | None) -> list[StoredRequest]:
         return self._select(

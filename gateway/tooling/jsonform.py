@@ -38,18 +38,27 @@ def json_form(value: Any) -> Any:
     if isinstance(value, RootModel):
         return json_form(value.root)
     if isinstance(value, BaseModel):
-        named = {
-            _sent_as(name, field.validation_alias): getattr(value, name)
-            for name, field in type(value).model_fields.items()
-        }
-        return json_form({**(value.model_extra or {}), **named})
+        named = _fields(value, type(value).model_fields)
+        extra = value.model_extra or {}
+        if shadowing := extra.keys() & {*named, *type(value).model_fields}:
+            raise ValueError(f"`{min(shadowing)}` would take the place of a declared field")
+        return json_form(extra | named)
     if hasattr(value, "get_secret_value"):
         return json_form(value.get_secret_value())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: json_form(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        declared = {field.name: None for field in dataclasses.fields(value)}
+        return json_form(_fields(value, getattr(value, "__pydantic_fields__", declared)))
     if hasattr(value, "__next__"):
         raise ValueError("an iterator can be read only once, so declare a list")
     return to_jsonable_python(value)
+
+
+def _fields(value: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        _sent_as(name, getattr(field, "validation_alias", None)): getattr(value, name)
+        for name, field in fields.items()
+        if hasattr(value, name)
+    }
 
 
 def _sent_as(name: str, alias: Any) -> str:

@@ -31,9 +31,13 @@ class Shape:
     It guides repairs, messages and the checks on rules. The validator alone says what is valid.
     """
 
-    def __init__(self, schemas: Sequence[Any], root: Any = None) -> None:
+    def __init__(
+        self, schemas: Sequence[Any], root: Any = None, kin: dict[object, Shape] | None = None
+    ) -> None:
         self._schemas = [schema for schema in schemas if isinstance(schema, dict)]
         self._root = root
+        # One object for each set of schemas, or a recursive schema would grow with every call.
+        self._kin = {} if kin is None else kin
 
     @classmethod
     def of(cls, schema: Any) -> Shape:
@@ -64,7 +68,7 @@ class Shape:
                 found.setdefault(name, []).append(schema)
             for name in part.get("required", ()):
                 found.setdefault(name, [])
-        return {name: Shape(schemas, self._root) for name, schemas in found.items()}
+        return {name: self._relative(schemas) for name, schemas in found.items()}
 
     @cached_property
     def required(self) -> frozenset[str]:
@@ -113,6 +117,21 @@ class Shape:
     def field(self, name: str) -> Shape:
         return self.fields.get(name) or self.others
 
+    def tries(self, value: Any, ways: float = 1) -> Iterator[float]:
+        """For each list and object in a value, about how often a validator may look at it."""
+        if isinstance(value, dict):
+            yield ways
+            for name, item in value.items():
+                if isinstance(item, dict | list):
+                    inner = self.field(name)
+                    yield from inner.tries(item, ways * max(len(inner._schemas), 1))
+        elif isinstance(value, list):
+            yield ways
+            branches = max(len(self.items._schemas) / max(len(self._schemas), 1), 1)
+            for item in value:
+                if isinstance(item, dict | list):
+                    yield from self.items.tries(item, ways * branches)
+
     def keyword(self, name: str) -> Iterator[Any]:
         """Each value that a branch gives this keyword."""
         return (part[name] for part in self._parts if name in part)
@@ -145,7 +164,11 @@ class Shape:
         schemas = [schema for schema in self.keyword(keyword) if schema is not False]
         if not schemas or any(schema is True for schema in schemas):
             return ANY
-        return Shape(schemas, self._root)
+        return self._relative(schemas)
+
+    def _relative(self, schemas: list[Any]) -> Shape:
+        key = tuple(map(id, schemas))
+        return self._kin.setdefault(key, Shape(schemas, self._root, self._kin))
 
     def _conjuncts(self, schema: dict[str, Any]) -> list[Any]:
         target = [self._resolve(schema["$ref"])] if isinstance(schema.get("$ref"), str) else []

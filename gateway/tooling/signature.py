@@ -14,10 +14,12 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
-from gateway.base.jsonvalue import dump
+from gateway.base.jsonvalue import checked_copy, dump
 from gateway.tooling.jsonform import json_form
 
-_PLAIN = (str, int, float, bool)
+_JSON_TYPES: dict[Any, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_HAVE_FIELDS = ("typed-dict", "model-fields", "dataclass-args")
+_PLAIN = tuple(_JSON_TYPES)
 
 
 class Signature:
@@ -29,10 +31,12 @@ class Signature:
         hints = type_hints(function, name)
         fields: dict[str, Any] = {}
         config = ConfigDict(extra="forbid", val_json_bytes="utf8")
+        others = None
         preset = function.keywords if isinstance(function, functools.partial) else {}
         for parameter in inspect.signature(function).parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 config["extra"] = "allow"
+                others = _JSON_TYPES.get(hints.get(parameter.name))
             elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
                 raise TypeError(
                     f"`{name}` takes `{parameter}` by position, but a model names its arguments. "
@@ -53,6 +57,8 @@ class Signature:
                 f"{error.message.splitlines()[0]} Use plain types or pydantic models."
             ) from None
         self.schema.pop("title", None)
+        if others:
+            self.schema["additionalProperties"] = {"type": others}
         validator = adapter.validator
         # JSON mode is what lets a strict model take a date as text. Plain parameters don't need it.
         plain = config["extra"] == "forbid" and all(hints.get(k) in _PLAIN for k in fields)
@@ -61,7 +67,11 @@ class Signature:
             if plain
             else lambda arguments: validator.validate_json(dump(arguments))
         )
-        self.sent_names = _aliases(fields)
+        core = list(_core_schemas(adapter.core_schema))
+        if any(schema.get("type") == "generator" for schema in core):
+            raise TypeError(f"`{name}` takes an iterable, which can't be frozen. Declare a list.")
+        self.aliases = _aliases(core)
+        self.preset = frozenset(preset)
         self.types = tuple(dict.fromkeys(_classes(tuple(hints.get(key) for key in fields))))
 
 
@@ -93,19 +103,35 @@ def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> 
     if isinstance(default, FieldInfo):
         return Annotated[hint, default]
     try:
-        json_form(default)
+        checked_copy(json_form(default))
     except ValueError:
         return NotRequired[hint]  # a sentinel or a live object: left for Python to fill in
     return Annotated[hint, Field(default=default)]
 
 
-def _aliases(fields: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: info.validation_alias
-        for name, hint in fields.items()
-        for info in getattr(hint, "__metadata__", ())
-        if isinstance(info, FieldInfo) and isinstance(info.validation_alias, str)
-    }
+def _core_schemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict):
+        yield schema
+        schema = [value for key, value in schema.items() if key not in ("default", "metadata")]
+    if isinstance(schema, list | tuple):
+        for member in schema:
+            yield from _core_schemas(member)
+
+
+def _aliases(core: list[dict[str, Any]]) -> dict[str, set[str]]:
+    """The other names of each field, in any of the types."""
+    aliases: dict[str, set[str]] = {}
+    for schema in core:
+        fields = schema.get("fields") if schema.get("type") in _HAVE_FIELDS else None
+        pairs = (
+            fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields or ())
+        )
+        for name, field in pairs:
+            if alias := field.get("validation_alias"):
+                paths = [alias] if isinstance(alias, str) else alias
+                names = (path if isinstance(path, str) else path[0] for path in paths)
+                aliases.setdefault(name, set()).update(names)
+    return aliases
 
 
 def _classes(hints: tuple[Any, ...]) -> Iterator[type]:

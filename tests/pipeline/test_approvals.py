@@ -223,6 +223,15 @@ class TestEdits:
         gateway.approvals.approve(parked.id, args={"amount": 8, "order": "mine"})
         assert session.resume(parked.id).value == "refunded 8"
 
+    def test_an_edit_that_a_new_policy_cannot_parse_is_invalid(self, shop):
+        entry = {"rules": [{"ask": "size(args.order) > 5"}]}
+        session = shop.gateway(entry).session()
+        parked = session.call("refund", {"amount": 9}, wait=False)
+        shop.gateway(entry).approvals.approve(parked.id, args={"amount": 9, "order": "x" * 999})
+        assert session.resume(parked.id, wait=False).status == "pending"
+        stricter = shop.gateway(entry, limits={"argument_size": "100B"})
+        assert stricter.session().resume(parked.id, wait=False).status == "invalid"
+
 
 class TestGrants:
     def test_a_grant_reaches_exactly_as_far_as_it_says(self, shop):
@@ -266,6 +275,8 @@ class TestGrants:
         ids = [session.call("refund", args, wait=False).id for args in calls]
         gateway.approvals.approve(ids[0], grant="session", free=["amount"])
         assert [request.id for request in gateway.approvals.list()] == ids[2:]
+        gateway.approvals.revoke(gateway.approvals.grants()[0].id)
+        assert [session.resume(id, wait=False).status for id in ids[:2]] == ["ok", "pending"]
 
 
 class TestDurable:
@@ -301,13 +312,48 @@ class TestDurable:
 
     def test_identical_calls_join_one_request(self, shop):
         gateway = shop.gateway()
-        ids = {gateway.session("clerk").call("refund", {"amount": 7}, wait=False).id for _ in "ab"}
+        sessions = [gateway.session("clerk") for _ in "ab"]
+        ids = {session.call("refund", {"amount": 7}, wait=False).id for session in sessions}
         strangers = [gateway.session("other"), gateway.session("clerk", context={"user": 2})]
         for session in strangers:
             assert session.call("refund", {"amount": 7}, wait=False).id not in ids
         gateway.approvals.approve(*ids)
-        assert gateway.session("clerk").call("refund", {"amount": 7}).id in ids
+        assert gateway.session("clerk").call("refund", {"amount": 7}, wait=False).id not in ids
+        assert sessions[0].call("refund", {"amount": 7}).id in ids
         assert (shop.paid, shop.asked) == ([7], [])
+
+    def test_a_joiner_runs_the_call_as_its_maker_and_has_had_it_too(self, shop):
+        shop.answers.append(True)
+        gateway = shop.gateway(budgets={"refunds": {"limit": 10, "per": "session"}})
+        maker, joiner = gateway.session("clerk"), gateway.session("clerk")
+        parked = maker.call("refund", {"amount": 4}, wait=False)
+        assert joiner.call("refund", {"amount": 4}) == maker.resume(parked.id)
+        assert [s.check("refund", {"amount": 7}).verdict for s in (maker, joiner)] == [
+            "deny",
+            "ask",
+        ]
+        assert {s.check("refund", {"amount": 4}).rule for s in (maker, joiner)} == {
+            "already succeeded"
+        }
+
+    @pytest.mark.parametrize("way", ["joins", "resumes"])
+    def test_a_caller_that_leaves_takes_only_its_own_request_with_it(self, shop, way, capsys):
+        gateway = shop.gateway(approver=False)
+        parked = gateway.session().call("refund", {"amount": 4}, wait=False)
+
+        async def main():
+            other = gateway.session()
+            work = (
+                other.acall("refund", {"amount": 4}) if way == "joins" else other.aresume(parked.id)
+            )
+            task = asyncio.create_task(work)
+            while "waits up to" not in capsys.readouterr().err:
+                await asyncio.sleep(0.01)
+            task.cancel()
+            await asyncio.wait([task])
+
+        asyncio.run(main())
+        assert [request.id for request in gateway.approvals.list()] == [parked.id]
 
     @pytest.mark.parametrize("finished_by", ["handle", "resume"])
     def test_a_parked_turn_goes_on_after_a_restart(self, shop, finished_by):
@@ -349,14 +395,17 @@ class TestDurable:
     def test_a_default_that_varies_runs_as_it_was_shown(self):
         serials = itertools.count()
 
-        def send(serial: int = Field(default_factory=lambda: next(serials))):
-            return serial
+        def send(
+            cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)],
+            serial: int = Field(default_factory=lambda: next(serials)),
+        ):
+            return [cents, serial]
 
         gateway = Gateway(policy({"send": {"effect": "irreversible"}}), tools=[send])
-        parked = gateway.session().call("send", wait=False)
+        parked = gateway.session().call("send", {"cents": 5}, wait=False)
         shown = gateway.approvals.get(parked.id).args["serial"]
         gateway.approvals.approve(parked.id)
-        assert gateway.session().resume(parked.id, wait=False).value == shown
+        assert gateway.session().resume(parked.id, wait=False).value == [500, shown]
 
     def test_a_request_that_nobody_came_back_for_expires(self, shop):
         session = shop.session(entry={"approval": {"timeout": "1ms"}})

@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 
@@ -170,3 +171,64 @@ def test_a_lost_key_or_a_newer_format_is_named(store_path):
         connection.execute("PRAGMA user_version = 99")
     with pytest.raises(StoreError, match="Upgrade"):
         Gateway(policy({}))
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+def test_nothing_runs_once_the_store_is_deleted(store_path, effect):
+    def act():
+        raise AssertionError
+
+    session = session_for(act, {"effect": effect})
+    for file in store_path.parent.glob("gateway.db*"):
+        if file.is_file():
+            file.unlink()
+    assert "removed or replaced" in session.call("act").content
+
+
+def test_an_answer_given_while_the_store_is_locked_is_not_lost(store_path):
+    def approver(request):
+        lock.enter_context(locked(store_path))
+        threading.Timer(0.5, lock.close).start()
+        return True
+
+    def send():
+        return "sent"
+
+    with contextlib.ExitStack() as lock:
+        assert session_for(send, {"effect": "irreversible"}, approver=approver).call("send").ok
+
+
+def test_ctrl_c_at_any_moment_leaves_every_call_settled():
+    run_script("""
+        import random
+        from tests.support import logged_calls
+        session = session_for(act, {"effect": "write", "breaker": "none"}, approver=lambda _: True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        chance, interrupted = random.Random(1), 0
+        for number in range(400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+                session.call("act", {"text": str(number)})
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+        assert interrupted > 20 and session.call("act").ok
+        statuses = [call["status"] for call in logged_calls()]
+        assert set(statuses) <= {"ok", "unknown", "denied"}, statuses
+        assert statuses.count("ok") <= len(ran) <= len(statuses) - statuses.count("denied")
+        assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)
+    """)
+
+
+def test_budget_labels_and_webhooks_keep_their_secrets(store_path):
+    def pay(card_number: str):
+        pass
+
+    budgets = {"cards": {"limit": 9, "per": "day", "by": "args.card_number"}}
+    budgets["keys"] = {"limit": 9, "per": "day", "by": "context.api_key"}
+    top = {"approval": {"notify": {"webhook": "http://127.0.0.1:1/hooks/T0-planted-path"}}}
+    entry, context = {"spend": {"cards": 1, "keys": 1}}, {"api_key": "planted-key"}
+    session = session_for(pay, entry, context=context, budgets=budgets, **top)
+    assert session.call("pay", {"card_number": "planted-card"}).ok
+    files = [file for file in store_path.parent.iterdir() if file.is_file()]
+    assert not any(b"planted" in file.read_bytes() for file in files)

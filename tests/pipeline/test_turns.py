@@ -175,3 +175,24 @@ def test_the_same_call_with_new_results_goes_on(start, lines):
     for number in range(10):
         session.handle(reply(("append", {"text": "x"}), id=f"msg_{number}"))
     assert len(lines) == 10
+
+
+def test_a_stored_result_goes_only_to_a_session_that_could_have_made_the_call():
+    def orders(customer: str):
+        return customer
+
+    entry = {"effect": "read", "scopes": ["look"], "bind": {"customer": "context.customer"}}
+    top = {"principals": {"a": {"scopes": ["look"]}}}
+    gateway, turn = Gateway(policy({"orders": entry}, **top), tools=[orders]), reply(("orders", {}))
+
+    def answer(customer, **options):
+        session = gateway.session("a", context={"customer": customer}, **options)
+        return contents(session.handle(turn))[0]
+
+    assert [answer("c1"), answer("c2"), answer("c1")] == ["c1", "c2", "c1"]
+    assert "lacks the scope" in answer("c1", scopes=[])
+    assert len(logged_calls()) == 3
+
+
+def test_identical_calls_in_one_reply_are_not_a_loop(start):
+    assert contents(start().session().handle(reply(*[("count", {})] * 4))) == ["0"] * 4

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Annotated
 
 import jsonschema
+import pydantic.dataclasses
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, SecretStr
+from pydantic.alias_generators import to_camel
+from typing_extensions import TypedDict
 
 from gateway import Gateway, Tool
 from tests.support import ROOT, echo, logged_calls, policy, session_for
@@ -210,6 +213,74 @@ def test_a_function_receives_the_types_that_it_declares():
     assert "price" in tool.schema["required"]
 
 
+@pydantic.dataclasses.dataclass(config=ConfigDict(alias_generator=to_camel))
+class Bill:
+    total_amount: int
+
+
+class Tab(TypedDict):
+    total_amount: Annotated[int, Field(alias="totalAmount")]
+
+
+class Loose(BaseModel, extra="allow"):
+    total_amount: int = Field(alias="totalAmount")
+
+
+@pytest.mark.parametrize("kind", [Bill, Tab, Loose])
+def test_an_alias_does_not_hide_a_field_from_the_policy(kind):
+    def pay(bill: kind, tip: int = Field(0, validation_alias=AliasChoices("Tip", "t"))):
+        pass
+
+    at_most = {"maximum": 100}
+    limits = {"bill": {"properties": {"totalAmount": at_most}}, "Tip": at_most}
+    session = session_for(pay, {"schema": {"properties": limits}})
+    small = {"totalAmount": 1}
+    calls = [{"bill": small}, {"bill": {"totalAmount": 5000}}, {"bill": small, "Tip": 5000}]
+    calls.append({"bill": small | {"total_amount": 5000}})
+    assert [session.call("pay", args).status for args in calls] == ["ok"] + ["invalid"] * 3
+
+
+class Leaf(BaseModel):
+    value: int
+
+
+class And(BaseModel):
+    parts: list["And | Or | Leaf"]
+
+
+class Or(BaseModel):
+    parts: list["And | Or | Leaf"]
+
+
+def test_a_recursive_union_cannot_cost_exponential_time():
+    def search(where: And | Or | Leaf):
+        pass
+
+    def status(depth, value):
+        where = {"value": value}
+        for _ in range(depth):
+            where = {"parts": [where]}
+        return session.call("search", {"where": where}).status
+
+    session = session_for(search)
+    assert [status(depth, "1") for depth in (2, 10, 30)] == ["ok", "ok", "invalid"]
+    assert [status(depth, "x") for depth in (2, 10, 30)] == ["invalid"] * 3
+
+
+def test_the_model_is_shown_the_stricter_limit():
+    own = {"properties": {"n": {"maximum": 10, "minimum": 0, "enum": [1, 2]}}}
+    added = {"properties": {"n": {"maximum": 100, "minimum": 1, "enum": [2, 3]}}}
+    (offer,) = session_for(echo(own), {"schema": added}).tools("anthropic")
+    assert offer["input_schema"]["properties"]["n"] == {"maximum": 10, "minimum": 1, "enum": [2]}
+
+
+def test_a_default_that_json_lacks_is_left_to_python():
+    def search(max_price: float = float("inf")):
+        return max_price > 1e308
+
+    assert session_for(search).call("search").value is True
+
+
 def test_validators_run_once_and_rules_see_their_result():
     runs = []
 
@@ -275,7 +346,11 @@ def test_bind_fills_an_argument_and_hides_it():
 
 
 def test_what_a_partial_has_fixed_is_not_the_models_to_send():
+    def add(a: int, **more: int):
+        return [a, *more.values()]
+
     session = session_for(Tool.from_function(functools.partial(add, b=7)))
+    assert session.call("add", {"a": 1, "c": "x"}).status == "invalid"
     assert session.call("add", {"a": 1}).value == [1, 7]
     assert session.call("add", {"a": 1, "b": 2}).status == "invalid"
 

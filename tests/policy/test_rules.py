@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import threading
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import pytest
@@ -45,6 +45,9 @@ def with_rules(*rules, effect="read", **options):
         "args.anything * 2 == 300",
         "args.amount * context.rate == 75",
         "-args.amount < 0",
+        "args.anything + context.rate == 150.5 && context.rate - args.anything < 0",
+        "lists.range(2) == [0, 1] && args.items.sortBy(x, -x)[0] == 150",
+        r"'a//007'.matches(r'\ba') && args.email == null && !(args.email != null)",
         "size(args.items) * 0.5 == 0.5",
         "args.items.all(x, x * 2 == 300)",
         "args.items.map(x, x + 0.5)[0] == 150.5",
@@ -114,6 +117,51 @@ def test_has_is_false_for_a_default_of_none():
 
     session = session_for(send, {"rules": [{"require": "has(args.cc)"}]})
     assert [session.check("send", a).verdict for a in ({}, {"cc": "a"})] == ["deny", "allow"]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"deny": "args.env == 'prod'"},
+        {"deny": "args.env in ['prod']"},
+        {"require": "args.env != 'prod'"},
+        {"require": "'env' in args"},
+        {"require": "args.env != null"},
+        {"deny": "args.?env.orValue('prod') == 'prod'"},
+    ],
+)
+def test_a_default_of_none_is_absent_to_every_kind_of_test(rule):
+    def deploy(env: str | None = None):
+        pass
+
+    session = session_for(deploy, {"rules": [rule]})
+    calls = [{}, {"env": None}, {"env": "test"}]
+    assert [session.check("deploy", args).verdict for args in calls] == ["deny", "deny", "allow"]
+
+
+def test_a_null_in_a_free_form_map_is_still_there():
+    session = with_rules({"deny": "has(args.anything.role)"})
+    assert session.check("echo", {"anything": {"role": None}}).verdict == "deny"
+
+
+def test_rules_that_differ_only_in_their_spaces_are_both_kept():
+    session = with_rules(*({"deny": f"args.email == '{text}'"} for text in ("a b", "a  b")))
+    assert {session.check("echo", {"email": text}).verdict for text in ("a b", "a  b")} == {"deny"}
+
+
+def test_times_cannot_be_ordered_as_text():
+    def book(at: datetime):
+        pass
+
+    with pytest.raises(PolicyError, match="timestamp"):
+        session_for(book, {"rules": [{"deny": "args.at > '2027-01-01T12:00:00Z'"}]})
+
+
+@pytest.mark.parametrize("by", ["args.?email", "type(args.email)"])
+def test_a_key_that_is_not_data_denies(by):
+    budgets = {"b": {"limit": 9, "per": "day", "by": by}}
+    session = session_for(echo(SCHEMA), {"spend": {"b": 1}}, budgets=budgets)
+    assert session.call("echo", {"email": "a"}).status == "denied"
 
 
 def test_rules_see_decimals_as_numbers_and_dates_as_text():

@@ -15,11 +15,13 @@ from gateway.policy.cel.tree import Message
 from gateway.tooling.shape import ANY, NUMBERS, Shape
 
 FINITE = "_finite"  # fails on NaN, which would make every comparison false
+ADD, SUBTRACT = "_add", "_subtract"
 HOST = "_host_"  # goes before a host function's name, which may be one of CEL's own
 
 BOOLEAN, INTEGER, NUMBER = Shape.typed("boolean"), Shape.typed("integer"), Shape.typed("number")
 _TYPE_NAMES = {"int", "uint", "double", "string", "bool", "bytes", "list", "map", "null_type"}
 _WORD_HINTS = {"True": "true", "False": "false", "None": "null"}
+_NAMESPACES = ("math", "lists", "strings", "optional")
 _ARITHMETIC = {"_+_", "_-_", "_*_", "_/_", "_%_"}
 _ORDERINGS = {"_<_", "_<=_", "_>_", "_>=_"}
 
@@ -65,7 +67,7 @@ class Analysis:
         if kind == tree.NAME:
             return self._name(body.text(1), None)
         if kind == tree.SELECT:
-            return self._select(node, body)
+            return self._select(body)
         if kind == tree.CALL:
             return self._call(node, body)
         if kind == tree.LIST:
@@ -108,16 +110,13 @@ class Analysis:
             fix = f"{suggest(name, self._variables)} Text goes in quotes."
         raise ExpressionFault(f"`{name}` is not known here.", fix)
 
-    def _select(self, node: Message, select: Message) -> Shape:
+    def _select(self, select: Message) -> Shape:
         owner, name = select.child(1), select.text(2)
         if not select.fields.get(3):
             return self._field(owner, name)
         if tree.path_of(owner) == "args" and name in self._maybe:
             self._tested.add(name)
         self._field(owner, name)
-        # An optional argument often arrives as null, and `has` is how people ask if it was given.
-        value = Message.of({tree.SELECT: [Message.of({1: [owner], 2: [name.encode()]})]})
-        tree.wrap(node, "_&&_", tree.call("_!=_", value, tree.literal(None)))
         return BOOLEAN
 
     def _field(self, owner: Message, name: str) -> Shape:
@@ -168,7 +167,7 @@ class Analysis:
         if name == "@in":
             return self._membership(*arguments)
         if name in _ORDERINGS or name in ("_==_", "_!=_"):
-            return self._comparison(name, *arguments)
+            return self._comparison(node, name, *arguments)
         if name in _ARITHMETIC:
             return self._arithmetic(node, name, *arguments)
         if name == "-_":
@@ -202,15 +201,25 @@ class Analysis:
                 _check_choice(item, item_shape, member)
         return BOOLEAN
 
-    def _comparison(self, name: str, left: Message, right: Message) -> Shape:
+    def _comparison(self, whole: Message, name: str, left: Message, right: Message) -> Shape:
         sides = [(left, self.shape_of(left)), (right, self.shape_of(right))]
         _check_comparable(*sides[0], *sides[1])
         for (node, shape), (other, other_shape) in (sides, sides[::-1]):
             if name in _ORDERINGS:
                 if shape.only("array", "object"):
                     raise ExpressionFault(f"{_label(node, shape)} has no order.", "Use size(x).")
+                if "date-time" in shape.keyword("format"):
+                    message = f"{_label(node, shape)} is a time, which can't be ordered as text."
+                    raise ExpressionFault(message, "Put timestamp(…) round both sides.")
                 continue
             _check_choice(node, shape, other)
+            if other_shape.describe() == "null" and tree.kind_of(node) == tree.SELECT:
+                # A field that is absent counts as null here.
+                has = Message.of(
+                    {tree.SELECT: [Message.of(node.child(tree.SELECT).fields | {3: [1]})]}
+                )
+                absent = tree.literal(name == "_==_")
+                whole.fields = tree.call("_?_:_", has, Message.of(whole.fields), absent).fields
             # `f() == true` would be false, in silence, if f answered "maybe".
             if other_shape.only("boolean") and _is_host_call(node):
                 tree.wrap(node, "_?_:_", tree.literal(True), tree.literal(False))
@@ -224,6 +233,9 @@ class Analysis:
                 return ANY
             _check_comparable(*sides[0], *sides[1])
             types = shapes[0].types or shapes[1].types
+            if not types:  # they may yet turn out to be 1 and 1.5
+                node.fields = tree.call(ADD if name == "_+_" else SUBTRACT, left, right).fields
+                self.computes = True
             return Shape.typed(*types) if types else ANY
         self.computes = True
         whole = name == "_%_" or (name != "_/_" and all(shape.only("integer") for shape in shapes))
@@ -244,8 +256,9 @@ class Analysis:
     def _function(self, node: Message, call: Message, name: str, arguments: list[Message]) -> Shape:
         target = None
         if call.fields.get(1):
-            if tree.path_of(call.child(1)) == "math" and "math" not in self._locals:
-                name = f"math.{name}"
+            space = tree.path_of(call.child(1))
+            if space in _NAMESPACES and space not in self._locals:
+                name = f"{space}.{name}"
                 call.fields = {2: [name.encode()], 3: arguments}
             else:
                 target = self.shape_of(call.child(1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,8 +17,9 @@ from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import checked_copy
 from gateway.base.text import nearest, shorten
 from gateway.policy.cel import tree
-from gateway.policy.cel.analysis import FINITE, HOST, Analysis, ExpressionFault
+from gateway.policy.cel.analysis import ADD, FINITE, HOST, SUBTRACT, Analysis, ExpressionFault
 from gateway.policy.cel.shortcut import UNSURE, Shortcut, shortcut_for
+from gateway.policy.cel.spelling import refuse_misreadings, syntax_fault
 from gateway.policy.library import RuleFunction
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
@@ -83,31 +85,29 @@ class Expression:
     def evaluate(self, values: Values) -> Any:
         if self.shortcut and (value := self.shortcut(values.args, values.context)) is not UNSURE:
             return value
-        result = self._run(values)
-        if result.type() == cel.Type.ERROR:
-            raise RuleError(_explain(result.value()))
-        return result.plain_value()
+        return self._run(values)
 
     def evaluate_as_json(self, values: Values) -> Any:
-        return json_form(self.evaluate(values))
+        try:
+            return json_form(self.evaluate(values))
+        except ValueError:
+            raise RuleError("it gave something that is not data") from None
 
     def holds(self, values: Values) -> bool:
         if self.shortcut and type(value := self.shortcut(values.args, values.context)) is bool:
             return value
-        result = self._run(values)
-        value = result.value()
-        if value is True or value is False:
-            return value
-        if result.type() == cel.Type.ERROR:
-            raise RuleError(_explain(value))
-        raise RuleError(f"it gave a {result.type().name().lower()}, not true or false")
+        if type(value := self._run(values)) is not bool:
+            raise RuleError("it gave something other than true or false")
+        return value
 
-    def _run(self, values: Values) -> cel.Value:
+    def _run(self, values: Values) -> Any:
         activation = values.activation()
         if self.host_calls:
             evaluating.values, evaluating.failure = values, None
         try:
             result = self.program.eval(activation)
+            failed = result.type() == cel.Type.ERROR
+            value = result.value() if failed else result.plain_value()
         except RuntimeError as error:
             raise RuleError(_explain(str(error))) from None
         finally:
@@ -115,7 +115,9 @@ class Expression:
                 evaluating.values = None
         if self.host_calls and evaluating.failure:
             raise evaluating.failure
-        return result
+        if failed:
+            raise RuleError(_explain(value))
+        return value
 
 
 class Compiler:
@@ -123,7 +125,11 @@ class Compiler:
         self._functions: dict[str, dict[int, RuleFunction]] = {}
         for function in functions:
             self._functions.setdefault(function.name, {})[len(function.parameters)] = function
-        declarations = [_declare(FINITE, {1: _finite})] + [
+        declarations = [
+            _declare(FINITE, {1: _finite}),
+            _declare(ADD, {2: _mixing(operator.add)}),
+            _declare(SUBTRACT, {2: _mixing(operator.sub)}),
+        ] + [
             _declare(HOST + name, {count: _guarded(one) for count, one in overloads.items()})
             for name, overloads in self._functions.items()
         ]
@@ -152,7 +158,8 @@ class Compiler:
         try:
             parsed = tree.Message(self._env.compile(text, disable_check=True).serialize())
         except RuntimeError as error:
-            raise _syntax_fault(text, str(error)) from None
+            raise syntax_fault(text, str(error)) from None
+        refuse_misreadings(text)
         analysis = Analysis(variables, self, maybe)
         root, shape = tree.root_of(parsed), ANY
         try:
@@ -188,7 +195,7 @@ class Compiler:
             samples[:-1] = ["''"] * (len(samples) - 1)
             target = Shape.typed(stand_in) if target and target.types is None else target
         probe = f"{f'{_sample(target)}.' if target else ''}{name}({', '.join(samples)})"
-        if name.startswith("math.@"):  # what the macros math.least and math.greatest become
+        if "@" in name:  # what a macro such as math.greatest or sortBy becomes
             return ANY
         if probe not in self._results:
             try:
@@ -255,6 +262,16 @@ def _finite(number: float) -> float:
     return number
 
 
+def _mixing(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def call(left: Any, right: Any) -> Any:
+        if bool in (type(left), type(right)):
+            raise TypeError("true and false are not numbers")
+        value = operation(left, right)
+        return _finite(value) if type(value) is float else value
+
+    return call
+
+
 def _guarded(function: RuleFunction) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         try:
@@ -280,25 +297,10 @@ def _explain(error: str) -> str:
         if "null_type" in error:
             return "it needs a value that was not given (null)"
         return f"a value has the wrong type{f' for {overload[1]}' if overload[1] else ''}"
+    if "Unimplemented type" in error:
+        return "it gave an optional value, which needs .orValue(…)"
     if "Iteration budget" in error:
         return "it would loop over more than 10,000 items"
     if "out of range for" in error:
         return "a number is too large to check"
     return shorten(re.sub(r"^[A-Z_]+: |\s*\[[A-Z_]+\]$", "", error).splitlines()[0], 200)
-
-
-def _syntax_fault(text: str, error: str) -> ExpressionFault:
-    found = re.search(r"<input>:-?\d+:(-?\d+): (?:Syntax error: )?(.*)", error)
-    where = f" at character {found[1]}: {found[2]}" if found else f": {_explain(error)}"
-    bare = re.sub(r"'[^']*'|\"[^\"]*\"", "", text)
-    hints = (
-        (re.search("[“”‘’]", bare), "Use straight quotes, not curly ones."),
-        (not bare.isascii(), "Outside quotes, use plain ASCII spaces, digits and signs."),
-        (re.search("['\"]", bare), "Close the quote. If the rule holds ` #`, quote all of it."),
-        (any(bare.count(a) != bare.count(b) for a, b in ("()", "[]", "{}")), "Close the bracket."),
-        (re.search(r"\b(and|or|not)\b", bare), "Write && for and, || for or, and ! for not."),
-        (re.search(r"(?<![=!<>])=(?!=)", bare), "Write == to compare."),
-        (re.search(r"\d[,_ ]\d|\$\d", bare), "Write numbers like 1000 or 1.50."),
-    )
-    fix = next((hint for applies, hint in hints if applies), "Rules are written in CEL.")
-    return ExpressionFault(f"Syntax error{shorten(where, 160)}.", fix)

@@ -1,0 +1,76 @@
+"""Step 6: reserve the spend and record the decision, in the transaction that decided."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from gateway.base.jsonvalue import dump_text
+from gateway.base.masking import Masker
+from gateway.base.running import Runner
+from gateway.pipeline import budgets
+from gateway.pipeline.assessment import Assessment, Standing
+from gateway.pipeline.memory import SessionMemory
+from gateway.policy.arguments import Frozen
+from gateway.policy.compiled import Policy, ToolPolicy
+from gateway.policy.values import Identity
+from gateway.store import Store
+from gateway.store.effects import Running
+
+
+@dataclass(slots=True)
+class Admitted:
+    """A call whose decision is committed and whose spend is reserved."""
+
+    id: str
+    policy: Policy
+    tool: ToolPolicy
+    identity: Identity
+    runner: Runner
+    frozen: Frozen
+    memory: SessionMemory
+    digest: str
+    masker: Masker
+    holds: Sequence[budgets.Hold]
+    origin: str  # its idempotency key
+    expected: bool  # somebody may come back for its result
+    tracked: bool  # it has a row in `running`
+    rule: str | None = None
+    approver: str | None = None
+    replay_key: str | None = None
+    preface: str = ""
+    question: str = ""
+
+
+def admit(
+    store: Store, id: str, call: Assessment, standing: Standing, runner: Runner, expected: bool
+) -> tuple[Admitted, dict[str, Any]]:
+    """The call, and the fields that admitting it adds to its decision."""
+    policy, who, holds = call.policy, call.identity, standing.holds
+    tool, frozen = call.tool, call.frozen
+    assert tool is not None and frozen is not None
+    owner, origin, digest = store.owners.own_name(), standing.origin or id, call.digest
+    masker = tool.masker.knowing(frozen.json)
+    fields: dict[str, Any] = {"isolation": runner.isolation, "owner": owner}
+    if holds:
+        budgets.reserve(store, holds, masker, who)
+        fields["spend"] = budgets.spend_field(holds, [hold.charge.amount for hold in holds])
+    if standing.calls_made is not None:
+        made, limit = Decimal(int(standing.calls_made) + 1), Decimal(policy.file.limits.calls or 0)
+        store.counters.put(budgets.calls_counter(policy.name, who.root), made, limit, "", None)
+    tracked = expected or tool.effect != "read" or bool(holds)
+    if tracked:
+        work = (policy.name, who.session, tool.name, tool.effect, digest, origin)
+        at_stake = (budgets.held_text(holds), who.root, _facts_at_stake(tool))
+        store.effects.start(Running(id, owner, *work, time.time() + tool.entry.timeout, *at_stake))
+    checked = (id, policy, tool, who, runner, frozen, call.memory, digest, masker, holds)
+    return Admitted(*checked, origin, expected, tracked), fields
+
+
+def _facts_at_stake(tool: ToolPolicy) -> str:
+    if tool.effect == "read" or not tool.remember:
+        return "[]"
+    return dump_text([memo.fact for memo in tool.remember if not memo.once])
