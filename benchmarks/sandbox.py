@@ -165,7 +165,8 @@ def main() -> int:
     for name, row in results.items():
         print(
             f"{name:13} gateway {row['gateway_ms']:.2f} ms (mean {row['gateway_mean_ms']:.2f})   "
-            f"bubblewrap {row['bubblewrap_ms']:.1f} ms   {row['ratio']:.1f}x, target {row['target']}x"
+            f"bubblewrap {row['bubblewrap_ms']:.1f} ms   "
+            f"{row['ratio']:.1f}x, target {row['target']}x"
         )
     return int(any(row["ratio"] < row["target"] for row in results.values()))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import sys
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 from gateway.base.errors import SandboxError
 from gateway.sandbox.grants import Grants
-from gateway.sandbox.plan import Filters, Method
+from gateway.sandbox.plan import Filters, Method, Rights
 from gateway.sandbox.tuning import Tuning
 
 MIN_LANDLOCK_ABI = 3  # before it, a tool could truncate any file
@@ -24,6 +25,7 @@ CHOICES = (
 class Backend:
     method: Method
     landlock_abi: int = 0
+    rights: Rights | None = None
     filters: Filters | None = None
 
     def isolation(self, grants: Grants, brokered: bool) -> str:
@@ -88,7 +90,23 @@ def _landlock(tuning: Tuning) -> Backend:
             "Use Linux 6.2 or later, with `landlock` in its `lsm=` boot option.",
         )
     try:
-        return Backend("landlock", abi, compile_filters(abi, tuning.broker))
+        return Backend("landlock", abi, _rights(abi), compile_filters(abi, tuning.broker))
     except (ImportError, OSError, RuntimeError) as error:
         fix = "Install it (libseccomp2 on Debian and Ubuntu)."
         raise cannot_confine(f"libseccomp does not work ({error})", fix) from None
+
+
+@functools.cache
+def _rights(abi: int) -> Rights:
+    from landlockpy import AccessFS, fs_for_abi, net_for_abi, scope_for_abi
+
+    read_file = AccessFS.READ_FILE | AccessFS.EXECUTE
+    return Rights(
+        files=int(fs_for_abi(abi)),
+        network=int(net_for_abi(abi)),
+        scopes=int(scope_for_abi(abi)),
+        list=int(AccessFS.READ_DIR),
+        read=int(read_file | AccessFS.READ_DIR),
+        write=int(fs_for_abi(abi)) & ~int(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK),
+        on_a_file=int(read_file | AccessFS.WRITE_FILE | AccessFS.TRUNCATE),
+    )

@@ -64,7 +64,7 @@ def _leave_a_child() -> None:
     child.wait()
 
 
-def _run(runner: Runner, seconds: float = 30, **arguments: object) -> Outcome:
+def _run(runner: Runner, seconds: float, /, **arguments: object) -> Outcome:
     call = CallInfo("doctor", "doctor", "doctor", 1)
     return runner.run(arguments, call, time.monotonic() + seconds, Caller())
 
@@ -97,7 +97,7 @@ def check_machine() -> Checkup:
         )
         enforced = {}
         for name, statement in attempts.items():
-            outcome = _run(runners["attempt"], statement=statement, **canaries)
+            outcome = _run(runners["attempt"], 30, statement=statement, **canaries)
             if outcome.kind not in ("returned", "crashed"):
                 raise SandboxError(f"A worker did not answer: {outcome.detail or outcome.failure}.")
             enforced[name] = not outcome.value
@@ -117,4 +117,4 @@ def _opens_one_port(sandbox: Sandbox, canaries: dict[str, object]) -> bool:
         runner = sandbox.prepare([ConfinedTool("attempt", _attempt, grants)])["attempt"]
     except SandboxError:
         return False
-    return _run(runner, statement=_ATTEMPTS["TCP connections"], **canaries).value is True
+    return _run(runner, 30, statement=_ATTEMPTS["TCP connections"], **canaries).value is True

@@ -45,7 +45,7 @@ _CODE_FILE = re.compile(r".+\.(py|so(\.\d+)*|dylib)")
 _MAX_CODE_FILES = 20_000
 _MAX_MATH_THREADS = 8
 GATEWAY_FOLDER = str(Path(__file__).resolve().parents[1])
-_WORKERS_NEED = ("cloudpickle", "pydantic_core", "typing_extensions", "landlockpy", "nono_py")
+_WORKERS_NEED = ("cloudpickle", "pydantic_core", "typing_extensions", "nono_py")
 
 
 def _existing(paths: Iterable[str]) -> set[str]:
@@ -58,8 +58,13 @@ def _installed_folders() -> frozenset[str]:
     folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages(), GATEWAY_FOLDER]
     folders += [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
-    # Installed elsewhere, as by `pip install --target`.
-    folders += [folder for folder in dependency_folders() if folder not in folders]
+    # Installed by `pip install --target`. If that was into the project, only code is readable.
+    project = [os.getcwd(), os.path.abspath(sys.argv[0] if sys.argv else ".")]
+    folders += [
+        folder
+        for folder in dependency_folders()
+        if not any(lies_in(path, {folder}) for path in project)
+    ]
     return frozenset(folders)
 
 
@@ -146,8 +151,11 @@ class Layout:
         for entry in (*project, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
             code.add_path_entry(entry)
         secret = [*hidden, *_existing(f"{folder}/.env" for folder in (*project, working_folder))]
-        self._implicit = frozenset(_without(_system_paths() | code.files, secret))
-        self._listed = frozenset(code.packages)
+        # Every rule is copied for each worker, so none is kept that another covers.
+        system = _system_paths()
+        files = {file for file in code.files if not lies_in(file, system)}
+        self._implicit = frozenset(_without(system | files, secret))
+        self._listed = frozenset(path for path in code.packages if not lies_in(path, system))
 
     def access(self, grants: Grants) -> Access:
         for paths, protected, verb in (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -44,6 +45,14 @@ def die_with_parent() -> None:
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def yield_to_others(yielding: bool) -> None:
+    """While yielding, this thread does not take the core from one that is running, as the host."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            policy = os.SCHED_BATCH if yielding else os.SCHED_OTHER
+            os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def drop_privileges() -> None:

@@ -51,6 +51,19 @@ class Filters:
 
 
 @dataclass(frozen=True)
+class Rights:
+    """Landlock's bit masks at one ABI. Plain numbers, so that a template needs no binding."""
+
+    files: int  # all that is denied unless a rule allows it
+    network: int
+    scopes: int
+    list: int
+    read: int
+    write: int
+    on_a_file: int  # those that a rule for something other than a folder may have
+
+
+@dataclass(frozen=True)
 class Imports:
     """How to find the host's modules."""
 
@@ -64,7 +77,7 @@ class Imports:
 class Plan:
     grants: Grants
     method: Method
-    landlock_abi: int
+    rights: Rights | None
     filters: Filters | None
     access: Access
     env: Mapping[str, str]

@@ -224,7 +224,7 @@ class Sandbox:
         plan = Plan(
             grants=grants,
             method=backend.method,
-            landlock_abi=backend.landlock_abi,
+            rights=backend.rights,
             filters=backend.filters,
             access=access,
             env=layout.environment(grants, access),

@@ -112,7 +112,8 @@ def test_everything_ends_when_the_gateway_is_killed(tmp_path, pytestconfig):
             os.symlink(tempfile.gettempdir(), "out/scratch")
             time.sleep(100)
         tools = {"hang": {"effect": "read", "sandbox": {"write": ["out"]}}}
-        Gateway({"version": 1, "name": "t", "tools": tools}, tools=[hang]).session().call("hang", {})
+        gateway = Gateway({"version": 1, "name": "t", "tools": tools}, tools=[hang])
+        gateway.session().call("hang", {})
     """
     write(tmp_path, {"main.py": main, "out/keep": ""})
     with subprocess.Popen([sys.executable, "main.py"], cwd=tmp_path) as host:

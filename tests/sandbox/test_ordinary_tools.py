@@ -243,8 +243,9 @@ TUTORIAL = {
         from tests.support import reply
 
         objects = [Tool.from_object(t()) for t in (tools.AddTodo, tools.ListTodos, tools.Snoop)]
+        bare = {"version": 1, "name": "t", "tools": {"snoop": {"effect": "read"}}}
         try:
-            Gateway({"version": 1, "name": "t", "tools": {"snoop": {"effect": "read"}}}, tools=objects)
+            Gateway(bare, tools=objects)
         except SandboxError as error:
             refusal = str(error)
         session = Gateway("policy.yaml", tools=objects).session()
@@ -294,3 +295,30 @@ def test_a_file_named_by_the_policy(tmp_path):
     write(tmp_path, {"my-tools.py": source, "policy.yaml": policy})
     with Gateway(tmp_path / "policy.yaml") as gateway:
         assert gateway.session().call("is_point", {"point": {"x": 1}}).content == "true"
+
+
+def test_a_tool_from_a_notebook_cell(tmp_path):
+    main = """
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance()
+        for cell in (
+            "from gateway import Gateway; RATE = 3",
+            "def convert(n: int): return n * RATE",
+            "policy = {'version': 1, 'name': 't', 'tools': {'convert': {'effect': 'read'}}}",
+            "print(Gateway(policy, tools=[convert]).session().call('convert', {'n': 2}).content)",
+        ):
+            shell.run_cell(cell).raise_error()
+    """
+    write(tmp_path, {"main.py": main})
+    assert run_script(tmp_path, IPYTHONDIR=str(tmp_path)) == "6\n"
+
+
+def test_importing_during_a_call_is_no_refusal(confined, capsys):
+    def late() -> str:
+        import calendar
+        import importlib.metadata
+
+        return calendar.month_abbr[1] + importlib.metadata.metadata("pytest")["Name"]
+
+    assert confined(late).call("late", {}).content == "Janpytest"
+    assert capsys.readouterr().err == ""

@@ -58,7 +58,7 @@ class _UnlistedFolder:
 def import_like_the_host(imports: Imports) -> None:
     def finder_for(folder: str) -> Any:
         try:
-            os.close(os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY))
+            os.scandir(folder or ".").close()
         except PermissionError:
             return _UnlistedFolder(folder)
         except OSError:

@@ -37,22 +37,16 @@ class Landlock:
     """Two layers. The template's holds the grants; a worker's shuts out its siblings."""
 
     def __init__(self, plan: Plan, scratch_root: str, template_scratch: str) -> None:
-        from landlockpy import AccessFS, Ruleset, fs_for_abi, net_for_abi, scope_for_abi
-
-        abi = plan.landlock_abi
-        handled, net, scopes = fs_for_abi(abi), net_for_abi(abi), scope_for_abi(abi)
-        self._read = int(AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE)
-        self._write = int(handled) & ~int(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK)
-        self._on_files = int(
-            AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.EXECUTE | AccessFS.TRUNCATE
-        )
+        rights = plan.rights
+        assert rights
+        self._read, self._write, self._on_files = rights.read, rights.write, rights.on_a_file
         access = plan.access
         rules = [
-            *((path, int(AccessFS.READ_DIR)) for path in access.listed),
+            *((path, rights.list) for path in access.listed),
             *((path, self._read) for path in access.read),
             *((path, self._write) for path in access.write),
         ]
-        self._worker_attributes = struct.pack("QQQ", handled, 0, scopes)
+        self._worker_attributes = struct.pack("QQQ", rights.files, 0, rights.scopes)
         self._worker_rules = [
             rule
             for path in _outermost([path for path, _ in rules], scratch_root)
@@ -64,12 +58,12 @@ class Landlock:
 
         # /proc is here only so that each worker's layer can keep its own part of it.
         rules += [(scratch_root, self._write), ("/proc", self._read)]
-        with Ruleset(
-            handled_fs=handled, handled_net=net, scoped=scopes, best_effort=False
-        ) as ruleset:
-            for path, rights in rules:
-                self._allow(ruleset.fileno(), path, rights)
-            ruleset.restrict()
+        attributes = struct.pack("QQQ", rights.files, rights.network, rights.scopes)
+        ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
+        for path, allowed in rules:
+            self._allow(ruleset, path, allowed)
+        linux.syscall(_RESTRICT_SELF, ruleset, 0)
+        os.close(ruleset)
 
     def narrow(self, scratch: str) -> None:
         """In a worker. It runs for every call, so all that can be prepared has been."""

@@ -48,8 +48,8 @@ class Template:
                 raise SystemExit from None
             os.close(channel.descriptor)
             _send_output_to(nowhere)
-            gc.collect()
             gc.freeze()  # a collection in a worker would otherwise copy every page
+            linux.yield_to_others(True)
             self._fork_on_demand()
         finally:
             os._exit(1)
@@ -90,6 +90,7 @@ class Template:
             return
         before = _stateful_descriptors()
         self._tools = Tools(plan)
+        self._tools.rehearse()  # the first result sets up the encoder, with imports of its own
         forkable = _stateful_descriptors() <= before and _is_alone_after_fork()
         channel.send_json(
             wire.READY, {"forkable": forkable, "values": self._tools.imported_values()}

@@ -65,6 +65,8 @@ class Witness:
                 # The event for os.open does not say which folder a relative path starts from.
                 if path.endswith(".pyc") or (relative and arguments[1] is None):
                     return
+                if arguments[1] is not None and os.path.isdir(path):
+                    return  # open() fails on a folder anywhere
                 if arguments[2] & (os.O_WRONLY | os.O_RDWR):
                     action = "write"
             elif (
@@ -99,4 +101,5 @@ class Witness:
 
 
 def _is_import_system(frame: Any) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("importlib", "_frozen_importlib"))
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(("importlib", "_frozen_importlib", f"{__package__}."))

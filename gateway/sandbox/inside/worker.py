@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.base.failure import describe
 from gateway.base.running import CallInfo, WithDict, encode_result, running_call
-from gateway.sandbox import reach, wire
+from gateway.sandbox import linux, reach, wire
 from gateway.sandbox.inside.witness import Witness
 from gateway.sandbox.plan import Plan
 
@@ -187,6 +187,8 @@ def serve(
         witness.report = channel.report_path
     try:
         values = None
+        if tools is None or plan.grants.setup:
+            linux.yield_to_others(False)  # threads that are started now would inherit it
         if tools is None:
             tools = Tools(plan)
             values = tools.imported_values()
@@ -195,6 +197,7 @@ def serve(
         channel.report_failure(error)
         return
     tools.rehearse()
+    linux.yield_to_others(False)
     channel.send(wire.frame(wire.READY, json.dumps({"values": values}).encode() if values else b""))
     while message := channel.receive():
         kind, request = message

@@ -51,6 +51,7 @@ class Keeper:
     def run(self) -> None:
         try:
             self._start_template()
+            linux.yield_to_others(True)
             self._on(self._host.fileno(), self._read_host)
             self._on(self._link.fileno(), self._read_template)
             self._loop()
