@@ -1,0 +1,1 @@
+"""The MCP proxy: a server whose every call goes through the pipeline."""

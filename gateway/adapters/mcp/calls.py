@@ -1,0 +1,109 @@
+"""A request that the policy decides: a tool call, or the reading of a resource or prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gateway.adapters.mcp import approving, results
+from gateway.adapters.mcp.peer import Request
+from gateway.adapters.mcp.visit import Parking, Visit, Work
+from gateway.approval.request import Request as Approval
+from gateway.base.diagnostics import log
+from gateway.base.errors import GatewayError
+from gateway.pipeline.conversation import Conversation
+from gateway.pipeline.life import CallLife
+from gateway.pipeline.messages import Result
+from gateway.policy.compiled import Policy
+from gateway.upstream import catalog, link, protocol
+from gateway.upstream.protocol import Message, RpcError, member
+
+
+class Calls:
+    def __init__(self, conversation: Conversation, patience: float, store_option: str) -> None:
+        self._conversation, self._engine = conversation, conversation.engine
+        self._approving = approving.Approving(self._engine.approvals, patience, store_option)
+        self._parking = Parking()
+        self._line = f"mcp {conversation.identity.session}"
+
+    def accept(self, request: Request) -> Work | None:
+        """Called in the order of arrival. The work that it returns must be run."""
+        params = request.params
+        if request.stateless and type(params.get("inputResponses", params)) is not dict:
+            raise RpcError(protocol.INVALID_PARAMS, "`inputResponses` must be an object.")
+        if request.stateless and params.get("requestState") is not None:
+            return self._parking.take_up(request)
+        args: Any
+        if request.method == "tools/call":
+            name, args = request.text("name"), params.get("arguments")
+        else:
+            name = request.method
+            fields = catalog.DEFINITIONS[name]["inputSchema"]["properties"]
+            args = {key: params[key] for key in fields if params.get(key) is not None}
+        return self._in_order(request, name, lambda: self._conversation.begin(name, args, None))
+
+    def _in_order(self, request: Request, name: str, begin: Callable[[], CallLife]) -> Work:
+        """A pending call gives up its place in the pipeline's line, so it keeps one here."""
+        tool = self._engine.latest.by_any_name.get(name)
+        if tool is None or tool.effect == "read":
+            return lambda: self._run(request, name, begin)
+        lines = self._engine.lines
+        ticket = lines.join(self._line)
+
+        def work() -> None:
+            try:
+                lines.wait(ticket, request.caller)
+                self._run(request, name, begin)
+            finally:
+                lines.leave(self._line, ticket)
+
+        return work
+
+    def _run(self, request: Request, name: str, begin: Callable[[], CallLife]) -> None:
+        visit = Visit(request, self._policy, self._parking)
+        token = link.visitor.set(visit)
+        try:
+            life = begin()
+            result = life.live(request.caller, False)
+            if result.status == "pending":
+                park = partial(self._park, request, name, life)
+                if (ending := self._approving.see_through(request, life, result, park)) is None:
+                    return
+                result = ending
+            body = self._body(request, result)
+        except Exception as error:
+            body = internal_error(error)
+        finally:
+            link.visitor.reset(token)
+        visit.finish(body)
+
+    def _park(
+        self, request: Request, name: str, life: CallLife, approval: Approval, question: Message
+    ) -> None:
+        def carry_on(again: Request) -> Work:
+            # The answer is the gateway's, and must not reach the server.
+            reply = member(again.params.pop("inputResponses", None), approving.KEY)
+
+            def answered() -> CallLife:
+                again.dismissed = not self._approving.take_answer(approval, reply)
+                return life
+
+            return self._in_order(again, name, answered)
+
+        self._parking.park(request, {approving.KEY: question}, carry_on)
+
+    def _body(self, request: Request, result: Result) -> Message:
+        if request.method == "tools/call":
+            return results.for_tool(self._engine.latest, result)
+        return results.for_catalog(result)
+
+    def _policy(self) -> Policy:
+        return self._engine.latest
+
+
+def internal_error(error: Exception) -> Message:
+    """A request is answered whatever went wrong."""
+    what = str(error) if isinstance(error, GatewayError) else type(error).__name__
+    log("error", f"An MCP request failed: {what}")
+    return RpcError(protocol.INTERNAL_ERROR, f"The gateway failed: {what}").body

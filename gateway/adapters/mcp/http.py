@@ -1,0 +1,289 @@
+"""Serving clients of both generations over Streamable HTTP, on loopback."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from mcp.shared import inbound
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.adapters.mcp import door
+from gateway.adapters.mcp.peer import POLL, Peer
+from gateway.adapters.mcp.proxy import MAX_OPEN_REQUESTS, Proxy, malformed, unreadable
+from gateway.base import threads
+from gateway.upstream import protocol
+from gateway.upstream.protocol import Message, RpcError, member
+
+PATH = "/mcp"
+_MAX_SESSIONS = 1024
+_KEEP_ALIVE = 15.0
+_SETTLE_PATIENCE = 5.0
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
+_STATUSES = {
+    protocol.METHOD_NOT_FOUND: 404,
+    protocol.MISSING_CAPABILITY: 400,
+    protocol.UNSUPPORTED_VERSION: 400,
+}
+
+
+class _Refused(Exception):
+    def __init__(self, status: int, message: Message | str) -> None:
+        if isinstance(message, str):
+            message = protocol.response(None, RpcError(protocol.INVALID_REQUEST, message).body)
+        self.response = _json(message, status)
+
+
+class _Outbox:
+    """A channel that any thread may write to. Once its stream has ended, `spare` takes over."""
+
+    def __init__(self, spare: Callable[[Message | None], object] = lambda _: None) -> None:
+        self.queue: asyncio.Queue[Message | None] = asyncio.Queue()
+        self.ended = False
+        self._loop, self._spare = asyncio.get_running_loop(), spare
+
+    def __call__(self, message: Message | None) -> None:
+        if not self.ended:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.queue.put_nowait, message)
+        elif message and "method" in message:
+            self._spare(message)
+
+
+class _Session:
+    """A client of the older generation."""
+
+    def __init__(self) -> None:
+        self.stream: _Outbox | None = None
+        self.peer = Peer(lambda message: self.stream and self.stream(message))
+
+
+class Endpoint:
+    def __init__(self, proxy: Proxy, token: str | None) -> None:
+        self._proxy, self._token = proxy, token
+        self._sessions: dict[str, _Session] = {}
+        self._passing: set[Peer] = set()
+        self._busy: list[None] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            if refusal := door.refusal(
+                request.headers, self._token, scope["client"], scope["server"]
+            ):
+                raise _Refused(*refusal)
+            if scope["path"].rstrip("/") != PATH:
+                raise _Refused(404, f"The server is at {PATH}.")
+            if request.method == "POST":
+                await self._post(request, send)
+            elif request.method == "GET" and "mcp-session-id" in request.headers:
+                await self._get(request, send)
+            elif request.method == "DELETE" and "mcp-session-id" in request.headers:
+                self._session(request)
+                self._end_session(request.headers["mcp-session-id"])
+                await Response()(scope, receive, send)
+            else:
+                await Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
+        except _Refused as refused:
+            await refused.response(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    def wind_down(self) -> None:
+        """Cancel what is running, and end the streams."""
+        for peer in [*self._passing, *(session.peer for session in self._sessions.values())]:
+            peer.cancel_all()
+        for session in self._sessions.values():
+            session.peer.channel(None)
+
+    def settle(self) -> None:
+        give_up = time.monotonic() + _SETTLE_PATIENCE
+        while self._busy and time.monotonic() < give_up:
+            time.sleep(POLL)
+
+    async def _post(self, request: Request, send: Send) -> None:
+        message = await _message(request)
+        version = request.headers.get("mcp-protocol-version", protocol.HANDSHAKE_VERSIONS[0])
+        enveloped = protocol.VERSION_KEY in member(member(message, "params"), "_meta")
+        stateless = enveloped or version not in protocol.HANDSHAKE_VERSIONS
+        headers = {}
+        if stateless:
+            peer = Peer(lambda _: None)
+        elif message.get("method") == "initialize":
+            headers["mcp-session-id"], peer = self._new_session()
+        else:
+            peer = self._session(request).peer
+        expects_reply = "method" in message and "id" in message
+        if stateless and expects_reply:
+            self._check_headers(request, message)
+        outbox = _Outbox(peer.channel)
+        if work := self._proxy.receive(peer, outbox, message):
+            self._start(work)
+        if not expects_reply:
+            await Response(status_code=202)(request.scope, request.receive, send)
+            return
+        if stateless:
+            self._passing.add(peer)
+        try:
+            await _relay(request, send, outbox, headers, stateless=stateless)
+        finally:
+            if stateless:
+                self._passing.discard(peer)
+                # Hanging up is how the newer generation cancels.
+                for unanswered in list(peer.requests.values()):
+                    unanswered.cancel()
+
+    async def _get(self, request: Request, send: Send) -> None:
+        session = self._session(request)
+        if session.stream:
+            session.stream(None)
+        session.stream = _Outbox()
+        await _relay(request, send, session.stream, {}, stream=True)
+
+    def _check_headers(self, request: Request, message: Message) -> None:
+        params, fault = member(message, "params"), None
+        if twice := inbound.find_duplicated_routing_header(request.headers.items()):
+            raise _Refused(400, f"The header {twice} is there twice.")
+        route = inbound.classify_inbound_request(message, headers=request.headers)
+        if isinstance(route, inbound.InboundLadderRejection):
+            fault = route
+        elif message["method"] == "initialize":
+            fault = inbound.InboundLadderRejection(protocol.METHOD_NOT_FOUND, "Method not found")
+        elif message["method"] == "tools/call":
+            schema, arguments = (
+                self._proxy.input_schema(params.get("name")),
+                member(params, "arguments"),
+            )
+            fault = inbound.validate_mcp_param_headers(schema, arguments, request.headers)
+        if fault:
+            body = RpcError(fault.code, fault.message, fault.data).body
+            raise _Refused(_STATUSES.get(fault.code, 400), protocol.response(message["id"], body))
+
+    def _new_session(self) -> tuple[str, Peer]:
+        if len(self._sessions) >= _MAX_SESSIONS:
+            self._end_session(next(iter(self._sessions)))
+        id = secrets.token_urlsafe(24)
+        self._sessions[id] = _Session()
+        return id, self._sessions[id].peer
+
+    def _session(self, request: Request) -> _Session:
+        if (id := request.headers.get("mcp-session-id")) is None:
+            raise _Refused(400, "Send `initialize` first, and then its Mcp-Session-Id.")
+        if id not in self._sessions:
+            raise _Refused(404, "That session has ended. Send `initialize` again.")
+        self._sessions[id] = self._sessions.pop(id)  # the longest unused comes first
+        return self._sessions[id]
+
+    def _end_session(self, id: str) -> None:
+        peer = self._sessions.pop(id).peer
+        peer.channel(None)
+        self._start(lambda: self._proxy.forget(peer))
+
+    def _start(self, work: Callable[[], object]) -> None:
+        self._busy.append(None)
+        threads.start(work, lambda *_: self._busy.pop())
+
+
+async def _message(request: Request) -> Message:
+    if not request.headers.get("content-type", "").lower().startswith("application/json"):
+        raise _Refused(415, "The Content-Type must be application/json.")
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > protocol.MAX_MESSAGE_BYTES:
+            raise _Refused(413, f"A message may have {protocol.MAX_MESSAGE_BYTES:,} bytes at most.")
+    try:
+        message: Message = protocol.decode(bytes(body))
+    except ValueError as error:
+        raise _Refused(400, unreadable(error)) from None
+    if fault := malformed(message):
+        raise _Refused(400, fault)
+    return message
+
+
+async def _relay(
+    request: Request,
+    send: Send,
+    outbox: _Outbox,
+    headers: dict[str, str],
+    *,
+    stateless: bool = False,
+    stream: bool = False,
+) -> None:
+    """A response by itself goes as JSON. Anything before it, or a long wait, opens a stream."""
+    started = False
+
+    async def write(data: bytes, more: bool = True) -> None:
+        nonlocal started
+        if not started:
+            started = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    hung_up: asyncio.Future[Any] = asyncio.ensure_future(_until_disconnect(request))
+    hung_up.add_done_callback(lambda _: outbox.queue.put_nowait(None))
+    try:
+        if stream:
+            await write(b":\n\n")
+        while True:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE):
+                    message = await outbox.queue.get()
+            except TimeoutError:
+                await write(b":\n\n")
+                continue
+            if message is None:
+                return await write(b"", more=False)
+            final = "method" not in message
+            if final and not started:
+                code = member(message, "error").get("code")
+                status = _STATUSES.get(code, 200) if stateless and type(code) is int else 200
+                return await _json(message, status, headers)(request.scope, request.receive, send)
+            await write(b"event: message\ndata: %b\n\n" % protocol.encode(message), more=not final)
+            if final:
+                return None
+    finally:
+        outbox.ended = True
+        hung_up.cancel()
+
+
+async def _until_disconnect(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+def _json(message: Message, status: int, headers: dict[str, str] | None = None) -> Response:
+    return Response(protocol.encode(message), status, headers, "application/json")
+
+
+def serve(proxy: Proxy, listener: socket.socket, token: str | None) -> None:
+    """Until a signal ends it."""
+    endpoint = Endpoint(proxy, token)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            endpoint.wind_down()
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(
+        endpoint,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,  # or a client could name another's address as its own
+        limit_concurrency=MAX_OPEN_REQUESTS,
+        timeout_graceful_shutdown=int(_SETTLE_PATIENCE),
+    )
+    try:
+        Server(config).run([listener])
+    finally:
+        endpoint.settle()

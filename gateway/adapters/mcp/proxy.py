@@ -1,0 +1,272 @@
+"""The proxy's side of the protocol, whatever carries the messages."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gateway.adapters.mcp import results
+from gateway.adapters.mcp.calls import Calls, internal_error
+from gateway.adapters.mcp.news import LIST_CHANGES, Listener, News
+from gateway.adapters.mcp.peer import LOG_LEVELS, Channel, Peer, Request
+from gateway.adapters.mcp.visit import Work
+from gateway.base.text import shorten
+from gateway.pipeline.conversation import Conversation
+from gateway.policy import decide
+from gateway.upstream import catalog, protocol
+from gateway.upstream.catalog import COMPLETE, GET, READ
+from gateway.upstream.link import GaveUp, Lost
+from gateway.upstream.protocol import Message, RpcError, member
+from gateway.upstream.server import Server
+
+MAX_OPEN_REQUESTS = 1024
+_DECIDED = frozenset({"tools/call", READ, GET, COMPLETE})
+
+_Handler = Callable[[Request], Message]
+
+
+class Proxy:
+    """One session for all its clients, so that none can shed its caps by reconnecting."""
+
+    def __init__(self, conversation: Conversation, patience: float) -> None:
+        self._conversation, self._engine = conversation, conversation.engine
+        assert self._engine.upstreams is not None
+        self._upstreams = self._engine.upstreams
+        self._calls = Calls(conversation, patience, self._upstreams.store_option)
+        self._news = News(self._engine, lambda: self._definitions(stateless=True))
+        self._upstreams.clients = self._news
+        self._identity = protocol.identity() | {"title": self._engine.name}
+        shared: dict[str, _Handler] = dict.fromkeys(catalog.LISTS, self._list_catalog)
+        shared["tools/list"] = self._list_tools
+        self._stateless_handlers = shared | {
+            "server/discover": self._discover,
+            "subscriptions/listen": self._listen,
+        }
+        self._session_handlers = shared | {
+            "ping": lambda request: {"result": {}},
+            "logging/setLevel": self._set_log_level,
+            "resources/subscribe": self._subscribe,
+            "resources/unsubscribe": self._unsubscribe,
+        }
+
+    def receive(self, peer: Peer, channel: Channel, message: Any) -> Work | None:
+        """Never waits. Call it in the order of arrival, and run what it returns on any thread."""
+        if fault := malformed(message):
+            channel(fault)
+        elif "method" not in message:
+            peer.take_answer(message)
+        elif "id" not in message:
+            return self._take_notification(peer, message)
+        else:
+            request = Request(peer, channel, message)
+            try:
+                return self._accept(request)
+            except RpcError as error:
+                request.respond(error.body)
+        return None
+
+    def forget(self, peer: Peer) -> None:
+        peer.cancel_all()
+        if listener := self._news.of(peer):
+            self._news.remove(listener)
+
+    def input_schema(self, name: Any) -> Any:
+        tool = self._engine.latest.by_any_name.get(name) if type(name) is str else None
+        return tool and tool.offered_schema
+
+    def _accept(self, request: Request) -> Work | None:
+        if len(request.peer.requests) >= MAX_OPEN_REQUESTS:
+            message = f"{MAX_OPEN_REQUESTS:,} requests are open. Wait for some to end."
+            raise RpcError(protocol.INVALID_REQUEST, message)
+        if request.stateless:
+            request.check_envelope()
+        request.peer.requests[request.id] = request
+        if request.method in _DECIDED:
+            return self._calls.accept(request)
+        if request.method == "initialize":
+            request.respond(self._initialize(request))
+            return None
+        handlers = self._stateless_handlers if request.stateless else self._session_handlers
+        if (handler := handlers.get(request.method)) is None:
+            raise RpcError(
+                protocol.METHOD_NOT_FOUND, f"Method not found: {shorten(request.method, 80)}"
+            )
+        return lambda: request.respond(self._handle(handler, request))
+
+    def _handle(self, handler: _Handler, request: Request) -> Message:
+        try:
+            return handler(request)
+        except RpcError as error:
+            return error.body
+        except (Lost, GaveUp) as error:
+            why = self._masked(str(error)) or "its server did not answer in time"
+            return RpcError(protocol.INTERNAL_ERROR, f"{request.method} failed: {why}.").body
+        except Exception as error:
+            return internal_error(error)
+
+    def _take_notification(self, peer: Peer, message: Message) -> Work | None:
+        method = message["method"]
+        if method == "notifications/cancelled":
+            id = member(message, "params").get("requestId")
+            if protocol.is_id(id) and (request := peer.requests.get(id)):
+                request.cancel()
+        elif method == "notifications/initialized" and self._news.of(peer) is None:
+            self._news.add(Listener(peer.channel, frozenset(LIST_CHANGES.values()), peer))
+        # A server that asked for roots as it started had nobody to ask.
+        tells_of_roots = method in ("notifications/initialized", "notifications/roots/list_changed")
+        if tells_of_roots and "roots" in peer.capabilities:
+            return self._announce_roots
+        return None
+
+    def _announce_roots(self) -> None:
+        for server in self._servers:
+            server.roots_changed()
+
+    def _initialize(self, request: Request) -> Message:
+        request.peer.capabilities = member(request.params, "capabilities")
+        versions, wanted = protocol.HANDSHAKE_VERSIONS, request.params.get("protocolVersion")
+        version = wanted if wanted in versions else versions[-1]
+        return {
+            "result": {"protocolVersion": version, "serverInfo": self._identity, **self._about()}
+        }
+
+    def _discover(self, request: Request) -> Message:
+        about = self._about() | {"_meta": {protocol.SERVER_KEY: self._identity}}
+        return {"result": {"supportedVersions": [protocol.STATELESS_VERSION], **about}}
+
+    def _about(self) -> Message:
+        shelf, listed = self._upstreams.catalog, self._callable()
+        capabilities: Message = {"tools": {"listChanged": True}}
+        if READ in listed and (servers := shelf.having("resources")):
+            subscribe = any(
+                member(one.capabilities, "resources").get("subscribe") for one in servers
+            )
+            capabilities["resources"] = {"listChanged": True, "subscribe": subscribe}
+        if GET in listed and shelf.having("prompts"):
+            capabilities["prompts"] = {"listChanged": True}
+        if COMPLETE in listed and shelf.having("completions"):
+            capabilities["completions"] = {}
+        if shelf.having("logging"):
+            capabilities["logging"] = {}
+        instructions = self._masked(self._upstreams.instructions)
+        return {"capabilities": capabilities} | (
+            {"instructions": instructions} if instructions else {}
+        )
+
+    def _list_tools(self, request: Request) -> Message:
+        self._engine.current()
+        for server in self._servers:
+            server.refresh()
+        self._engine.warn_of_absent_tools()
+        return {"result": {"tools": self._definitions(stateless=request.stateless)}}
+
+    def _definitions(self, *, stateless: bool) -> list[Message]:
+        policy = self._engine.latest
+        return [
+            results.definition(policy, tool, stateless=stateless)
+            for tool in decide.callable_tools(policy, self._conversation.identity)
+            if tool.name not in catalog.DEFINITIONS
+        ]
+
+    def _list_catalog(self, request: Request) -> Message:
+        """Only what could be read is listed."""
+        self._engine.current()
+        key = catalog.LISTS[request.method][0]
+        tool, argument = (GET, "name") if key == "prompts" else (READ, "uri")
+        items = []
+        if tool in self._callable():
+            items = [
+                item
+                for item in self._upstreams.catalog.items(request.method, request.caller)
+                if key == "resourceTemplates"
+                or not self._denies(tool, argument, item.get(argument))
+            ]
+        return {"result": {key: self._masked(items)}}
+
+    def _set_log_level(self, request: Request) -> Message:
+        if (level := request.text("level")) not in LOG_LEVELS:
+            raise RpcError(protocol.INVALID_PARAMS, f"`level` is one of {', '.join(LOG_LEVELS)}.")
+        request.peer.log_level = level
+        for server in self._upstreams.catalog.having("logging"):
+            server.set_log_level(level)
+        return {"result": {}}
+
+    def _subscribe(self, request: Request) -> Message:
+        if (listener := self._news.of(request.peer)) is None:
+            raise RpcError(protocol.INVALID_REQUEST, "Finish the handshake first.")
+        body: Message = self._masked(self._watch(listener, request.text("uri"), request))
+        return body
+
+    def _unsubscribe(self, request: Request) -> Message:
+        if listener := self._news.of(request.peer):
+            self._news.unsubscribe(listener, [request.text("uri")])
+        return {"result": {}}
+
+    def _watch(self, listener: Listener, uri: str, request: Request) -> Message:
+        if reason := self._denies(READ, "uri", uri):
+            raise RpcError(results.NOT_DELIVERED, reason)
+        server = self._upstreams.catalog.resource_owner(uri, request.caller)
+        return self._news.subscribe(listener, uri, server)
+
+    def _listen(self, request: Request) -> Message:
+        wanted = member(request.params, "notifications")
+        lists = frozenset(name for name in LIST_CHANGES.values() if wanted.get(name) is True)
+        listener = Listener(request.channel, lists, subscription=request.id)
+        try:
+            uris = wanted.get("resourceSubscriptions")
+            for uri in uris if type(uris) is list else ():
+                with contextlib.suppress(RpcError):
+                    self._watch(listener, str(uri), request)
+            granted: Message = dict.fromkeys(sorted(lists), True)
+            if listener.uris:
+                granted["resourceSubscriptions"] = list(listener.uris)
+            self._news.add(listener, granted)
+            ended = threading.Event()
+            with request.caller.on_cancel(ended.set):
+                while not (request.peer.gone or ended.wait(0.2)):
+                    pass
+        finally:
+            self._news.remove(listener)
+        return {"result": {"_meta": {protocol.SUBSCRIPTION_KEY: request.id}}}
+
+    @property
+    def _servers(self) -> Sequence[Server]:
+        return self._upstreams.catalog.servers
+
+    def _callable(self) -> set[str]:
+        tools = decide.callable_tools(self._engine.latest, self._conversation.identity)
+        return {tool.name for tool in tools}
+
+    def _denies(self, tool: str, argument: str, value: Any) -> str | None:
+        decision = self._conversation.check(tool, {argument: value})
+        return decision.reason or "Denied." if decision.verdict == "deny" else None
+
+    def _masked(self, value: Any) -> Any:
+        return self._engine.latest.masker.for_model(value)
+
+
+def malformed(message: Any) -> Message | None:
+    """The response to something that is not a JSON-RPC message."""
+    id = message.get("id") if type(message) is dict else None
+    if type(message) is not dict:
+        fault = "A message is one JSON object. Batches are not supported."
+    elif "method" not in message:
+        if "result" in message or "error" in message:
+            return None
+        fault = "A request needs a `method`."
+    elif type(message["method"]) is not str or ("id" in message and not protocol.is_id(id)):
+        fault = "`method` must be text, and `id` text or a whole number."
+    elif type(message.get("params") or {}) is not dict:
+        fault = "`params` must be an object."
+    else:
+        return None
+    body = RpcError(protocol.INVALID_REQUEST, fault).body
+    return protocol.response(id if protocol.is_id(id) else None, body)
+
+
+def unreadable(why: object) -> Message:
+    return protocol.response(
+        None, RpcError(protocol.PARSE_ERROR, f"Not a JSON message: {why}.").body
+    )

@@ -1,0 +1,154 @@
+"""A call in progress, as its server sees the client."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from gateway.adapters.mcp.peer import POLL, Request, check_capabilities, is_loud_enough
+from gateway.base.running import Caller
+from gateway.policy.compiled import Policy
+from gateway.upstream import protocol
+from gateway.upstream.link import GaveUp
+from gateway.upstream.protocol import Message, RpcError, member
+
+Work = Callable[[], object]
+
+# Some servers read keys without regard to case, and would take `Name` in place of the checked one.
+_CHECKED = frozenset({"name", "arguments", "uri", "ref", "argument", "context"})
+_NOT_PASSED_ON = _CHECKED | {"_meta", "task", "requeststate"}
+_ENVELOPE = frozenset(
+    {protocol.VERSION_KEY, protocol.CAPABILITIES_KEY, protocol.CLIENT_KEY, protocol.LOG_LEVEL_KEY}
+)
+_MAX_PARKED = 1024
+
+
+class _Parked(NamedTuple):
+    call: Message
+    carry_on: Callable[[Request], Work | None]
+
+
+class Parking:
+    """In the newer generation a question ends a request, and the answer comes with a repeat.
+
+    The state that the client carries between them is a random name that works once.
+    """
+
+    def __init__(self) -> None:
+        self._parked: dict[str, _Parked] = {}
+        self._lock = threading.Lock()
+
+    def park(
+        self,
+        request: Request,
+        questions: Mapping[str, Message],
+        carry_on: Callable[[Request], Work | None],
+    ) -> None:
+        state = secrets.token_urlsafe(24)
+        with self._lock:
+            self._parked[state] = _Parked(_call_of(request), carry_on)
+            if len(self._parked) > _MAX_PARKED:
+                del self._parked[next(iter(self._parked))]
+        result = {"resultType": "input_required", "inputRequests": questions, "requestState": state}
+        request.respond({"result": result})
+
+    def take_up(self, request: Request) -> Work | None:
+        state = request.text("requestState")
+        with self._lock:
+            parked = self._parked.get(state)
+            if parked is None or parked.call != _call_of(request):
+                message = (
+                    "`requestState` is not this call's, or was used. Send the call without it."
+                )
+                raise RpcError(protocol.INVALID_PARAMS, message)
+            del self._parked[state]
+        return parked.carry_on(request)
+
+
+def _call_of(request: Request) -> Message:
+    return {"method": request.method} | {key: request.params.get(key) or None for key in _CHECKED}
+
+
+class Visit:
+    def __init__(self, request: Request, policy: Callable[[], Policy], parking: Parking) -> None:
+        self.caller = request.caller
+        self.extras = {
+            k: v for k, v in request.params.items() if k.casefold() not in _NOT_PASSED_ON
+        }
+        self.capabilities, self.log_level = request.capabilities, request.log_level
+        self.meta = request.meta
+        if self.meta:
+            self.meta = {key: value for key, value in self.meta.items() if key not in _ENVELOPE}
+            if not protocol.is_id(self.meta.get("progressToken", 0)):
+                del self.meta["progressToken"]
+        self.first = request
+        self._policy, self._parking = policy, parking
+        self._open: Request | None = request  # None while the client is away with a question
+        self._final: Message | None = None
+        self._lock, self._asking = threading.Lock(), threading.Lock()
+
+    def finish(self, body: Message) -> None:
+        with self._lock:
+            request, self._open, self._final = self._open, None, body
+        if request:
+            request.respond(body)
+
+    def notify(self, message: Message) -> None:
+        request, policy = self._open, self._policy()
+        if request is None or self.caller.cancelled or withholds(policy):
+            return
+        if message["method"] == "notifications/progress":
+            if (token := request.meta.get("progressToken")) is None:
+                return
+            message = masked(policy, message)
+            message["params"] = member(message, "params") | {"progressToken": token}
+            request.channel(message)
+        elif message["method"] != "notifications/message" or is_loud_enough(
+            message, request.log_level
+        ):
+            request.channel(masked(policy, message))
+
+    def ask(
+        self, requests: Mapping[str, Message], deadline: float, caller: Caller
+    ) -> dict[str, Message]:
+        check_capabilities(self.capabilities, requests)
+        questions = {key: masked(self._policy(), one) for key, one in requests.items()}
+        if not self.first.stateless:
+            return self.first.peer.ask_each(self.first.channel, questions, deadline, caller)
+        answers: SimpleQueue[Message] = SimpleQueue()
+        with self._asking:
+            with self._lock:
+                request, self._open = self._open, None
+            if request:
+                self._parking.park(request, questions, lambda again: self._rejoin(again, answers))
+            while request and not (caller.cancelled or self.caller.cancelled or request.peer.gone):
+                with contextlib.suppress(Empty):
+                    return {key: {"result": one} for key, one in answers.get(timeout=POLL).items()}
+                if time.monotonic() > deadline:
+                    break
+        raise GaveUp
+
+    def _rejoin(self, request: Request, answers: SimpleQueue[Message]) -> None:
+        with self._lock:
+            if (final := self._final) is None:
+                request.caller, self._open = self.caller, request
+        if final is None:
+            answers.put(member(request.params, "inputResponses"))
+        else:
+            request.respond(final)
+
+
+def masked(policy: Policy, message: Message) -> Message:
+    if "params" not in message:
+        return dict(message)
+    return message | {"params": policy.masker.for_model(message["params"])}
+
+
+def withholds(policy: Policy) -> bool:
+    """Progress and logs, which any call may send, could tell what a rule keeps back."""
+    return any(tool.withholds for tool in policy.tools.values())

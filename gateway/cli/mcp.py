@@ -1,0 +1,268 @@
+"""`gateway mcp`: the proxy, fetching its servers, and reviewing their changed definitions."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from gateway.base.text import visible
+from gateway.cli.common import (
+    FINDING,
+    JsonOption,
+    StoreOption,
+    fail,
+    json_text,
+    open_store,
+    print_json,
+)
+
+if TYPE_CHECKING:
+    from gateway.adapters.mcp.proxy import Proxy
+    from gateway.store.pins import Change
+    from gateway.upstream import Proxying
+
+_TOKEN = "GATEWAY_MCP_TOKEN"
+
+
+class _ServeByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, "--help"):
+            args = ["serve", *args]
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_ServeByDefault,
+    help="Put a policy in front of MCP servers: gateway mcp POLICY [-- SERVER COMMAND…]",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+PolicyArgument = Annotated[Path, typer.Argument(help="The policy file.")]
+CommandArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[-- SERVER COMMAND…]", help="It gets the grants under `defaults`."),
+]
+PrincipalOption = Annotated[
+    str | None, typer.Option("--as", "--principal", metavar="PRINCIPAL", help="Whose scopes apply.")
+]
+
+
+@app.command()
+def serve(
+    policy: PolicyArgument,
+    command: CommandArgument = None,
+    store: StoreOption = None,
+    principal: PrincipalOption = None,
+    context: Annotated[
+        str | None, typer.Option(metavar="JSON", help="What rules see as `context`.")
+    ] = None,
+    http: Annotated[bool, typer.Option("--http", help="Serve on loopback, not on stdio.")] = False,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For --http. 0 picks a free one.")
+    ] = 8722,
+    patience: Annotated[
+        str,
+        typer.Option(metavar="TIME", help="How long a call waits for approval before it says so."),
+    ] = "45s",
+) -> None:
+    """Serve the policy's tools. The word `serve` may be left out."""
+    from gateway.base.jsonvalue import parse
+    from gateway.base.units import parse_duration
+
+    try:
+        seconds = parse_duration(patience)
+    except ValueError as error:
+        fail(f"--patience: {error}")
+    try:
+        given = parse(context) if context else None
+    except ValueError as error:
+        fail(f"--context: {error}.")
+    if not isinstance(given, dict | None):
+        fail("--context must be a JSON object.")
+
+    @contextlib.contextmanager
+    def opened(proxying: Proxying) -> Iterator[Proxy]:
+        from gateway.adapters.mcp.proxy import Proxy
+        from gateway.pipeline.conversation import open_conversation
+        from gateway.pipeline.engine import Engine
+
+        with contextlib.closing(Engine(policy, (), (), store, None, proxying=proxying)) as engine:
+            if not (command or engine.latest.file.sources):
+                fail("Nothing to serve. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
+            yield Proxy(open_conversation(engine, principal, None, None, given), seconds)
+
+    for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(stop, _stop)
+    if http:
+        _serve_http(opened, command or [], port)
+        return
+    from gateway.adapters.mcp.stdio import Stdio
+
+    stdio = Stdio()
+    with opened(stdio.proxying(command or [])) as proxy:
+        stdio.serve(proxy)
+
+
+def _stop(number: int, _frame: object) -> None:
+    signal.signal(number, signal.SIG_DFL)  # a second one does not wait for the records
+    raise SystemExit(0)
+
+
+def _serve_http(
+    opened: Callable[[Proxying], AbstractContextManager[Proxy]], command: list[str], port: int
+) -> None:
+    from gateway.upstream import Proxying, protocol
+
+    try:
+        from gateway.adapters.mcp import door, http
+    except ImportError:
+        fail(f"--http needs more packages: {protocol.HTTP_EXTRA}.")
+    token = os.environ.pop(_TOKEN, None)
+    if not token and not door.can_tell_users():
+        fail(f"Any user could connect here. Set {_TOKEN} to a bearer token for clients.")
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        fail(f"Port {port} can't be used: {os.strerror(error.errno or 0)}. Choose one with --port.")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listener, opened(Proxying(command)) as proxy:
+        print(f"http://127.0.0.1:{listener.getsockname()[1]}{http.PATH}", flush=True)
+        http.serve(proxy, listener, token)
+
+
+@app.command()
+def install(
+    policy: PolicyArgument,
+    command: CommandArgument = None,
+    store: StoreOption = None,
+    principal: PrincipalOption = None,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Fetch again.")] = False,
+    scripts: Annotated[
+        bool, typer.Option("--scripts", help="Let packages run their build steps, unconfined.")
+    ] = False,
+) -> None:
+    """Fetch what npx or uvx would, pin its version, and print a client's settings."""
+    from gateway.policy import document
+    from gateway.policy.reading import read_policy
+    from gateway.store import store_path
+
+    if policy.name in ("npx", "uvx"):
+        fail("Name the policy first: gateway mcp install POLICY -- SERVER COMMAND…")
+    file = read_policy(document.from_file(policy.absolute(), str(policy)))
+    if not (command or file.sources):
+        fail("Nothing to install. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
+    path = store_path(store)
+    for source in file.sources:
+        if source.mcp and source.mcp.command:
+            with contextlib.chdir(policy.absolute().parent):
+                _fetch(source.mcp.command, path, upgrade, scripts)
+    # A client starts the proxy from a folder, and with variables, of its own choosing.
+    arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute())]
+    if store or os.environ.get("GATEWAY_STORE"):
+        arguments += ["--store", str(path)]
+    if principal:
+        arguments += ["--as", principal]
+    if command:
+        arguments += ["--", *_fetch(command, path, upgrade, scripts)]
+    entry = {"command": sys.executable, "args": arguments}
+    print(json_text({"mcpServers": {file.name: entry}}, indent=2))
+
+
+def _fetch(command: list[str], store: Path, upgrade: bool, scripts: bool) -> list[str]:
+    """Returns the command with its version, and with paths that work from any folder."""
+    from gateway.upstream import install, packages
+
+    try:
+        package = packages.parse(command)
+    except ValueError as error:
+        fail(str(error))
+    if package is None:
+        program = shutil.which(command[0])
+        return [os.path.abspath(program) if program else command[0], *map(_anchored, command[1:])]
+    home = install.servers_folder(store)
+    installed = None if upgrade else install.find(package, home)
+    installed = installed or install.install(package, home, scripts=scripts)
+    print(visible(f"{package.name} {installed.version} is in {installed.folder}"), file=sys.stderr)
+    pinned = package.pinned(installed.version)
+    return dataclasses.replace(pinned, arguments=tuple(map(_anchored, package.arguments))).command()
+
+
+def _anchored(word: str) -> str:
+    """A bare word stays as it is even if a file has that name, since it may be a subcommand."""
+    return os.path.abspath(word) if ("/" in word or "." in word) and os.path.exists(word) else word
+
+
+@app.command()
+def review(store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Show how the definitions that are held have changed. On a terminal, ask about each."""
+    from gateway.store.pins import Pins
+
+    with contextlib.closing(open_store(store)) as opened:
+        changes = Pins(opened).held()
+    if not (changes or as_json):
+        print("No definition has changed.")
+    left = len(changes)
+    for change in changes:
+        if as_json:
+            versions = {
+                "accepted": json.loads(change.accepted),
+                "offered": json.loads(change.offered),
+            }
+            print_json({"id": change.id, **change._asdict(), **versions})
+            continue
+        print(visible(f"{change.id}  {change.tool}, of {change.source} (policy {change.policy})"))
+        print(*_diff(change), sep="\n")
+        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            option = f" --store {shlex.quote(str(store))}" if store else ""
+            print(f"To accept it: gateway mcp accept {change.id}{option}\n")
+        elif _confirmed():
+            accept([change.id], store)
+            left -= 1
+    if left:
+        raise typer.Exit(FINDING)
+
+
+@app.command()
+def accept(
+    ids: Annotated[list[str], typer.Argument(metavar="ID…", help="From `gateway mcp review`.")],
+    store: StoreOption = None,
+) -> None:
+    """Accept changed definitions. A running proxy offers them at once."""
+    from gateway.approval.prompt.user import os_user
+    from gateway.store.pins import Pins
+
+    with contextlib.closing(open_store(store)) as opened:
+        pins = Pins(opened)
+        held = {change.id: change for change in pins.held()}
+        for id in ids:
+            if id not in held or not pins.accept(held[id], os_user()):
+                fail(f"No change {id!r} is held. See `gateway mcp review` again.")
+            print(visible(f"Accepted {held[id].tool}, of {held[id].source}."))
+
+
+def _confirmed() -> bool:
+    import termios
+
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # keys typed before the diff appeared
+    return typer.confirm("Accept this change?", default=False)
+
+
+def _diff(change: Change) -> Iterator[str]:
+    before, after = (json_text(json.loads(text), indent=2).split("\n") for text in change[3:])
+    return difflib.unified_diff(before, after, "accepted", "offered", lineterm="")

@@ -1,0 +1,302 @@
+"""One conversation with a server, in whichever generation of the protocol it speaks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from gateway.base import threads
+from gateway.base.running import Caller
+from gateway.base.text import shorten
+from gateway.upstream import protocol
+from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost, Visitor
+from gateway.upstream.protocol import Message, RpcError, member
+
+_PROBE_PATIENCE = 5.0  # an older server may ignore a request that it does not know
+_ANSWER_PATIENCE = 300.0  # for a server's request outside any call
+_LISTEN_SECONDS = 24 * 3600.0
+_MAX_QUESTIONS = 32
+_MAX_PAGES = 1000
+
+
+class Terms(NamedTuple):
+    version: str  # to try first
+    may_request: Collection[str]
+    capabilities: Message  # for a handshake, which may come before any client
+
+
+class _Visit(NamedTuple):
+    visitor: Visitor
+    deadline: float
+    over: Caller
+
+
+class Connection:
+    def __init__(
+        self, open_link: Callable[[Deliver], Link], terms: Terms, audience: Audience
+    ) -> None:
+        self._terms, self._audience = terms, audience
+        self._ids = itertools.count(1)
+        self._visits: dict[int, _Visit] = {}
+        self._progress_tokens: dict[Any, int] = {}
+        self._questions = threading.Semaphore(_MAX_QUESTIONS)
+        self._listening, self._acknowledged = Caller(), threading.Event()
+        self._identity = protocol.identity()
+        self.in_flight: set[object] = set()
+        self.stateless = False
+        self.capabilities: Message = {}
+        self.instructions = ""
+        self.link = open_link(self._receive)
+
+    def negotiate(self, deadline: float, caller: Caller) -> None:
+        """Raises Lost or GaveUp."""
+        if self._terms.version == protocol.STATELESS_VERSION:
+            with contextlib.suppress(GaveUp):
+                if self._discover(min(deadline, time.monotonic() + _PROBE_PATIENCE), caller):
+                    return
+        refusal = self._shake_hands(deadline, caller)
+        if refusal and not self._discover(deadline, caller):
+            raise Lost(f"its server refused the handshake ({shorten(refusal, 300)})")
+
+    def _discover(self, deadline: float, caller: Caller) -> bool:
+        request = self._request("server/discover", {"_meta": self._envelope(None)})
+        try:
+            result = member(self.link.exchange(request, deadline, caller), "result")
+        except Lost as lost:
+            if lost.failure and lost.failure.http_status:
+                return False
+            raise
+        versions = result.get("supportedVersions")
+        if type(versions) is not list or protocol.STATELESS_VERSION not in versions:
+            return False
+        self.stateless = True
+        self._adopt(result)
+        return True
+
+    def _shake_hands(self, deadline: float, caller: Caller) -> str | None:
+        """Returns why the server would not."""
+        versions, wanted = protocol.HANDSHAKE_VERSIONS, self._terms.version
+        params = {
+            "protocolVersion": wanted if wanted in versions else versions[-1],
+            "capabilities": self._terms.capabilities,
+            "clientInfo": self._identity,
+        }
+        reply = self.link.exchange(self._request("initialize", params), deadline, caller)
+        version = member(reply, "result").get("protocolVersion")
+        if version not in versions:
+            return str(member(reply, "error").get("message") or f"it speaks revision {version}")
+        self._adopt(reply["result"])
+        self.link.shook_hands(version)
+        return None
+
+    def _adopt(self, result: Message) -> None:
+        self.capabilities = member(result, "capabilities")
+        text = result.get("instructions")
+        self.instructions = text if type(text) is str else ""
+
+    def call(
+        self,
+        method: str,
+        params: Message,
+        deadline: float,
+        caller: Caller,
+        visitor: Visitor | None = None,
+        schema: Any = None,
+    ) -> Message:
+        """The final response. It is sent again only with input that the server has asked for."""
+        if visitor and visitor.extras:
+            params = visitor.extras | params
+        token = object()
+        self.in_flight.add(token)
+        try:
+            while True:
+                reply = self._round(method, params, deadline, caller, visitor, schema)
+                result = member(reply, "result")
+                if not self.stateless or result.get("resultType") != "input_required":
+                    return reply
+                params = self._with_input(params, result, deadline, caller, visitor)
+        except RpcError as error:
+            return error.body
+        finally:
+            self.in_flight.discard(token)
+
+    def items(self, method: str, key: str, deadline: float, caller: Caller) -> list[Message]:
+        """Every page of a list."""
+        found: list[Message] = []
+        params: Message = {}
+        for _ in range(_MAX_PAGES):
+            reply = self.call(method, params, deadline, caller)
+            error, result = member(reply, "error"), member(reply, "result")
+            if error and error.get("code") != protocol.METHOD_NOT_FOUND:
+                raise Lost(
+                    f"its server refused {method} ({shorten(str(error.get('message')), 300)})"
+                )
+            found += protocol.objects(result.get(key))
+            if not result.get("nextCursor"):
+                return found
+            params = {"cursor": result["nextCursor"]}
+        raise Lost(f"its server's {method} has over {_MAX_PAGES:,} pages")
+
+    def listen(self, uris: Collection[str]) -> None:
+        """Have a server of the newer generation announce changes to its lists and to `uris`."""
+        wanted: Message = {
+            f"{kind}ListChanged": True
+            for kind in ("tools", "prompts", "resources")
+            if member(self.capabilities, kind).get("listChanged")
+        }
+        if uris:
+            wanted["resourceSubscriptions"] = sorted(uris)
+        earlier, self._listening = self._listening, Caller()
+        if wanted:
+            self._acknowledged.clear()
+            listener = self._listening
+            threads.start(lambda: self._keep_listening(wanted, listener), lambda *_: None)
+            self._acknowledged.wait(_PROBE_PATIENCE)
+        earlier.cancel()
+
+    def _keep_listening(self, wanted: Message, listener: Caller) -> None:
+        pause = 0.5
+        while not (listener.cancelled or self.link.lost):
+            with contextlib.suppress(Lost, GaveUp):
+                deadline, params = time.monotonic() + _LISTEN_SECONDS, {"notifications": wanted}
+                if "error" in self._round("subscriptions/listen", params, deadline, listener):
+                    break
+            listener.sleep(pause)
+            pause = min(2 * pause, 30)
+        self._acknowledged.set()
+
+    def close(self) -> bool:
+        self._listening.cancel()
+        return self.link.close()
+
+    def _request(self, method: str, params: Message) -> Message:
+        return {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
+
+    def _envelope(self, visitor: Visitor | None) -> Message:
+        offered = visitor.capabilities if visitor else {}
+        envelope = {
+            protocol.VERSION_KEY: protocol.STATELESS_VERSION,
+            protocol.CAPABILITIES_KEY: {
+                k: offered[k] for k in self._terms.may_request if k in offered
+            },
+            protocol.CLIENT_KEY: self._identity,
+        }
+        if visitor and visitor.log_level:
+            envelope[protocol.LOG_LEVEL_KEY] = visitor.log_level
+        return envelope
+
+    def _round(
+        self,
+        method: str,
+        params: Message,
+        deadline: float,
+        caller: Caller,
+        visitor: Visitor | None = None,
+        schema: Any = None,
+    ) -> Message:
+        request = self._request(method, params)
+        id, meta = request["id"], dict(visitor.meta) if visitor else {}
+        token = meta.get("progressToken")
+        if token is not None and self._progress_tokens.setdefault(token, id) != id:
+            token = meta["progressToken"] = f"{token}-{time.time_ns()}"  # two clients chose one
+            self._progress_tokens[token] = id
+        if self.stateless:
+            meta |= self._envelope(visitor)
+        if meta:
+            request["params"] = params | {"_meta": meta}
+        if visitor:
+            self._visits[id] = _Visit(visitor, deadline, Caller())
+        try:
+            return self.link.exchange(request, deadline, caller, schema)
+        except (GaveUp, KeyboardInterrupt):
+            # Over HTTP, the newer generation cancels by hanging up.
+            if self.link.local or not self.stateless:
+                reason = "The caller cancelled it." if caller.cancelled else "Its time ran out."
+                cancel = {"requestId": id, "reason": reason}
+                self.link.send(protocol.notification("notifications/cancelled", cancel))
+            raise
+        finally:
+            self._progress_tokens.pop(token, None)
+            if visitor:
+                self._visits.pop(id).over.cancel()
+
+    def _with_input(
+        self,
+        params: Message,
+        result: Message,
+        deadline: float,
+        caller: Caller,
+        visitor: Visitor | None,
+    ) -> Message:
+        again = {k: v for k, v in params.items() if k not in ("inputResponses", "requestState")}
+        if requests := member(result, "inputRequests"):
+            answers = self._ask(visitor, requests, deadline, caller)
+            for answer in answers.values():
+                if "error" in answer:
+                    said = member(answer, "error").get("message")
+                    raise RpcError(protocol.INTERNAL_ERROR, f"The client gave no input: {said}")
+            again["inputResponses"] = {key: answer["result"] for key, answer in answers.items()}
+        else:
+            caller.sleep(0.1)  # it only wants to be asked again
+        if caller.cancelled or time.monotonic() > deadline:
+            raise GaveUp
+        if "requestState" in result:
+            again["requestState"] = result["requestState"]
+        return again
+
+    def _ask(
+        self, who: Audience | None, requests: Mapping[str, Any], deadline: float, caller: Caller
+    ) -> dict[str, Message]:
+        for request in requests.values():
+            method = shorten(str(request.get("method") if type(request) is dict else None), 100)
+            if protocol.REQUEST_CAPABILITIES.get(method) not in self._terms.may_request:
+                text = f"The policy does not let this server request {method} (see `may_request`)."
+                raise RpcError(protocol.METHOD_NOT_FOUND, text)
+        if who is None:
+            raise RpcError(protocol.METHOD_NOT_FOUND, "It needs input that only a client can give.")
+        return who.ask(requests, deadline, caller)
+
+    def _receive(self, message: Message, related: int | None) -> None:
+        method = message["method"]
+        if method == "notifications/progress":
+            token = member(message, "params").get("progressToken")
+            related = self._progress_tokens.get(token) if protocol.is_id(token) else None
+            if visit := self._visits.get(related or 0):
+                visit.visitor.notify(message)
+            return
+        # On stdio nothing says which call a message belongs to, so it goes with the latest.
+        if related is None and self._visits:
+            related = max(list(self._visits), default=None)
+        visit = self._visits.get(related or 0)
+        if "id" in message:
+            if self._questions.acquire(blocking=False):
+                threads.start(
+                    lambda: self._answer(message, visit), lambda *_: self._questions.release()
+                )
+        elif method == "notifications/subscriptions/acknowledged":
+            self._acknowledged.set()
+        elif visit and method in ("notifications/message", "notifications/elicitation/complete"):
+            visit.visitor.notify(message)
+        else:
+            self._audience.notify(message)
+
+    def _answer(self, request: Message, visit: _Visit | None) -> None:
+        asked = {"input": {key: request[key] for key in ("method", "params") if key in request}}
+        nobody = RpcError(protocol.INTERNAL_ERROR, "The client did not answer.").body
+        try:
+            if request["method"] == "ping":
+                answers: dict[str, Message] = {"input": {"result": {}}}
+            elif visit:
+                answers = self._ask(visit.visitor, asked, visit.deadline, visit.over)
+            else:
+                deadline = time.monotonic() + _ANSWER_PATIENCE
+                answers = self._ask(self._audience, asked, deadline, Caller())
+        except RpcError as error:
+            answers = {"input": error.body}
+        except GaveUp:
+            answers = {}
+        self.link.send(protocol.response(request["id"], answers.get("input", nobody)))

@@ -1,0 +1,136 @@
+"""MCP's messages, as both sides of the proxy read and write them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from gateway.base.jsonvalue import dump, load
+
+Message = dict[str, Any]
+
+# The older generation opens with `initialize`. In the newer, each request says what it needs to.
+HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+STATELESS_VERSION = "2026-07-28"
+
+META = "io.modelcontextprotocol/"
+VERSION_KEY = f"{META}protocolVersion"
+CAPABILITIES_KEY = f"{META}clientCapabilities"
+CLIENT_KEY = f"{META}clientInfo"
+SERVER_KEY = f"{META}serverInfo"
+LOG_LEVEL_KEY = f"{META}logLevel"
+SUBSCRIPTION_KEY = f"{META}subscriptionId"
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+
+# What a server may ask of a client, and the capability that each needs.
+REQUEST_CAPABILITIES = {
+    "elicitation/create": "elicitation",
+    "sampling/createMessage": "sampling",
+    "roots/list": "roots",
+}
+MAX_MESSAGE_BYTES = 32 * 1024 * 1024
+HTTP_EXTRA = 'run `pip install "tool-gateway[mcp-http]"`'
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.body: Message = {"error": {"code": code, "message": message}}
+        if data is not None:
+            self.body["error"]["data"] = data
+
+
+def notification(method: str, params: Message | None = None) -> Message:
+    message: Message = {"jsonrpc": "2.0", "method": method}
+    return message if params is None else message | {"params": params}
+
+
+def response(id: Any, body: Message) -> Message:
+    """`body` has `result` or `error`."""
+    return {"jsonrpc": "2.0", "id": id, **body}
+
+
+def body_of(message: Message) -> Message:
+    """A response without its address."""
+    return {"error": message["error"]} if "error" in message else {"result": message.get("result")}
+
+
+def is_id(value: Any) -> bool:
+    return type(value) in (int, str)
+
+
+def member(value: Any, name: str) -> Message:
+    """An object inside an object. The other side may have sent anything in place of either."""
+    found = value.get(name) if type(value) is dict else None
+    return found if type(found) is dict else {}
+
+
+def objects(value: Any) -> list[Message]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def identity() -> Message:
+    from importlib.metadata import version
+
+    return {"name": "tool-gateway", "version": version("tool-gateway")}
+
+
+def decode(line: bytes | str) -> Any:
+    """Raises ValueError."""
+    try:
+        return load(line)
+    except ValueError:
+        # JavaScript writes half of a surrogate pair, and such a message still needs its answer.
+        try:
+            return json.loads(line)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+
+def decode_mended(line: bytes | str) -> Any:
+    """Like `decode`, with `?` for each half of a surrogate pair, which could not be recorded."""
+    try:
+        return load(line)
+    except ValueError:
+        return load(json.dumps(decode(line), ensure_ascii=False).encode(errors="replace"))
+
+
+def encode(message: Message) -> bytes:
+    try:
+        return dump(message)
+    except ValueError:
+        return json.dumps(message).encode()
+
+
+class Lines:
+    """Splits a stream into lines. None stands for one that was over the limit, and is dropped."""
+
+    def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
+        self._limit = limit
+        self._start: list[bytes] = []
+        self._size = 0
+
+    def feed(self, data: bytes) -> list[bytes | None]:
+        *ends, rest = data.split(b"\n")
+        lines: list[bytes | None] = []
+        for line in ends:
+            if self._size <= self._limit < self._size + len(line):
+                lines.append(None)
+            elif self._size <= self._limit:
+                lines.append(b"".join((*self._start, line)) if self._start else line)
+            self._start, self._size = [], 0
+        if rest and self._size <= self._limit:
+            self._start.append(rest)
+            self._size += len(rest)
+            if self._size > self._limit:
+                self._start = []
+                lines.append(None)
+        return lines

@@ -1,0 +1,211 @@
+"""From a source's settings to all that is needed to reach its server."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from gateway.base.diagnostics import log
+from gateway.base.errors import PolicyError
+from gateway.base.jsonvalue import canonical
+from gateway.base.masking import is_secret_name
+from gateway.policy import granting
+from gateway.policy.document import Document, Place
+from gateway.policy.fields import Sandbox
+from gateway.policy.mcp_source import McpSource
+from gateway.policy.model import PolicyFile
+from gateway.sandbox.grants import Grants
+from gateway.upstream import install, packages
+
+_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_SCRIPTS = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".jar", ".sh", ".rb")
+_RUNTIME_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
+
+
+class Declared(NamedTuple):
+    source: McpSource
+    place: Place
+    folder: Path  # where its command starts
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A reload keeps a running server for as long as this stays equal."""
+
+    name: str
+    prefix: str
+    may_request: tuple[str, ...]
+    version: str | None
+    start_timeout: float
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    url: str | None = field(default=None, repr=False)
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    command: tuple[str, ...] = ()
+    folder: str = ""
+    search_first: tuple[str, ...] = ()  # folders that go before the rest of PATH
+    grants: Grants | None = None
+    confinement: str = ""  # a digest of where it runs, to which approvals are bound
+
+
+def declared(document: Document, file: PolicyFile, command: Sequence[str]) -> list[Declared]:
+    found = [
+        Declared(source.mcp, ("sources", index, "mcp"), document.folder)
+        for index, source in enumerate(file.sources)
+        if source.mcp
+    ]
+    if command:
+        found.append(Declared(McpSource(command=list(command)), (), Path.cwd()))
+    return found
+
+
+def resolve(
+    one: Declared, document: Document, file: PolicyFile, protected: granting.Protected, home: Path
+) -> Spec:
+    """Raises PolicyError."""
+    source = one.source
+    spec = Spec("", source.prefix, tuple(source.may_request), source.protocol, source.start_timeout)
+    own_grants = "sandbox" in source.model_fields_set
+    settings = source.sandbox if own_grants else file.defaults.sandbox
+    try:
+        spec = _remote(spec, source) if source.url else _local(spec, one, settings, document, home)
+    except ValueError as error:
+        message, _, fix = str(error).partition(". ")
+        raise PolicyError(document.problem(one.place, f"{message}.", fix)) from None
+    if settings and not source.url:
+        place = (*(one.place if own_grants else ("defaults",)), "sandbox")
+        _check_grants(settings, place, document, protected, home)
+    where = source.url or [source.command, settings and settings.model_dump()]
+    return dataclasses.replace(
+        spec,
+        name=source.name or source.prefix + spec.name,
+        confinement=hashlib.sha256(canonical(where)).hexdigest()[:16],
+    )
+
+
+def _check_grants(
+    settings: Sandbox, place: Place, document: Document, protected: granting.Protected, home: Path
+) -> None:
+    read_only = {**protected.read_only, home: "the installed servers"}
+    protected = granting.Protected(protected.hidden, read_only)
+    # A server's memory lasts, so it needs no grant to keep its work.
+    warm = settings.model_copy(update={"mode": "warm"})
+    faults = list(granting.grant_faults(warm, "write", document.folder, protected))
+    faults += [
+        (key, f"`{key}` does not apply to an MCP server.", "Remove it.")
+        for key in ("workers", "setup", "cpu")
+        if getattr(settings, key)
+    ]
+    if faults:
+        raise PolicyError(*(document.problem((*place, key), *fault) for key, *fault in faults))
+    for name, value in settings.env.items():
+        if value is None and name not in os.environ:
+            log(
+                "warning",
+                str(document.problem((*place, "env"), f"{name} is granted, but is not set.")),
+            )
+
+
+def _remote(spec: Spec, source: McpSource) -> Spec:
+    secrets: list[str] = []
+
+    def variable(match: re.Match[str]) -> str:
+        if not (value := os.environ.get(match[1], "").strip()):
+            raise ValueError(f"The variable {match[1]} is not set. Set it where the gateway runs.")
+        secrets.append(value)
+        return value
+
+    url = _VARIABLE.sub(variable, str(source.url))
+    try:
+        parts = urlsplit(url)
+        valid = bool(parts.hostname) and parts.port != 0 and url.isprintable()
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("The server's `url` is malformed. Check its host and port.")
+    secrets += [unquote(parts.password)] if parts.password else []
+    headers = {name: _VARIABLE.sub(variable, text).strip() for name, text in source.headers.items()}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            raise ValueError(f"The header {name} is not one line of ASCII. Retype its value.")
+        if is_secret_name(name):
+            secrets.append(value.rpartition(" ")[2])
+    written = urlsplit(str(source.url))
+    name = written.netloc.rpartition("@")[2] + written.path.rstrip("/")
+    return dataclasses.replace(
+        spec, name=name, url=url, headers=tuple(headers.items()), secrets=tuple(secrets)
+    )
+
+
+def _local(
+    spec: Spec, one: Declared, settings: Sandbox | None, document: Document, home: Path
+) -> Spec:
+    words = one.source.command or []
+    search: list[str] = []
+    if package := packages.parse(words):
+        if (installed := install.find(package, home)) is None:
+            given = "" if one.place else f" -- {shlex.join(words)}"
+            raise ValueError(
+                f"`{package.name}` has not been fetched. Run `gateway mcp install "
+                f"{shlex.quote(document.name or 'POLICY')}{given}` once, with the same store."
+            )
+        name, command, own = (
+            package.name,
+            [installed.program, *package.arguments],
+            [installed.folder],
+        )
+        search.append(os.path.dirname(installed.program))
+        if node := installed.node and (shutil.which(installed.node) or shutil.which("node")):
+            search.append(os.path.dirname(os.path.realpath(node)))
+            own += _runtime_of(node)
+    else:
+        command = [_program(words[0], one.folder), *words[1:]]
+        script = next((word for word in words[1:] if not word.startswith("-")), "")
+        own = [str(one.folder / script)] if script.endswith(_SCRIPTS) else []
+        module = words[words.index("-m") + 1] if "-m" in words[1:-1] else None
+        name = module or os.path.basename(script if own else words[0])
+    grants = None
+    if settings:
+        own += _runtime_of(command[0])
+        grants = granting.grants_for(settings, document.folder)
+        readable = {*grants.read, *(os.path.realpath(path) for path in own if os.path.exists(path))}
+        grants = dataclasses.replace(grants, read=tuple(sorted(readable)), mode="warm")
+    return dataclasses.replace(
+        spec,
+        name=name,
+        command=tuple(command),
+        folder=str(one.folder),
+        search_first=tuple(search),
+        grants=grants,
+        secrets=tuple(granting.granted_secrets(settings)) if settings else (),
+    )
+
+
+def _program(word: str, folder: Path) -> str:
+    path = os.path.expanduser(word)
+    if found := shutil.which(folder / path if os.sep in path else path):
+        return os.path.abspath(found)
+    raise ValueError(
+        f"The server's command `{word}` was not found, or can't be run. Check it, or give its "
+        "full path."
+    )
+
+
+def _runtime_of(program: str) -> Iterator[str]:
+    """A program, and the Python or Node.js installation that it is part of."""
+    yield program
+    for path in {Path(program), Path(os.path.realpath(program))}:
+        roots = [path.parent.parent]
+        if (roots[0] / "pyvenv.cfg").is_file():
+            roots.append((roots[0] / "bin/python").resolve().parent.parent)
+        elif not re.fullmatch(r"node|python[\d.]*", path.name):
+            continue
+        yield from (str(root / part) for root in roots for part in _RUNTIME_PARTS)
