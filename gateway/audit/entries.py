@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from gateway.audit.search import Progress
-from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import load
 from gateway.store import Store
 from gateway.store.checkpoints import Checkpoint, Heads
@@ -138,7 +137,7 @@ def kept_checkpoints(path: Path) -> list[Checkpoint]:
             while text[at : at + 1].isspace():
                 at += 1
     except (ValueError, RecursionError):
-        raise GatewayError(
+        raise ValueError(
             f"{path} is not a checkpoint. Make one with `gateway audit checkpoint > FILE`."
         ) from None
     return found

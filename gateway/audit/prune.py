@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gateway.audit.entries import boundary_of
@@ -24,7 +23,7 @@ class Pruned:
     records: int = 0
     results: int = 0
     requests: int = 0
-    contexts: int = 0
+    sessions: int = 0
 
 
 def prunable(store: Store, before: float) -> int:
@@ -41,7 +40,7 @@ def prune(store: Store, before: float, by: str, progress: Progress | None = None
     with store.snapshot() as snapshot:
         first, cut, boundary = snapshot.first, _cut(snapshot, before), boundary_of(snapshot)
         policies = [text for at, text in Search(snapshot).policies().items() if at <= cut]
-        idle = _sessions(snapshot, first, cut) - _sessions(snapshot, cut + 1, snapshot.last)
+        gone, active = _sessions(snapshot, first, cut), _sessions(snapshot, cut + 1, snapshot.last)
     done.records = cut - first + 1
     if done.records:
         with store.transaction():
@@ -63,7 +62,7 @@ def prune(store: Store, before: float, by: str, progress: Progress | None = None
         with store.checkpoints.writing():
             store.checkpoints.drop_before(cut)
     done.results = retention.drop_results(store.database, keys, before)
-    done.contexts = _drop_contexts(store, idle)
+    done.sessions = _forget_sessions(store, gone, active)
     with contextlib.suppress(StoreError):  # a reader may be in the way; SQLite does it later then
         store.database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     return done
@@ -120,13 +119,20 @@ def _sessions(snapshot: Snapshot, first: int, last: int) -> set[str]:
     return {session for (session,) in snapshot.stream(sql, (first, last)) if session}
 
 
-def _drop_contexts(store: Store, idle: Iterable[str]) -> int:
-    """Their rows stay, so that their principals, scopes and caps still hold."""
-    dropped, sessions, names = 0, store.sessions, set(idle)
-    for policy, id in store.database.rows("SELECT policy, id FROM sessions"):
-        if id in names:
-            with store.transaction():
-                if (session := sessions.find(policy, id)) and session.context:
-                    sessions.save(policy, id, session._replace(context=None))  # type: ignore[arg-type]
-                    dropped += 1
-    return dropped
+def _forget_sessions(store: Store, gone: set[str], active: set[str]) -> int:
+    """Contexts and trusted texts go. Rows and facts stay, since they make rules stricter."""
+    database, sessions, forgotten = store.database, store.sessions, 0
+    rows = database.rows("SELECT policy, id, root FROM sessions")
+    active_roots = {(policy, root) for policy, id, root in rows if id in active}
+    for policy, id, root in rows:
+        if id not in gone or (policy, root) in active_roots:
+            continue
+        with store.transaction():
+            where = "WHERE policy = ? AND session = ?"
+            dropped = database.change(f"DELETE FROM texts {where}", (policy, root))
+            database.change(f"DELETE FROM words {where}", (policy, root))
+            if (session := sessions.find(policy, id)) and session.context:
+                sessions.save(policy, id, session._replace(context=None))  # type: ignore[arg-type]
+                dropped += 1
+        forgotten += bool(dropped)
+    return forgotten

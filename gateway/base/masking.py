@@ -9,25 +9,41 @@ import base64
 import functools
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 MASK = "[masked]"
 
+Span = tuple[int, int]
+
 # Shorter values would match ordinary words all over the log.
 _SHORTEST_SECRET = 4
 # Each known secret costs a pass over every text, and the fields themselves are masked anyway.
 _MOST_LEARNT = 256
+_MOST_WRITTEN = 256  # names that are looked for in text too, each at a cost for each character
 _MOST_PLAIN = 4096
 
-_SECRET_WORD = (
-    r"(?:pass(?:word|wd|phrase|code)s?|secrets?|token|credentials?|authorization|cookies?|cv[vc]"
-    r"|(?:api|access|secret|private|signing|encryption|master)[_ -]?keys?|card[_ -]?number)"
-    r"(?:[_-]?(?:\d|value|hash|confirm(?:ation)?))?"
-)
-_STEMS = ("pass", "secret", "token", "credential", "authorization", "cookie", "cv", "key", "card")
-_SECRET_NAME = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
+# Patterns are listed by the text that they start with, which is quick to look for.
+_SECRET_WORDS = {
+    "pass": "(?:word|wd|phrase|code)s?",
+    "secret": "(?:[_ -]?key)?s?",
+    "token": "",
+    "credential": "s?",
+    "authorization": "",
+    "cookie": "s?",
+    "cv": "[vc]",
+    "card": "[_ -]?number",
+    **dict.fromkeys(("api", "access", "private", "signing", "encryption", "master"), "[_ -]?keys?"),
+}
+_SUFFIX = r"(?:[_-]?(?:\d|value|hash|confirm(?:ation)?))?"
+_ANY_WORD = "|".join(start + rest for start, rest in _SECRET_WORDS.items())
+_SECRET_NAME = re.compile(rf"(?:{_ANY_WORD}){_SUFFIX}$")
+_NAME_ENDS = r"""(?=[\\"'=: \t])"""
+_WRITTEN_NAMES = [
+    (start, re.compile(start + rest + _SUFFIX + _NAME_ENDS))
+    for start, rest in _SECRET_WORDS.items()
+]
 _WORD = r"""[^\s"'`&;,|<>(){}\[\]\\]"""
 # What follows a secret's name, by how it is written. The group `value` is masked.
 _AFTER_NAME = tuple(
@@ -45,41 +61,52 @@ _AFTER_NAME = tuple(
 )
 _BRACKET_OR_TEXT = re.compile(r"""[{}\[\]]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""")
 _GAP = r"(?:\s|\\+[nr])"
-_CREDENTIAL = re.compile(
-    r"s(?<![^\W_]s)k-[\w-]{20,}|s(?<=\\[nt]s)k-[\w-]{20,}"  # Anthropic, OpenAI
-    r"|sk_(?:live|test)_\w{16,}|rk_(?:live|test)_\w{16,}|whsec_\w{20,}"  # Stripe
-    r"|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
-    r"|xox[abeprs]-[\w-]{10,}|xapp-\d-[\w-]{20,}|/(?<=hooks\.slack\.com/)services/[\w/]{20,}"
-    r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|ya29\.[\w-]{20,}"  # AWS, Google
-    r"|hf_[A-Za-z0-9]{30,}|npm_[A-Za-z0-9]{30,}|pypi-[\w-]{50,}|SG\.[\w-]{20,}+\.[\w-]{30,}"
-    r"|e(?<![\w-]e)yJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*"  # JSON web tokens
-    r"|Bearer [\w.~+/-]{16,}=*|Basic [A-Za-z0-9+/]{14,}={1,2}"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+# The whole match is masked, or the group `value` if there is one.
+_FORMATS = {
+    "sk-": r"(?:(?<![^\W_]sk-)|(?<=\\[nt]sk-))[\w-]{20,}",  # Anthropic, OpenAI
+    **dict.fromkeys(("sk_", "rk_"), r"(?:live|test)_\w{16,}"),  # Stripe
+    "whsec_": r"\w{20,}",
+    **dict.fromkeys(("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"), r"\w{30,}"),
+    "glpat-": r"[\w-]{20,}",
+    "xox": r"[abeprs]-[\w-]{10,}",  # Slack
+    "xapp-": r"\d-[\w-]{20,}",
+    "hooks.slack.com/": r"services/(?P<value>[\w/]{20,})",
+    **dict.fromkeys(("AKIA", "ASIA"), "[A-Z0-9]{16}"),  # AWS
+    "AIza": r"[\w-]{35}",  # Google
+    "ya29.": r"[\w-]{20,}",
+    **dict.fromkeys(("hf_", "npm_"), "[A-Za-z0-9]{30,}"),
+    "pypi-": r"[\w-]{50,}",
+    "SG.": r"[\w-]{20,}+\.[\w-]{30,}",  # SendGrid
+    "eyJ": r"(?:(?<![\w-]eyJ)|(?<=\\[nt]eyJ))[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",  # JSON web tokens
+    "Bearer ": r"[\w.~+/-]{16,}=*",
+    "Basic ": r"[A-Za-z0-9+/]{14,}+={1,2}",
+    "-----BEGIN ": r"[A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
     rf"(?:{_GAP}*+(?:[A-Za-z0-9+/=]{{16,}}+|(?:Proc-Type|DEK-Info|Version): [\w,.-]++))*+"
-    rf"(?:(?:{_GAP}*+[A-Za-z0-9+/=]++){{0,2}}+{_GAP}*+-----END [A-Z ]{{0,40}}-----)?"
-    r"|://[^\s:/@]{0,256}+:[^\s/@]{1,256}+@",  # a password in a URL
-    re.ASCII,
-)
+    rf"(?:(?:{_GAP}*+[A-Za-z0-9+/=]++){{0,2}}+{_GAP}*+-----END [A-Z ]{{0,40}}-----)?",
+    "://": r"(?P<value>[^\s:/@]{0,256}+:[^\s/@]{1,256}+)@",  # a password in a URL
+}
+_ANY_FORMAT = re.compile("|".join(map(re.escape, _FORMATS)))
+_SHORT = 60  # up to this length, one search for them all is quicker than one for each
 
 _granted: tuple[str, ...] = ()  # the spellings of every secret that this process has been given
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name[-40:]))
+    return bool(_SECRET_NAME.search(name[-40:].lower()))
 
 
 class Masker:
     """Masks known secret values and, for records, credential formats and secret fields too."""
 
-    __slots__ = ("_plain", "_spellings", "names")
+    __slots__ = ("_plain", "_spellings", "_written_names", "names")
 
-    def __init__(self, secrets: Iterable[str] = (), names: Collection[str] = ()) -> None:
+    def __init__(self, secrets: Iterable[str] = (), names: Iterable[str] = ()) -> None:
         global _granted
-        self._spellings = _longest_first(_spellings_of(secrets))
+        self._spellings = tuple(_spellings_of(secrets))
         self._plain: set[str] = set()  # names of fields that need no second look
-        self.names = names
-        if not set(self._spellings) <= set(_granted):
-            _granted = _longest_first({*_granted, *self._spellings})
+        self.names = self._written_names = frozenset(names)
+        if self._spellings and not set(self._spellings) <= set(_granted):
+            _granted = tuple({*_granted, *self._spellings})
 
     def knowing(self, arguments: Any, by: Masker | None = None) -> Masker:
         """A masker that also hides the values of these secret fields wherever they turn up.
@@ -90,8 +117,16 @@ class Masker:
         (by or self)._collect(arguments, found, False)
         if not found:
             return self
-        masker = Masker(names=self.names)
-        masker._spellings = _longest_first({*self._spellings, *_spellings_of(found)})
+        masker = self.naming(())
+        masker._spellings = tuple({*self._spellings, *_spellings_of(found)})
+        return masker
+
+    def naming(self, names: Iterable[str]) -> Masker:
+        """A masker for which these fields are secret too."""
+        masker = Masker(names=self.names.union(names))
+        masker._spellings = self._spellings
+        if len(masker.names) > _MOST_WRITTEN:
+            masker._written_names = self._written_names
         return masker
 
     def for_model(self, value: Any) -> Any:
@@ -99,7 +134,8 @@ class Masker:
         if not self._spellings:
             return value
         if isinstance(value, str):
-            return _without(self._spellings, value)
+            spans = _places_of(self._spellings, value)
+            return _covered(value, spans) if spans else value
         if isinstance(value, dict):
             return {self.for_model(key): self.for_model(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -119,27 +155,32 @@ class Masker:
         return self.for_model(value) if self._spellings else value
 
     def text(self, text: str) -> str:
-        if self._spellings:
-            text = _without(self._spellings, text)
-        if len(text) < 7:
-            return text
-        if ":" in text or "=" in text:
-            text = self._without_named(_CREDENTIAL.sub(_masked_credential, text))
-        elif len(text) >= 15:
-            text = _CREDENTIAL.sub(_masked_credential, text)
-        return text
+        return self._masked(text, self._spellings)
 
     def message(self, text: str) -> str:
         """For text that belongs to no one policy: without the secrets of any."""
-        return self.text(_without(_granted, text))
+        return self._masked(text, _granted)
+
+    def _masked(self, text: str, spellings: Sequence[str]) -> str:
+        # All is found before anything is replaced, or one mask could break up another's match.
+        spans = _places_of(spellings, text) if spellings else []
+        assigns = ":" in text or "=" in text
+        if len(text) > _SHORT or ((assigns or len(text) >= 15) and _ANY_FORMAT.search(text)):
+            for start in _FORMATS:
+                if start in text:
+                    for found in _format(start).finditer(text):
+                        spans.append(found.span(found.lastindex or 0))
+        if assigns:
+            spans += self._named_values(text)
+        return _covered(text, spans) if spans else text
 
     def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         masked: dict[str, Any] = {}
         for key, item in fields.items():
-            shown, secret = self.text(key), self._is_secret(key)
+            shown, secret = self.text(key), self.is_secret(key)
             if key in ("value", "Value"):  # as in {"name": "Authorization", "value": …}
                 labels = (fields.get(label) for label in ("name", "key", "Name", "Key"))
-                secret |= any(type(label) is str and self._is_secret(label) for label in labels)
+                secret |= any(type(label) is str and self.is_secret(label) for label in labels)
             elif shown == key and not secret and len(key) < 100 and len(self._plain) < _MOST_PLAIN:
                 self._plain.add(key)
             if shown in masked:
@@ -152,33 +193,33 @@ class Masker:
         # As in ["Authorization", …], and in a command's ["--password", …].
         for place, label in enumerate(items[:-1], 1):
             labels = type(label) is str and (len(items) == 2 or label.startswith("--"))
-            if labels and " " not in label and self._is_secret(label):
+            if labels and " " not in label and self.is_secret(label):
                 masked[place] = MASK
         return masked
 
-    def _without_named(self, text: str) -> str:
-        """Masks what follows a secret's name, as in `password=…` and in JSON text."""
-        lower = text.lower()
-        for stem in _STEMS:
-            if stem in lower:
-                break
-        else:
-            if not any(name in text for name in self.names):
-                return text
-        kept: list[str] = []
-        done = 0
-        for name in _names_pattern(frozenset(self.names)).finditer(text):
-            if name.start() < done:
+    def _named_values(self, text: str) -> list[Span]:
+        """What follows a secret's name, as in `password=…` and in JSON text."""
+        # Unlike `lower`, this keeps every character in its place.
+        lower = text.encode("ascii", "replace").lower().decode()
+        ends: list[int] = []
+        for word, pattern in _WRITTEN_NAMES:
+            if word in lower:
+                ends += (name.end() for name in pattern.finditer(lower))
+        for word, pattern in _own_patterns(self._written_names):
+            if word in text:
+                ends += (name.end() for name in pattern.finditer(text))
+        spans: list[Span] = []
+        for name_end in sorted(ends):
+            if spans and name_end < spans[-1][1]:
                 continue
             for form in _AFTER_NAME:
-                if found := form.match(text, name.end()):
+                if found := form.match(text, name_end):
                     start, end = found.span("value")
-                    kept += (text[done:start], MASK)
-                    done = end if end > start else _end_of_brackets(text, start)
+                    spans.append((start, end if end > start else _end_of_brackets(text, start)))
                     break
-        return "".join((*kept, text[done:]))
+        return spans
 
-    def _is_secret(self, name: str) -> bool:
+    def is_secret(self, name: str) -> bool:
         return name in self.names or is_secret_name(name)
 
     def _collect(self, value: Any, found: list[str], secret: bool) -> None:
@@ -186,7 +227,7 @@ class Masker:
         if kind is dict:
             plain = self._plain
             for key, item in value.items():
-                if secret or (key not in plain and self._is_secret(key)):
+                if secret or (key not in plain and self.is_secret(key)):
                     self._collect(item, found, True)
                 elif type(item) is dict or type(item) is list:
                     self._collect(item, found, False)
@@ -205,28 +246,49 @@ def _spellings_of(secrets: Iterable[str]) -> set[str]:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             data = secret.encode(errors="backslashreplace")
-            spellings |= {secret, secret.strip(), repr(secret)[1:-1], repr(data)[2:-1]}
-            spellings |= {json.dumps(secret, ensure_ascii=form)[1:-1] for form in (True, False)}
+            once = {secret, secret.strip(), repr(data)[2:-1], *_escaped(secret)}
+            spellings |= once.union(*map(_escaped, once))
             spellings |= {quote(data), quote(data, safe=""), quote_plus(data)}
             spellings.add(base64.b64encode(data).decode().rstrip("="))
     return {spelling for spelling in spellings if len(spelling) >= _SHORTEST_SECRET}
 
 
-def _longest_first(spellings: Iterable[str]) -> tuple[str, ...]:
-    # So that a secret which contains another goes whole.
-    return tuple(sorted(spellings, key=lambda spelling: (-len(spelling), spelling)))
+def _escaped(text: str) -> set[str]:
+    in_json = (json.dumps(text, ensure_ascii=only_ascii) for only_ascii in (True, False))
+    # Whether `repr` escapes a quote depends on the text around it.
+    return {repr(f'{text}"')[1:-2], *(quoted[1:-1] for quoted in (repr(text), *in_json))}
 
 
-def _without(spellings: Iterable[str], text: str) -> str:
+def _places_of(spellings: Iterable[str], text: str) -> list[Span]:
+    spans = []
     for spelling in spellings:
-        text = text.replace(spelling, MASK)
-    return text
+        start = text.find(spelling)
+        while start >= 0:
+            spans.append((start, end := start + len(spelling)))
+            start = text.find(spelling, end)
+    return spans
+
+
+def _covered(text: str, spans: list[Span]) -> str:
+    """One mask for each run of overlapping spans."""
+    kept: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start >= done:
+            kept += (text[done:start], MASK)
+        done = max(done, end)
+    return "".join((*kept, text[done:]))
+
+
+@functools.cache
+def _format(start: str) -> re.Pattern[str]:
+    return re.compile(re.escape(start) + _FORMATS[start], re.ASCII)
 
 
 @functools.lru_cache(maxsize=256)
-def _names_pattern(names: frozenset[str]) -> re.Pattern[str]:
-    own = "".join(rf"|\b{re.escape(name)}" for name in _longest_first(names))
-    return re.compile(rf"""(?:(?i:{_SECRET_WORD}){own})(?=[\\"'=: \t])""")
+def _own_patterns(names: frozenset[str]) -> list[tuple[str, re.Pattern[str]]]:
+    spelt = {name: re.escape(name) for name in names | {json.dumps(name)[1:-1] for name in names}}
+    return [(name, re.compile(rf"{one}(?<!\w{one}){_NAME_ENDS}")) for name, one in spelt.items()]
 
 
 def _end_of_brackets(text: str, start: int) -> int:
@@ -236,7 +298,3 @@ def _end_of_brackets(text: str, start: int) -> int:
         if not depth:
             return found.end()
     return len(text)
-
-
-def _masked_credential(match: re.Match[str]) -> str:
-    return f"://{MASK}@" if match[0].startswith("://") else MASK

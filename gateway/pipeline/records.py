@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gateway.base.masking import Masker
+from gateway.base.jsonvalue import dump_text
+from gateway.base.masking import MASK, Masker
 from gateway.base.running import Outcome
 from gateway.base.text import shorten
 from gateway.pipeline.assessment import Assessment, Standing
@@ -23,20 +25,29 @@ if TYPE_CHECKING:
 
 RECORDED_LENGTH = 4000
 
+_SPARE = 8192
+
 
 def decision(
     call: Assessment, origin: Origin | None, masker: Masker, verdict: str, rule: str | None
 ) -> dict[str, Any]:
+    """`masker` knows the values of the call's secret fields."""
     frozen, sent = call.frozen, call.as_sent
+    # The arguments get a masker that doesn't, or a model could blank one by sending it twice.
+    own = call.tool.masker if call.tool and frozen else _cautious(call)
+    if frozen:
+        args = own.for_record(frozen.json)
+    elif not isinstance(sent, str):
+        args = own.for_record(sent)
+    else:
+        args = MASK if _has_secret_fields(call) else recorded_text(own, sent)
     fields: dict[str, Any] = {
         "policy": call.policy.name,
         "policy_digest": call.policy.digest,
         "session": call.identity.session,
         "principal": call.identity.principal,
         "tool": call.tool.name if call.tool else masker.text(call.tool_name),
-        "args": recorded_text(masker, sent)
-        if isinstance(sent, str)
-        else masker.for_record(frozen.json if frozen else sent),
+        "args": args,
         "args_digest": call.digest,
         "verdict": verdict,
         "rule": rule,
@@ -44,10 +55,9 @@ def decision(
     if call.tool:
         fields["effect"] = call.tool.effect
     if frozen and frozen.json != sent:
-        masker = masker.knowing(sent)
-        fields["sent"] = masker.for_record(sent)
+        fields["sent"] = own.for_record(sent)
     if frozen and frozen.repairs:
-        fields["repairs"] = [masker.text(repair) for repair in frozen.repairs]
+        fields["repairs"] = list(map(masker.knowing(sent).text, frozen.repairs))
     if origin:
         fields["call_id"] = masker.text(origin.call_id)
     return fields
@@ -87,7 +97,9 @@ def outcome(
     elif len(ending.content) <= RECORDED_LENGTH:
         fields["result"] = masker.for_record(ending.content if last.reply else ending.value)
     else:
-        fields["result_start"] = recorded_text(masker, ending.content)
+        start = masker.for_record(_start_of(ending.content if last.reply else ending.value))
+        text = start if isinstance(start, str) else dump_text(start)
+        fields["result_start"] = shorten(text, RECORDED_LENGTH)
         fields["result_length"] = len(ending.content)
     if last.kind == "returned":
         fields["result_digest"] = keys.digest(ending.content.encode())
@@ -138,11 +150,62 @@ def repeat(store: Store, id: str, call: Assessment, how: str) -> None:
 
 def recorded_text(masker: Masker, text: str, length: int = RECORDED_LENGTH) -> str:
     # Masked before it is cut, and with room to spare, so that no secret is left in half.
-    return shorten(masker.text(text[: length + 8192]), length)
+    return shorten(masker.text(text[: length + _SPARE]), length)
+
+
+def _start_of(value: Any) -> Any:
+    """Enough of a large value to fill a record, with its structure, by which fields are masked."""
+    room = RECORDED_LENGTH + _SPARE
+
+    def start(item: Any) -> Any:
+        nonlocal room
+        if type(item) is dict:
+            members = itertools.takewhile(lambda _: room > 0, item.items())
+            return {start(key): start(member) for key, member in members}
+        if type(item) is list:
+            room -= 2
+            return [start(one) for one in itertools.takewhile(lambda _: room > 0, item)]
+        if type(item) is str:
+            item = item[: max(room, 0) + _SPARE]
+        room -= len(item) + 3 if type(item) is str else 2
+        return item
+
+    return start(value)
 
 
 def _masker(call: Assessment) -> Masker:
-    # A call refused early has no tool yet, but that tool's secret fields are secret all the same.
+    if call.tool and call.frozen:
+        return call.tool.masker.knowing([call.sent, call.frozen.json])
+    return _cautious(call).knowing(call.sent)
+
+
+def _cautious(call: Assessment) -> Masker:
+    """For arguments that were not accepted, in which a secret's name or its tool's may be wrong."""
     named = call.policy.by_any_name.get(call.tool_name)
-    masker = (named.masker if named else call.policy.masker).knowing(call.sent)
-    return masker.knowing(call.frozen.json) if call.frozen else masker
+    if named is None:
+        names = (name for tool in call.policy.tools.values() for name in tool.masker.names)
+        return call.policy.masker.naming(names)
+    if not _has_secret_fields(call):
+        return named.masker
+    sent = {key for fields in _objects(call.sent) for key in fields}
+    return named.masker.naming(sent - set(_declared(named.tool.schema)))
+
+
+def _has_secret_fields(call: Assessment) -> bool:
+    named = call.policy.by_any_name.get(call.tool_name)
+    return named is not None and any(map(named.masker.is_secret, _declared(named.tool.schema)))
+
+
+def _declared(schema: Any) -> Iterator[str]:
+    parts = (part.get("properties") for part in _objects(schema))
+    return (name for properties in parts if isinstance(properties, dict) for name in properties)
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    waiting = [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), dict):
+            yield item
+            waiting += item.values()
+        elif isinstance(item, list):
+            waiting += item

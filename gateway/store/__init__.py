@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
@@ -13,6 +15,7 @@ import platformdirs
 
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
+from gateway.base.forks import on_fork
 from gateway.store.checkpoints import CheckpointFile
 from gateway.store.counters import Counters
 from gateway.store.database import Database
@@ -26,6 +29,8 @@ from gateway.store.snapshot import Snapshot
 from gateway.store.upkeep import Upkeep
 
 Location = str | os.PathLike[str] | None
+
+_RETRY_EVERY = 0.25
 
 
 def store_path(location: Location) -> Path:
@@ -60,8 +65,9 @@ class Store:
         self.log = Log(self.database, self.upkeep)
         self.counters = Counters(self.database)
         self._backlog: deque[Callable[[], object]] = deque()
-        self._backlog_lock = threading.Lock()
-        self._pid = os.getpid()
+        self._backlog_lock, self._retry_lock = threading.Lock(), threading.Lock()
+        self._retrying = self._closed = False
+        on_fork(self, Store._after_fork)
         if create and not checkpoints.exists():
             try:
                 self.upkeep.checkpoint()  # so that a log without any is never an honest one
@@ -109,12 +115,14 @@ class Store:
         except StoreError as error:
             diagnostics.log("error", f"{error} An outcome is kept in memory until then.")
             self._backlog.append(write)
-            self._pid = os.getpid()
+            with self._retry_lock:
+                if not self._retrying:
+                    with contextlib.suppress(RuntimeError):  # Python is exiting
+                        threading.Thread(target=self._retry, name="gateway", daemon=True).start()
+                        self._retrying = True
 
     def catch_up(self) -> None:
         """Raises StoreError while the store still fails, so that nothing new starts."""
-        if self._backlog and self._pid != os.getpid():
-            self._backlog.clear()  # the parent's to write
         if self._backlog:
             with self._backlog_lock:
                 while self._backlog:
@@ -122,7 +130,23 @@ class Store:
                         self._backlog[0]()
                     self._backlog.popleft()
 
+    def _retry(self) -> None:
+        """Other processes may be waiting for these outcomes, while this one is idle."""
+        while True:
+            time.sleep(_RETRY_EVERY)
+            with contextlib.suppress(StoreError):
+                self.catch_up()
+            with self._retry_lock:
+                if self._closed or not self._backlog:
+                    self._retrying = False
+                    return
+
+    def _after_fork(self) -> None:
+        self._backlog, self._retrying = deque(), False  # the parent's to write
+        self._backlog_lock, self._retry_lock = threading.Lock(), threading.Lock()
+
     def close(self) -> None:
+        self._closed = True
         try:
             self.catch_up()
         except StoreError as error:

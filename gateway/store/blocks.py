@@ -29,7 +29,7 @@ WITH near AS (
         json_extract(body, '$.principal', '$.tool', '$.status', '$.rule') AS outline,
         {ENDS_CALL} AS ends
     FROM records
-    WHERE position BETWEEN ?1 AND ?2 + {SIZE}
+    WHERE position BETWEEN ?1 AND ?3
         AND (position <= ?2 OR call IN (SELECT call FROM records WHERE position BETWEEN ?1 AND ?2))
         AND json_valid(body)
     LIMIT -1
@@ -72,7 +72,9 @@ def first_whole(first_position: int) -> int:
 
 
 def describe(rows: Callable[[str, Sequence[Any]], list[Any]], number: int) -> Block:
-    ((*bounds, calls_outlines, sessions, calls),) = rows(_DESCRIBE, span(number))
+    ((*bounds, calls_outlines, sessions, calls),) = rows(
+        _DESCRIBE, (*span(number), span(number + 1)[1])
+    )
     outlines: set[tuple[str | None, ...]] = set()
     nothing: set[Any] = {None}
     for ended, *records in load(f"[{calls_outlines or ''}]"):

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from gateway import Answer, Gateway, ToolError
 from gateway.cli.audit import app
+from gateway.store import Store
+from gateway.store.log import new_id
 from tests.support import policy, reply
 
 POLICY = policy(
@@ -74,3 +76,29 @@ def listed(*arguments):
 def sql(path, statement, parameters=()):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
         return connection.execute(statement, parameters).fetchall()
+
+
+HOSTILE = (
+    "</script><img src=x onerror=alert(1)>'\"<!--[red]@DATA"
+    "\x1b[2J\x9b\x07\u202e\u2028界界\r\nFORGED"
+)
+
+
+def hostile_day(store):
+    """Records with markup and control characters in every field. Returns a call's id."""
+    text, id = HOSTILE, new_id()
+    named = ("policy", "policy_digest", "principal", "tool", "rule", "reason", "effect", "call_id")
+    common = dict.fromkeys(named, text) | {"session": f"{text}<b>", "args": {text: [text]}}
+    run = {"approver": text, "isolation": text, "sent": {text: text}, "repairs": [text]}
+    ending = {"duration_ms": 1, "spend": {text: "1"}, "blocked": [{"tried": text}]}
+    with contextlib.closing(Store(store)) as opened:
+        append = opened.log.append
+        append("decision", id, common | {"verdict": "ask", "expires": text})
+        append("answer", id, {"approved": True, "by": text, "reason": text})
+        append("decision", id, common | run | {"verdict": "allow", "continues": True})
+        append("outcome", id, ending | {"status": "unknown", "message": text, "attempts": [text]})
+        append("decision", new_id(), common | {"verdict": "deny", "status": "denied"})
+        append("decision", new_id(), common | {"verdict": "deny", "status": text, "result": text})
+        append("model", None, {"session": common["session"], "model": text, "cost": text})
+        append("turn", None, {"session": common["session"], "state": "final", "text": text})
+    return id

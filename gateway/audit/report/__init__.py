@@ -24,7 +24,10 @@ MOST_CALLS = 100_000  # in the timeline; the totals and charts cover them all
 _MOST_OLDER_CONCERNS = 1000  # of each kind, kept even where the timeline has stopped
 _MOST_TABLE_ROWS = 50
 _LONGEST = 600
-_DETAILS = ("approver", "edited", "sent", "repairs", "spend", "attempts", "blocked", "isolation")
+_DETAILS = (
+    *("approver", "asked_by", "edited", "sent", "repairs", "spend", "attempts", "blocked"),
+    *("withheld", "isolation"),
+)
 _GROUPS = {"ok": "ok", "unknown": "unknown", "error": "failed", "timeout": "failed"}
 _GROUPS |= dict.fromkeys(REFUSED, "refused")
 

@@ -33,9 +33,7 @@ class Series:
         if group:
             self._amounts["calls", group, second // self._step] += 1
         for budget, spent in spend.items():
-            self._amounts["spend", budget, second // self._step] += float(
-                min(spent, Decimal(1e300))
-            )
+            self._amounts["spend", budget, second // self._step] += min(float(spent), 1e300)
 
     def _widen(self, factor: int) -> None:
         narrow, self._amounts = self._amounts, defaultdict(float)

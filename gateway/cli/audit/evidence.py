@@ -51,6 +51,8 @@ def verify_command(
                 verdict = verify_export(file, kept, key, shown)
             else:
                 verdict = verify(open_store(store), kept, key, shown)
+    except ValueError as error:
+        fail(str(error))
     except OSError as error:
         fail(f"{error.filename or file} can't be read: {error.strerror}.")
     if as_json:
@@ -121,7 +123,7 @@ def prune_command(
     say(
         f"Removed {count(done.records, 'record')}, and the sealed values of "
         f"{count(done.results, 'result')}, {count(done.requests, 'request')} and "
-        f"{count(done.contexts, 'session')}."
+        f"{count(done.sessions, 'session')}."
     )
 
 

@@ -175,6 +175,10 @@ def _call_steps(call: Record) -> list[tuple[str, str]]:
         grounds.append(f"rule {call['rule']}")
     if approver := call.get("approver"):
         grounds.append(f"{'edited' if call.get('edited') else 'answered'} by {approver}")
+    if call.get("asked_by"):
+        grounds.append(f"left to {call['asked_by']} to ask")
+    if call.get("withheld"):
+        grounds.append("withheld from the model")
     seen = call.get("message") or call.get("result_start") or call.get("reason")
     if "result" in call:
         seen = call["result"] if isinstance(call["result"], str) else json_text(call["result"])
