@@ -1,0 +1,237 @@
+"""The Claude Agent SDK: `options = guard(session, options)`."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+from gateway.adapters.hook import client, fitting, places
+from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
+from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision
+from gateway.base.errors import GatewayError
+from gateway.pipeline.conversation import Conversation
+from gateway.pipeline.threads import in_thread
+from gateway.policy.decide import Refusal
+from gateway.policy.document import Document
+from gateway.policy.model import PolicyFile
+
+try:
+    from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
+
+    from gateway.adapters.hook import sdk_tools
+    from gateway.adapters.hook.sdk_usage import UsageMirror
+except ModuleNotFoundError as error:
+    raise ImportError('This needs an extra: pip install "tool-gateway[claude]".') from error
+
+if TYPE_CHECKING:
+    from gateway.api.session import Session
+
+OWN_SERVER = "gateway"
+# Modes in which Claude Code skips hooks: each one's flag, and its variable.
+_UNHOOKED = {"bare": "CLAUDE_CODE_SIMPLE", "safe-mode": "CLAUDE_CODE_SAFE_MODE"}
+
+
+def guard(
+    session: Session, options: ClaudeAgentOptions | None = None, *, wait: bool = True
+) -> ClaudeAgentOptions:
+    """A copy of `options` under which every tool call goes through `session`.
+
+    With `wait=False`, a call that needs a person ends the run, and resuming it continues the call.
+    """
+    options = options or ClaudeAgentOptions()
+    _refuse_unhooked_modes(options)
+    conversation = session._conversation
+    options, served = _guard_servers(conversation, options, wait)
+    options, usage = _within_limits(conversation, options)
+    hooks = _Hooks(conversation, options, served, usage, wait)
+    matchers: dict[Any, list[HookMatcher]] = dict(options.hooks or {})
+    ours = {event: HookMatcher(hooks=[cast(Any, hooks.after)]) for event in client.REPORTS}
+    for event, hook in (("PreToolUse", hooks.before), ("UserPromptSubmit", hooks.on_prompt)):
+        ours[event] = HookMatcher(None, [cast(Any, hook)], LONGEST_CALL, on_failure="block")
+    for event, matcher in ours.items():
+        matchers[event] = [*matchers.get(event, ()), matcher]
+    return dataclasses.replace(options, hooks=matchers)
+
+
+def _refuse_unhooked_modes(options: ClaudeAgentOptions) -> None:
+    environment = {**os.environ, **options.env}
+    for flag, variable in _UNHOOKED.items():
+        if flag in options.extra_args or environment.get(variable, "") not in ("", "0", "false"):
+            raise GatewayError(
+                f"With --{flag} or {variable}, Claude Code skips hooks, so its tools would be "
+                "unguarded. Remove it; `setting_sources=[]` also leaves out the user's settings."
+            )
+
+
+def _guard_servers(
+    conversation: Conversation, options: ClaudeAgentOptions, wait: bool
+) -> tuple[ClaudeAgentOptions, dict[str, str]]:
+    """Also returns the policy's name for each tool that the gateway runs."""
+    engine = conversation.engine
+    listed = engine.current().policy.file.tools
+    given = options.mcp_servers
+    servers: dict[str, Any] = dict(given) if isinstance(given, dict) else {}
+    tables: dict[str, dict[str, str]] = {}
+    functions, opaque = [], []
+    for server, config in servers.items():
+        if config.get("type") != "sdk":
+            continue
+        if (found := sdk_tools.functions_in(config["instance"])) is None:
+            opaque.append(sdk_tools.client_name(server, ""))
+            continue
+        table = tables[server] = {}
+        for source, definition in found:
+            full = sdk_tools.client_name(server, source.name)
+            is_bare = source.name in listed and full not in listed
+            name = table[source.name] = source.name if is_bare else full
+            functions.append(sdk_tools.FunctionTool(name, source, definition))
+    run_here = {
+        name: entry
+        for name, entry in engine.latest.tools.items()
+        if not isinstance(entry.tool.runner, ClientRunner)
+    }
+    engine.serve_client(_Fit({*run_here, *(tool.name for tool in functions)}, opaque))
+    engine.add_tools(functions)
+    own = {
+        entry.alias: name
+        for name, entry in run_here.items()
+        if not (isinstance(entry.tool, sdk_tools.FunctionTool) or entry.tool.host_only)
+    }
+    if own:
+        if OWN_SERVER in servers or not (isinstance(given, dict) or not given):
+            raise GatewayError(
+                f"The gateway's own tools are served as `{OWN_SERVER}`, so `mcp_servers` must be "
+                "a dict without that name. Pass the options from before `guard`."
+            )
+        tables[OWN_SERVER] = own
+        allowed = [*options.allowed_tools, f"mcp__{OWN_SERVER}"]
+        options = dataclasses.replace(options, allowed_tools=allowed)
+    for server, table in tables.items():
+        instance = sdk_tools.guarded_server(server, conversation, table, wait)
+        servers[server] = {"name": server, **servers.get(server, {}), "type": "sdk"}
+        servers[server]["instance"] = instance
+    served = {
+        sdk_tools.client_name(server, tool): name
+        for server, table in tables.items()
+        for tool, name in table.items()
+    }
+    return dataclasses.replace(options, mcp_servers=servers or given), served
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fit:
+    run_here: Collection[str]
+    opaque: Collection[str]  # the prefixes of in-process servers whose functions can't be reached
+
+    def __call__(self, document: Document, file: PolicyFile) -> fitting.Fitted:
+        # Another name is for a tool that a different agent may bring.
+        theirs = [n for n in file.tools if n[0].isupper() or n.startswith("mcp__")]
+        names = [name for name in theirs if name not in self.run_here]
+        return fitting.fit(document, file, names, list(self._faults(file, names)))
+
+    def _faults(self, file: PolicyFile, names: list[str]) -> Iterator[fitting.Fault]:
+        for key in {"repeats", *(["result_length"] if names else [])}:
+            if key in file.limits.model_fields_set:
+                fix = "Remove it. `limits.steps`, `limits.calls` and budgets work here."
+                yield ("limits", key), f"The Claude Agent SDK can't enforce `limits.{key}`.", fix
+        for name in names:
+            stated = file.tools[name].model_fields_set | file.defaults.model_fields_set
+            if name.startswith(tuple(self.opaque)) and "sandbox" not in stated:
+                message = f"`{name}` is on a hand-built server, so it can't run in the sandbox."
+                fix = "Use create_sdk_mcp_server, or give it `sandbox: none` to run it unconfined."
+                yield ("tools", name), message, fix
+
+
+def _within_limits(
+    conversation: Conversation, options: ClaudeAgentOptions
+) -> tuple[ClaudeAgentOptions, UsageMirror | None]:
+    limits = conversation.engine.latest.file.limits
+    if "steps" in limits.model_fields_set:
+        turns = min(limits.steps, options.max_turns or limits.steps)
+        options = dataclasses.replace(options, max_turns=turns)
+    left = conversation.models.left()
+    newest = options.continue_conversation and not options.resume and not options.session_store
+    if options.enable_file_checkpointing or newest:
+        if left is not None:
+            raise GatewayError(
+                "A budget caps model spend, which can't be metered with "
+                "`enable_file_checkpointing` or `continue_conversation`. Use `resume` instead."
+            )
+        return options, None
+    usage = UsageMirror(conversation, options.session_store)
+    options = dataclasses.replace(
+        options, session_store=cast(Any, usage), session_store_flush="eager"
+    )
+    if left is not None and left > 0:  # the transcript lags, and Claude Code's own count does not
+        cap = min(float(left), options.max_budget_usd or float(left))
+        options = dataclasses.replace(options, max_budget_usd=cap)
+    return options, usage
+
+
+class _Hooks:
+    def __init__(
+        self,
+        conversation: Conversation,
+        options: ClaudeAgentOptions,
+        served: dict[str, str],
+        usage: UsageMirror | None,
+        wait: bool,
+    ) -> None:
+        self._conversation, self._served, self._usage = conversation, served, usage
+        self._wait = wait
+        self._project = os.path.abspath(options.cwd or ".")
+        self._config = {**os.environ, **options.env}.get("CLAUDE_CONFIG_DIR")
+        self._bridge = Bridge()
+
+    async def before(self, event: Json, *_: object) -> Json:
+        check_call(event)
+        why = await in_thread(lambda _: self._exhausted())
+        if event["tool_name"] in self._served and not why:
+            return await self._before_own(event)
+        name = self._served.get(event["tool_name"], event["tool_name"])
+        context = places.rule_context(self._conversation.engine, self._project, self._config)
+        call = self._bridge.begin(
+            self._conversation,
+            event | {"tool_name": name},
+            context,
+            wait=self._wait,
+            refused=Refusal("over_budget", "budgets", why) if why else None,
+            loop=asyncio.get_running_loop(),
+        )
+        try:
+            answer = await asyncio.wrap_future(call.answer)
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        return answer | {"continue_": False, "stopReason": why} if why else answer
+
+    async def after(self, event: Json, *_: object) -> Json:
+        await in_thread(lambda _: self._bridge.observe(event))
+        return {}
+
+    async def on_prompt(self, event: Json, *_: object) -> Json:
+        if why := await in_thread(lambda _: self._exhausted()):
+            return {"decision": "block", "reason": why}
+        await in_thread(lambda _: hear_prompt(self._conversation, event))
+        return {}
+
+    async def _before_own(self, event: Json) -> Json:
+        """Its server decides and runs it. Only a pause has to begin here."""
+        conversation, name = self._conversation, self._served[event["tool_name"]]
+        args = event["tool_input"]
+        if not self._wait:
+            check = await in_thread(lambda caller: conversation.check(name, args, caller))
+            if check.verdict == "ask":
+                life = conversation.begin(name, args, event["tool_use_id"])
+                result = await in_thread(lambda caller: life.live(caller, False))
+                # Otherwise it has ended, and the server gives its stored result.
+                return decision("defer" if result.status == "pending" else "allow")
+        return {}
+
+    def _exhausted(self) -> str | None:
+        if self._usage is not None:
+            return self._usage.exhausted()
+        return "Model usage can't be metered here." if self._conversation.models.capped else None

@@ -1,0 +1,100 @@
+"""The Agent SDK's function tools: taken out of their server, and served through the pipeline."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from claude_agent_sdk import SdkMcpTool
+from mcp.server.lowlevel import Server
+from mcp.types import CallToolRequestParams, CallToolResult, ListToolsResult
+
+from gateway.adapters.hook.bridge import text_in
+from gateway.adapters.wire import objects, text_of
+from gateway.base.jsonvalue import dump_text
+from gateway.base.running import Reply, WithDict
+from gateway.pipeline.conversation import Conversation
+from gateway.pipeline.messages import Result
+from gateway.pipeline.threads import in_thread
+from gateway.tooling.tool import Tool
+
+
+class FunctionTool(Tool):
+    """One that came from an SDK server, and is offered only under that server's name."""
+
+    def __init__(self, name: str, source: SdkMcpTool[Any], listed: Mapping[str, Any]) -> None:
+        super().__init__({**listed, "name": name}, WithDict(source.handler))
+        self.reply = _reply
+
+
+def client_name(server: str, tool: str) -> str:
+    """What Claude Code calls an MCP server's tool."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", f"mcp__{server}__{tool}")
+
+
+def functions_in(server: Any) -> list[tuple[SdkMcpTool[Any], dict[str, Any]]] | None:
+    """Each function and its definition, or None unless `create_sdk_mcp_server` made the server.
+
+    The SDK keeps them only in the closures of its handlers.
+    """
+    try:
+        run_tool = _captured(server.get_request_handler("tools/call").handler, "run_tool")
+        sources = _captured(run_tool, "tools_by_name")
+        listed = _captured(server.get_request_handler("tools/list").handler, "tools")
+        return [(sources[t.name], t.model_dump(by_alias=True, exclude_none=True)) for t in listed]
+    except (AttributeError, KeyError, TypeError):
+        return None
+
+
+def guarded_server(
+    name: str, conversation: Conversation, tools: Mapping[str, str], wait: bool
+) -> Server[Any]:
+    """`tools` maps each name on this server to the policy's."""
+
+    async def list_tools(_context: Any, _params: Any) -> ListToolsResult:
+        offers = {offer.name: offer for offer in conversation.offers()}
+        entries = conversation.engine.latest.tools
+        listed = [
+            {
+                **(offer.extras if offer.format == "mcp" else {}),
+                "name": served,
+                "description": offer.description,
+                "inputSchema": offer.schema,
+            }
+            for served, own in tools.items()
+            if own in entries and (offer := offers.get(entries[own].alias))
+        ]
+        return ListToolsResult.model_validate({"tools": listed})
+
+    async def call_tool(_context: Any, params: CallToolRequestParams) -> CallToolResult:
+        call_id = text_of((params.meta or {}).get("claudecode/toolUseId")) or None
+        own = tools.get(params.name) or client_name(name, params.name)
+        life = conversation.begin(own, params.arguments, call_id)
+        return _as_mcp(await in_thread(lambda caller: life.live(caller, wait)))
+
+    return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+def _captured(function: Any, name: str) -> Any:
+    return inspect.getclosurevars(function).nonlocals[name]
+
+
+def _reply(value: Any) -> Reply:
+    if not isinstance(value, dict) or "content" not in value:
+        return Reply(value if isinstance(value, str) else dump_text(value), value)
+    text = text_in(value["content"])
+    return Reply(text, text, is_error=bool(value.get("is_error")))
+
+
+def _as_mcp(result: Result) -> CallToolResult:
+    blocks = objects(result.value.get("content")) if isinstance(result.value, dict) else []
+    images = [
+        {"type": "image", "data": block["data"], "mimeType": block["mimeType"]}
+        for block in blocks
+        if block.get("type") == "image" and text_of(block.get("data"))
+        if text_of(block.get("mimeType"))
+    ]
+    content = [{"type": "text", "text": result.content}, *images]
+    return CallToolResult.model_validate({"content": content, "isError": not result.ok})

@@ -1,0 +1,190 @@
+"""The command hook's answers: one policy file and one store, for any number of sessions."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gateway.adapters.hook import client, fitting, places
+from gateway.adapters.hook.bridge import BadEvent, Bridge, check_call, hear_prompt
+from gateway.adapters.hook.handover import Handover, Json, unreported
+from gateway.adapters.wire import member, text_of
+from gateway.base.diagnostics import log
+from gateway.base.errors import GatewayError, PolicyError, SessionError
+from gateway.base.text import visible
+from gateway.pipeline.conversation import Conversation, open_conversation
+from gateway.pipeline.engine import Engine
+from gateway.store import Location
+
+_BEAT_SECONDS = 0.2
+_UNWATCHED_SECONDS = 3600
+# In the other modes, Claude Code is set not to put questions to its user.
+_PROMPTING_MODES = ("default", "acceptEdits", "plan")
+
+
+class Response(NamedTuple):
+    code: int = 0
+    stdout: str = ""
+    stderr: str = ""
+
+
+def open_engine(policy: str, store: Location) -> Engine:
+    return Engine(policy, (), (), store, None, client=fitting.for_hook)
+
+
+def choose_principal(engine: Engine, stated: str | None) -> str | None:
+    principals = list(engine.latest.principals)
+    if stated in principals or (not stated and len(principals) <= 1):
+        return stated or next(iter(principals), None)
+    if not principals:
+        raise SessionError("The policy has no principals. Leave out --as.")
+    raise SessionError(f"Choose a principal with --as: {', '.join(principals)}.")
+
+
+class Service:
+    def __init__(self, policy: str, store: str, principal: str) -> None:
+        self._policy, self._store, self._principal = policy, store, principal
+        self.bridge = Bridge()
+        self._engine: Engine | None = None
+        self._policy_stamp: object = None
+        self._store_inode: int | None = None
+        self._lock = threading.RLock()
+        self._clients: dict[Handover, Callable[[], bool]] = {}
+
+    def answer(
+        self, raw: bytes, variables: Mapping[str, str], inbox: bool, beat: Callable[[], bool]
+    ) -> Response:
+        """`beat` tells the hook that this is alive, and returns whether the hook still waits."""
+        kind = None
+        try:
+            event = self._read(raw)
+            kind = event["hook_event_name"]
+            if kind == "PreToolUse":
+                return _response(self._decide(event, variables, inbox, beat))
+            if kind not in client.REPORTS:
+                raise BadEvent(f"The hook does not handle `{kind}`. Run `gateway hook install`.")
+            self.bridge.observe(event)
+            if kind == "UserPromptSubmit":
+                with self._lock:
+                    hear_prompt(self._conversation(event), event)
+            return Response()
+        except Exception as error:
+            why = str(error) if isinstance(error, GatewayError) else repr(error)
+            log("error", why)
+            text = visible(f"gateway: no tool may run until this is fixed. {why}\n", keep="\n")
+            return Response(client.WARN if kind in client.REPORTS else client.BLOCK, "", text)
+
+    def give_up_on_the_gone(self) -> None:
+        """A Claude Code that was killed sends no further event."""
+        calls = self.bridge.calls()
+        for call, is_there in list(self._clients.items()):
+            if call not in calls:
+                del self._clients[call]
+            elif not is_there():
+                call.report(unreported("Claude Code went away before it reported"))
+
+    def close(self) -> None:
+        self.bridge.abandon()
+        with self._lock:
+            if self._engine is not None:
+                self._engine.close()
+            self._engine = None
+
+    def _read(self, raw: bytes) -> Json:
+        try:
+            event = json.loads(raw)
+        except (ValueError, RecursionError) as error:
+            self.bridge.missed_an_event()
+            raise BadEvent(f"The hook's input is not JSON that it can read: {error}.") from None
+        if not isinstance(event, dict) or not text_of(event.get("hook_event_name")):
+            raise BadEvent("The hook's input has no `hook_event_name`.")
+        return event
+
+    def _decide(
+        self, event: Json, variables: Mapping[str, str], inbox: bool, beat: Callable[[], bool]
+    ) -> Json:
+        check_call(event)
+        prompts = event.get("permission_mode", "default") in _PROMPTING_MODES
+        client_asks = prompts and not inbox and variables["CLAUDE_CODE_SESSION_ATTENDED"] != "0"
+        project = variables["CLAUDE_PROJECT_DIR"] or event["cwd"]
+        with self._lock:
+            conversation = self._conversation(event)
+            config = variables["CLAUDE_CONFIG_DIR"]
+            context = places.rule_context(conversation.engine, project, config)
+            call = self.bridge.begin(conversation, event, context, client_asks=client_asks)
+        while True:
+            try:
+                answer = call.answer.result(_BEAT_SECONDS)
+                break
+            except TimeoutError:
+                if not beat():
+                    call.cancel()
+        self._clients[call] = _watch(variables["CLAUDE_PID"])
+        return answer
+
+    def _conversation(self, event: Json) -> Conversation:
+        engine = self._current_engine()
+        principal = choose_principal(engine, self._principal)
+        return open_conversation(engine, principal, text_of(event.get("session_id")), None, None)
+
+    def _current_engine(self) -> Engine:
+        """As a new process would find it, so that no answer depends on this one's age."""
+        if self._engine is not None and _inode(self._engine.store.path) != self._store_inode:
+            self.close()  # records would go to a file that nobody can read
+        stamp = file_stamp(self._policy)
+        if self._engine is not None and stamp != self._policy_stamp:
+            self._engine.current()  # waits for a save to end
+            stamp = file_stamp(self._policy)
+            try:
+                self._engine.reload()
+            except PolicyError:
+                if self.bridge.calls():
+                    raise
+                self.close()  # a new engine can take a new `name`
+        if self._engine is None:
+            self._engine = open_engine(self._policy, self._store or None)
+            self._store_inode = _inode(self._engine.store.path)
+        self._policy_stamp = stamp
+        return self._engine
+
+
+def _response(answer: Json) -> Response:
+    said = member(answer, "hookSpecificOutput")
+    text = json.dumps(answer) + "\n"
+    if said.get("permissionDecision") == "deny":
+        # The exit code holds even if something else prints to the hook's stdout.
+        return Response(client.BLOCK, text, said["permissionDecisionReason"] + "\n")
+    return Response(0, text)
+
+
+def _watch(pid: str) -> Callable[[], bool]:
+    """Tells whether a report may still come. In another PID namespace, only time can say."""
+    if pid.isdecimal() and _exists(int(pid)):
+        return lambda: _exists(int(pid))
+    until = time.monotonic() + _UNWATCHED_SECONDS
+    return lambda: time.monotonic() < until
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def file_stamp(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def _inode(path: os.PathLike[str]) -> int | None:
+    stamp = file_stamp(os.fspath(path))
+    return stamp[0] if stamp else None

@@ -1,0 +1,123 @@
+"""Putting the hook into a Claude Code settings file, and taking it out, with the rest untouched."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import stat
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gateway.adapters.hook import client
+from gateway.adapters.hook.handover import LONGEST_CALL, Json
+from gateway.base.errors import GatewayError
+from gateway.base.jsonvalue import parse
+
+_OURS = re.compile(r"\bgateway'? hook claude-code ")
+_STATUS = "Checking the policy. If this lasts, run: gateway approvals"
+
+
+def hook_command(arguments: Sequence[str]) -> str:
+    """By absolute paths, so that neither PATH nor the project's own modules can stand in."""
+    script = Path(sysconfig.get_path("scripts"), "gateway")
+    program = [str(script)] if script.is_file() else [sys.executable, "-P", "-m", "gateway"]
+    return shlex.join([*program, "hook", "claude-code", *arguments])
+
+
+def install(path: Path, command: str) -> None:
+    text, settings = _read(path)
+    if settings.get("disableAllHooks"):
+        raise GatewayError(f"{path} sets `disableAllHooks`, so no hook would run. Remove that.")
+    gate = {
+        "type": "command",
+        # Claude Code lets a call run after any failure but exit 2, unless told otherwise.
+        "command": f"{command} || exit {client.BLOCK}",
+        "onFailure": "block",
+        "timeout": int(LONGEST_CALL),
+        "statusMessage": _STATUS,
+    }
+    report = {"type": "command", "command": command}
+    hooks = _without_ours(settings.get("hooks", {}))
+    for event, hook in {"PreToolUse": gate, **dict.fromkeys(client.REPORTS, report)}.items():
+        hooks.setdefault(event, []).append({"hooks": [hook]})
+    if hooks != settings.get("hooks"):
+        _write(path, settings | {"hooks": hooks}, text)
+
+
+def uninstall(path: Path) -> bool:
+    """False if the hook was not there."""
+    text, settings = _read(path)
+    hooks = _without_ours(settings.get("hooks", {}))
+    if hooks == settings.get("hooks", {}):
+        return False
+    settings["hooks"] = hooks
+    if not hooks:
+        del settings["hooks"]
+    _write(path, settings, text)
+    return True
+
+
+def _without_ours(hooks: Json) -> Json:
+    kept: Json = {}
+    for event, groups in hooks.items():
+        left = []
+        for group in groups:
+            others = [hook for hook in group["hooks"] if not _is_ours(hook)]
+            if others or not group["hooks"]:
+                left.append(group | {"hooks": others})
+        if left or not groups:
+            kept[event] = left
+    return kept
+
+
+def _is_ours(hook: Any) -> bool:
+    return isinstance(hook, dict) and bool(_OURS.search(str(hook.get("command"))))
+
+
+def _read(path: Path) -> tuple[str, Json]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
+        settings = parse(text) if text.strip() else {}
+    except (OSError, ValueError) as error:
+        raise GatewayError(f"{path} can't be read, and was left as it is: {error}.") from None
+    if not isinstance(settings, dict) or not _is_hook_table(settings.get("hooks", {})):
+        raise GatewayError(
+            f"{path} was left as it is: it must be an object, whose `hooks` gives each event "
+            'a list of {"hooks": [...]}.'
+        )
+    return text, settings
+
+
+def _is_hook_table(hooks: Any) -> bool:
+    return isinstance(hooks, dict) and all(
+        isinstance(groups, list)
+        and all(isinstance(one, dict) and isinstance(one.get("hooks"), list) for one in groups)
+        for groups in hooks.values()
+    )
+
+
+def _write(path: Path, settings: Json, before: str) -> None:
+    indent = re.search(r'^([ \t]+)"', before, re.MULTILINE)
+    text = json.dumps(settings, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
+    if "\r\n" in before:
+        text = text.replace("\n", "\r\n")
+    target = path.resolve()  # a link into a dotfiles folder stays a link
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            draft = Path(scratch, target.name)
+            with draft.open("wb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            draft.replace(target)
+    except OSError as error:
+        raise GatewayError(f"{path} can't be written: {error.strerror}.") from None
