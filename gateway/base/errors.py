@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -19,6 +19,7 @@ class Problem:
     file: str | None = None
     line: int | None = None
     suggestion: str | None = None
+    place: tuple[str | int, ...] = field(default=(), compare=False)  # the keys that lead to it
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part)

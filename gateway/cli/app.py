@@ -13,6 +13,7 @@ from gateway.cli import approvals, audit, hook, mcp
 from gateway.cli.budgets import budgets_command
 from gateway.cli.common import fail
 from gateway.cli.demo import demo_command
+from gateway.cli.doctor import doctor
 from gateway.cli.run import run_command
 from gateway.cli.schema import schema_command
 
@@ -30,6 +31,7 @@ app.command("budgets")(budgets_command)
 app.add_typer(audit.app, name="audit")
 app.add_typer(mcp.app, name="mcp")
 app.add_typer(hook.app, name="hook")
+app.command("doctor")(doctor)
 app.command("schema")(schema_command)
 
 

@@ -111,7 +111,9 @@ class Conversation:
         """The model has been shown untrusted text that did not come through a call."""
 
         def write() -> None:
-            self._memory().taint()
+            if not self._memory().tainted():
+                self._memory().taint()
+                _note(self.engine, self.identity.session, "taint")
             if text and self.engine.latest.follows_data:
                 self._memory().trace(source, decide.printable(text, _LONGEST_TRUSTED))
 
@@ -121,7 +123,15 @@ class Conversation:
         return SessionMemory(self.engine.store, self.engine.name, self.identity.root)
 
     def new_turn(self) -> None:
-        end_user_turn(self.engine, self.identity)
+        engine, session = self.engine, self.identity.session
+        end_user_turn(engine, self.identity)
+        engine.store.write_eventually(lambda: _note(engine, session, "new_turn"), log_only=True)
+
+
+def _note(engine: Engine, session: str, event: str) -> None:
+    """Record what is no call, but changes later verdicts."""
+    fields = {"policy": engine.name, "session": session, "event": event}
+    engine.store.log.append("session", None, fields)
 
 
 def open_conversation(
@@ -155,6 +165,8 @@ def open_conversation(
             session = StoredSession(root, principal, held if wanted is None else wanted, inherited)
         else:
             _check_same(id, session, principal, wanted, parent)
+            if given is not None and given != session.context:
+                _note(engine, id, "context")
         if session.context is None and given is None:
             raise SessionError(f"The context of the session {id!r} was pruned. Pass it again.")
         if given is not None:

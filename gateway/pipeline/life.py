@@ -101,6 +101,7 @@ class CallLife:
         finally:
             if self._ticket:
                 self._engine.lines.leave(self._identity.session, self._ticket)
+                self._ticket = None  # a life that came back `pending` may be lived again
             interrupts.release()
 
     def park(self, *, ask: bool = True) -> str | None:

@@ -63,6 +63,7 @@ class Turn:
     stop: str  # the provider's own word for it
     calls: tuple[ToolCall, ...] = ()
     text: str = ""  # what it said, without private reasoning
+    lacks: frozenset[str] = frozenset()  # tools of the session that this agent was not given
 
 
 @dataclass(frozen=True)

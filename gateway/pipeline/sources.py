@@ -66,7 +66,7 @@ def _candidates(source: Source, folder: Path, listed: Collection[str]) -> Iterat
 
         yield from builtin.tools(str(source.builtin))
         return
-    members = vars(_import(resolve(folder, source.python)))
+    members = vars(import_source(resolve(folder, source.python)))
     collected = members.get("TOOLS", ())
     ready = {id(one): one for one in [*collected, *members.values()] if _is_ready_made(one)}
     tools = [as_tool(one) for one in ready.values()]
@@ -95,7 +95,7 @@ def _is_ready_made(value: Any) -> bool:
     return isinstance(value, Tool) or hasattr(type(value), "to_schema")
 
 
-def _import(path: Path) -> ModuleType:
+def import_source(path: Path) -> ModuleType:
     name = f"_gateway_source_{hashlib.sha256(bytes(path)).hexdigest()[:10]}_{path.stem}"
     if name in sys.modules:
         return sys.modules[name]

@@ -82,7 +82,7 @@ class TurnLife:
             )
         except StoreError:  # each call will meet the same error, and answer with it
             self._limits, self._progress = self._engine.latest.file.limits, Progress(0)
-        self._refusal = None
+        self._refusal, self._lacks = None, turn.lacks
         if turn.state != "calls":
             self._refusal = Refusal("denied", "turn", _UNFINISHED[turn.state])
         elif reached := _limit_reached(self._progress, self._limits):
@@ -93,7 +93,10 @@ class TurnLife:
         )
 
     def life(self, call: ToolCall, origin: Origin) -> CallLife:
-        return CallLife(self._engine, self._identity, call.name, call.args, origin, self._refusal)
+        refusal = self._refusal
+        if refusal is None and isinstance(call.name, str) and call.name in self._lacks:
+            refusal = Refusal("denied", "allowlist", f"This agent has no tool `{call.name}`.")
+        return CallLife(self._engine, self._identity, call.name, call.args, origin, refusal)
 
     def close(self, lives: Sequence[CallLife], results: list[Result]) -> TurnOutcome:
         """Count the step."""

@@ -42,7 +42,7 @@ class Document:
     def problem(self, place: Place, message: str, suggestion: str | None = None) -> Problem:
         known = (place[:length] for length in range(len(place), -1, -1))
         line = next((self.lines[above] for above in known if above in self.lines), None)
-        return Problem(visible(message), self.name, line, suggestion and visible(suggestion))
+        return Problem(visible(message), self.name, line, suggestion and visible(suggestion), place)
 
 
 def from_mapping(policy: Mapping[str, Any]) -> Document:

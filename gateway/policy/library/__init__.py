@@ -20,12 +20,13 @@ class RuleFunction:
 
 def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]:
     """A call's relative paths start at `working_folder`, and a policy's at `policy_folder`."""
-    from gateway.policy.library import commands, emails, urls
+    from gateway.policy.library import commands, emails, urls, values
     from gateway.policy.library.paths import PathRules
 
     paths = PathRules(str(policy_folder.absolute()), str(working_folder.absolute()))
     files = commands.CommandRules(paths)
     return (
+        RuleFunction("sum", ("array",), "number", values.total),
         RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", paths.inside),
         RuleFunction("secret_file", (_TEXTS,), "boolean", paths.secret_file),
         RuleFunction("named", ("string", _TEXTS), "boolean", paths.named),
