@@ -55,73 +55,52 @@ def parse(text: str | bytes, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DE
 
 def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
     """A private copy made of plain JSON types, which every later step reads alike."""
-    if type(value) is dict and _is_short_and_plain(flat := value.copy(), max_bytes):
-        return flat
-    return _copy_by_walking(value, max_bytes, max_depth)
+    if type(value) is dict:
+        return _copy(value, max_bytes, max_depth, (max_bytes, max_depth))[0]
+    try:
+        return _copy([value], max_bytes + 4, max_depth + 1, (max_bytes, max_depth))[0][0]
+    except BadJson as error:
+        del error.path[:1]
+        raise
 
 
-def _is_short_and_plain(members: dict[Any, Any], max_bytes: int) -> bool:
-    """True only for what the walk would pass. Most arguments are a few words and numbers."""
-    room = max_bytes - 2
-    for key, item in members.items():
-        kind = type(item)
-        if type(key) is not str or not key.isprintable():
-            return False
-        if kind is str:
-            room -= 4 * len(item)
-            if len(item) > 200 or not item.isprintable():
-                return False
-        elif not ((kind is int or kind is float) and -1e300 < item < 1e300) and kind is not bool:
-            return False
-        room -= 4 * len(key) + 6
-    return room > 0
-
-
-def _copy_by_walking(value: Any, max_bytes: int, max_depth: int) -> Any:
-    room = max_bytes
-
-    def copy(item: Any, depth: int) -> Any:
-        nonlocal room
-        kind = type(item)
-        room -= _text_size(item) if kind is str else 2
-        if room < 0:
-            raise _too_large(max_bytes)
-        if kind is str or kind is bool or item is None:
-            return item
-        if kind is float:
-            if not math.isfinite(item):
-                raise BadJson("must be a finite number")
-            return item
-        if kind is int:
-            if item.bit_length() > _MAX_INTEGER_BITS:
-                raise BadJson("has too many digits")
-            return item
-        if depth >= max_depth:
-            raise _too_deep(max_depth)
-        step: Any = ""
+def _copy(container: Any, room: int, levels: int, limits: tuple[int, int]) -> tuple[Any, int]:
+    """The copy, and the room left. Plain members are judged in line, since most are plain."""
+    if levels <= 0:
+        raise _too_deep(limits[1])
+    if isinstance(container, dict):
+        copy: Any = dict(container)
         try:
-            if isinstance(item, dict):
-                members = {}
-                for key, member in item.items():
-                    if type(key) is not str:
-                        raise BadJson("has a key that is not text")
-                    room -= _text_size(key)
-                    step = key
-                    members[key] = copy(member, depth + 1)
-                    step = ""
-                return members
-            if isinstance(item, list | tuple):
-                items = []
-                for step, member in enumerate(item):  # noqa: B007 (the handler reads it)
-                    items.append(copy(member, depth + 1))
-                return items
+            room -= _text_size("".join(copy)) + 3 * len(copy)
+        except TypeError:
+            raise BadJson("has a key that is not text") from None
+        members = copy.items()
+    elif isinstance(container, list | tuple):
+        copy = list(container)
+        members = enumerate(copy)
+    else:
+        raise BadJson(f"is a {type(container).__name__}, which is not a JSON value")
+    room -= len(copy)
+    for step, item in members:
+        kind = type(item)
+        try:
+            if kind is str:
+                room -= len(item) + 2 if item.isascii() and "\0" not in item else _text_size(item)
+            elif kind is int:
+                if item.bit_length() > _MAX_INTEGER_BITS:
+                    raise BadJson("has too many digits")
+            elif kind is float:
+                if not math.isfinite(item):
+                    raise BadJson("must be a finite number")
+            elif item is not None and kind is not bool:
+                copy[step], room = _copy(item, room, levels - 1, limits)
         except BadJson as error:
-            if step != "" and not isinstance(error, _OverLimit):
+            if not isinstance(error, _OverLimit):
                 error.path.insert(0, step)
             raise
-        raise BadJson(f"is a {kind.__name__}, which is not a JSON value")
-
-    return copy(value, 0)
+        if room < 0:
+            raise _too_large(limits[0])
+    return copy, room
 
 
 def canonical(value: Any) -> bytes:
@@ -143,9 +122,9 @@ def _text_size(text: str) -> int:
     if "\0" in text:
         raise BadJson("must not contain a NUL character")
     if text.isascii():
-        return len(text) + 3
+        return len(text) + 2
     try:
-        return len(text.encode()) + 3
+        return len(text.encode()) + 2
     except UnicodeEncodeError:
         raise BadJson("must not contain a lone surrogate") from None
 

@@ -24,6 +24,7 @@ from gateway.tooling.tool import Tool
 _FAULTS_SHOWN = 8
 _REPAIR_ROUNDS = 4
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_JSON_TYPES = _SCALARS | {list, dict}
 # Under a union that holds itself, validators try each branch at each level. These bound the tries
 # for each value sent, and in all, that are spent on judging it and on explaining it.
 _TRIES_TO_JUDGE = (50, 20_000)
@@ -142,12 +143,9 @@ class ArgumentChecker:
         assert self._signature is not None
         try:
             typed = self._signature.convert(arguments)
-            form = typed if _SCALARS.issuperset(map(type, typed.values())) else json_form(typed)
+            form = {name: self._form(name, value, arguments) for name, value in typed.items()}
             if self._signature.aliases:
                 form = _as_declared(form, self.shape, self._signature.aliases)
-            # A conversion can make what parsing refused: "nan" as a float, or a NUL.
-            if form != arguments:
-                form = checked_copy(form, 2**40, self._max_depth + 1)
         except ValidationError as error:
             details = error.errors(include_input=False)[:_FAULTS_SHOWN]
             found = [Fault(d["loc"], f"`{dotted(d['loc'])}`: {d['msg']}.") for d in details]
@@ -158,6 +156,13 @@ class ArgumentChecker:
             why = shorten(f"{type(error).__name__}: {error}", 300)
             raise BadArguments([Fault((), f"The values can't be converted ({why}).")]) from None
         return typed, form
+
+    def _form(self, name: str, value: Any, arguments: dict[str, Any]) -> Any:
+        kind = type(value)
+        if kind in _JSON_TYPES and name in arguments and value == arguments[name]:
+            return value if kind in _SCALARS else arguments[name]
+        # A conversion can make what parsing refused: "nan" as a float, or a NUL.
+        return checked_copy({name: json_form(value)}, 2**40, self._max_depth + 1)[name]
 
 
 def _as_declared(form: Any, shape: Shape, aliases: dict[str, set[str]]) -> Any:

@@ -41,9 +41,9 @@ def undeclared_inside(value: Any, shape: Shape, path: Path) -> Iterator[Fault]:
             yield from undeclared_inside(item, shape.items, (*path, index))
     elif isinstance(value, dict):
         for name, item in value.items():
-            if shape.closed and name not in shape.fields:
+            if name not in shape.fields and shape.closed:
                 yield unknown_field((*path, name), shape.fields)
-            elif isinstance(item, dict | list):
+            elif type(item) is dict or type(item) is list:
                 yield from undeclared_inside(item, shape.field(name), (*path, name))
 
 
