@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from gateway.base.running import MAX_RESULT_BYTES, Blocked, Caller
@@ -44,6 +45,7 @@ class Handle:
         self._unsent = memoryview(b"")
         self._line_open = True
         self._watched = False
+        self._on_output: Callable[[bytes], object] | None = None
         self.closed = False
         self.pid = 0
         self.brokered = True
@@ -112,6 +114,18 @@ class Handle:
             self._command(wire.UNWATCH)
         return reply
 
+    def give_up_line(self, on_output: Callable[[bytes], object]) -> socket.socket:
+        """For a worker that becomes a program. Its output is passed on from now, and not kept."""
+        self._on_output = on_output
+        self._drop_line()
+        return socket.socket(fileno=self._line.detach())
+
+    def attend(self) -> None:
+        """Take a program's output, and the keeper's reports, until it has ended."""
+        while not self.ended:
+            self._pump(_END_PATIENCE)
+        self._pump(0)
+
     def kill(self) -> None:
         """Does not block, and may be called from any thread."""
         self._command(wire.END)
@@ -172,6 +186,9 @@ class Handle:
         data = os.read(self._output, 65536)
         if not data:
             self._poll.unregister(self._output)
+        if self._on_output:
+            self._on_output(data)
+            return
         room = self._output_limit - len(self._kept)
         self._kept += data[:room]
         self._dropped += max(0, len(data) - room)

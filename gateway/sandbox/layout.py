@@ -130,7 +130,12 @@ class Layout:
     """The host's files as they are now."""
 
     def __init__(
-        self, hidden: Sequence[str], read_only: Sequence[str], working_folder: str
+        self,
+        hidden: Sequence[str],
+        read_only: Sequence[str],
+        working_folder: str,
+        *,
+        project_code: bool = True,
     ) -> None:
         self._hidden = hidden
         self._read_only = read_only
@@ -150,6 +155,8 @@ class Layout:
                 code.add_package(folder)
         for entry in (*project, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
             code.add_path_entry(entry)
+        if not project_code:
+            code = _ProjectCode()
         secret = [*hidden, *_existing(f"{folder}/.env" for folder in (*project, working_folder))]
         # Every rule is copied for each worker, so none is kept that another covers.
         system = _system_paths()

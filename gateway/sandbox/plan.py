@@ -88,6 +88,7 @@ class Plan:
     addresses: Mapping[str, tuple[str, ...]]
     # Each worker imports the tool itself, as threads and connections do not survive a fork.
     import_in_worker: bool
+    command: tuple[str, ...] = ()  # a program for the worker to become, in place of serving tools
 
 
 def scratch_folder(root: str, cell: int) -> str:

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from gateway.sandbox.grants import ConfinedTool, Grants
 from gateway.sandbox.group import Group
 from gateway.sandbox.loading import NotReady
 from gateway.sandbox.plan import Plan
+from gateway.sandbox.program import Program
 from gateway.sandbox.refusals import PathJudge
 from gateway.sandbox.runner import SandboxRunner, Sharing
 from gateway.sandbox.snapshot import Snapshot, take_snapshot, unimportable
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
     from gateway.sandbox.reach import Binding
 
 _ALWAYS_TRIED = 8
+_NO_NETWORK_GRANTS = (
+    "a `network` grant, which can't be enforced here: it needs a seccomp listener, and macOS, some "
+    f"WSL2 kernels and some containers give none. Run the gateway on Linux itself. {CHOICES}"
+)
 
 
 @dataclass(eq=False)
@@ -171,6 +176,34 @@ class Sandbox:
                 if (tool.name, tool.grants) in wanted
             }
 
+    def launch(
+        self,
+        command: Sequence[str],
+        grants: Grants,
+        folder: str,
+        search_first: Sequence[str],
+        on_output: Callable[[bytes], object],
+    ) -> Program:
+        """Start a program in `folder`, with `search_first` at the head of its PATH.
+
+        Unlike a tool, it can't read the project's code. The caller must end it.
+        """
+        grants = dataclasses.replace(_resolved(grants), mode="warm")
+        backend = choose_backend(grants, self._settings)
+        files = layout.Layout(self._hidden, self._read_only, folder, project_code=False)
+        scratch_parent = layout.scratch_parent({*grants.read, *grants.write})
+        plan = self._plan(grants, backend, b"", files, scratch_parent)
+        env = {**plan.env, "PATH": os.pathsep.join([*search_first, plan.env["PATH"]])}
+        plan = dataclasses.replace(plan, command=tuple(command), working_folder=folder, env=env)
+        judge = PathJudge(plan.access, self._hidden, self._read_only, folder)
+        group = Group(plan, judge, lambda: None)
+        program = Program(group, self._settings.import_timeout, on_output)
+        program.isolation = backend.isolation(grants, group.brokered)
+        if grants.network and backend.method != "none" and not group.brokered:
+            program.end()
+            raise SandboxError(f"it has {_NO_NETWORK_GRANTS}")
+        return program
+
     def _make(
         self, groups: Sequence[Sequence[ConfinedTool]], everyone: Sequence[ConfinedTool]
     ) -> list[_Entry]:
@@ -219,9 +252,21 @@ class Sandbox:
         files: layout.Layout,
         scratch_parent: str,
     ) -> _Entry:
-        grants = tools[0].grants
+        plan = self._plan(tools[0].grants, backend, snapshot.data, files, scratch_parent)
+        judge = PathJudge(plan.access, self._hidden, self._read_only, self._working_folder)
+        group = Group(plan, judge, self._fleet.note_start)
+        return _Entry(tools, backend, snapshot, group, [*map(HostCopy, snapshot.bindings)])
+
+    def _plan(
+        self,
+        grants: Grants,
+        backend: Backend,
+        snapshot: bytes,
+        files: layout.Layout,
+        scratch_parent: str,
+    ) -> Plan:
         access = files.access(grants)
-        plan = Plan(
+        return Plan(
             grants=grants,
             method=backend.method,
             rights=backend.rights,
@@ -229,15 +274,12 @@ class Sandbox:
             access=access,
             env=layout.environment(grants, access),
             imports=files.imports,
-            snapshot=snapshot.data,
+            snapshot=snapshot,
             scratch_parent=scratch_parent,
             working_folder=self._working_folder,
             addresses=self._settings.addresses,
             import_in_worker=grants.mode == "warm",
         )
-        judge = PathJudge(access, self._hidden, self._read_only, self._working_folder)
-        group = Group(plan, judge, self._fleet.note_start)
-        return _Entry(tools, backend, snapshot, group, [*map(HostCopy, snapshot.bindings)])
 
     def _try_out(self, entry: _Entry) -> None:
         try:
@@ -250,11 +292,7 @@ class Sandbox:
     def _check_network(self, entry: _Entry, tried: Group) -> None:
         entry.group.brokered = tried.brokered
         if entry.tools[0].grants.network and entry.backend.method != "none" and not tried.brokered:
-            raise SandboxError(
-                f"`{entry.tools[0].name}` has a `network` grant, which can't be enforced here: it "
-                "needs a seccomp listener, and macOS, some WSL2 kernels and some containers give "
-                f"none. Run the gateway on Linux itself. {CHOICES}"
-            )
+            raise SandboxError(f"`{entry.tools[0].name}` has {_NO_NETWORK_GRANTS}")
 
     def _note_replaced(self, made: Sequence[_Entry]) -> None:
         remembering = {

@@ -19,7 +19,7 @@ from typing import NoReturn
 from gateway.sandbox import linux, wire
 from gateway.sandbox.inside import adapt, confine
 from gateway.sandbox.inside.witness import Witness
-from gateway.sandbox.inside.worker import Channel, Tools, serve
+from gateway.sandbox.inside.worker import Channel, Tools, become, serve
 from gateway.sandbox.plan import Plan, scratch_folder
 
 
@@ -156,6 +156,8 @@ class Template:
                 confine.set_limit(resource.RLIMIT_CPU, math.ceil(plan.grants.cpu))
             if numpy_random := sys.modules.get("numpy.random"):
                 numpy_random.seed()  # or every call would draw the same numbers
+            if plan.command:
+                become(plan.command, channel)
             serve(plan, self._tools, channel, self._witness, scratch)
             status = 0
         except BaseException:

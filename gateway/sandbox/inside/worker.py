@@ -11,6 +11,7 @@ import json
 import operator
 import os
 import pickle
+import signal
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
@@ -216,6 +217,23 @@ def serve(
             channel.receive()
             return
         channel.send(reply)
+
+
+def become(command: tuple[str, ...], channel: Channel) -> None:
+    """Turn into a program whose stdin and stdout are the line, once the host is ready for that."""
+    linux.yield_to_others(False)
+    channel.send(wire.frame(wire.READY))
+    if not os.read(channel.descriptor, 1):
+        os._exit(1)
+    for standard in (0, 1):
+        os.dup2(channel.descriptor, standard)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        os.write(2, os.fsencode(f"{command[0]}: {error.strerror}\n"))
+        os._exit(126)
 
 
 def _has_files(folder: str) -> bool:
