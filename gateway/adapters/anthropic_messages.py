@@ -95,13 +95,24 @@ def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
         return []
     blocks = []
     for use, result in zip(_tool_uses(reply.echo[0]["content"]), results, strict=True):
-        block = {"type": "tool_result", "tool_use_id": use["id"], "content": result.content}
+        block = {"type": "tool_result", "tool_use_id": use["id"], "content": _content(result)}
         if not result.ok:
             block["is_error"] = True
         if "toolset_name" in use:
             block["toolset_name"] = use["toolset_name"]
         blocks.append(block)
     return [{"role": "user", "content": blocks}]
+
+
+def _content(result: Result) -> str | list[Json]:
+    sources = [
+        {"type": "base64", "media_type": image.media_type, "data": image.data}
+        if image.media_type
+        else {"type": "url", "url": image.data}
+        for image in wire.images_of(result)
+    ]
+    images = [{"type": "image", "source": source} for source in sources]
+    return [{"type": "text", "text": result.content}, *images] if images else result.content
 
 
 def request(messages: list[Any], system: Any, options: Json) -> Json:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from gateway.adapters import anthropic_messages, openai_chat, routes
+from gateway.adapters import anthropic_messages, hosted, openai_chat, routes
 from gateway.adapters.prices import PriceList, fingerprint, unmeterable
 from gateway.adapters.wire import Json, member, plain, text_of
 from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
 from gateway.base.diagnostics import log
 from gateway.base.errors import LimitReached
+from gateway.base.running import running_call
 
 if TYPE_CHECKING:
     from gateway.pipeline.conversation import Conversation
@@ -25,7 +26,6 @@ _REMEMBERED = 10_000
 # genai-prices lists no output limits, and a limit above the model's own is an error.
 _LONG_REPLY, _SHORT_REPLY = 16_384, 4_096
 _WRITES_LONG_REPLIES = re.compile(r"gpt-(4o(?!-2024-05)|4\.\d|[5-9])|o\d|claude")
-_TOOL_USE = re.compile(rb'"(tools|tool_use_id|tool_call_id|function_call_output)"')
 
 
 class Recent(dict[str, int]):
@@ -41,11 +41,19 @@ class Recent(dict[str, int]):
                 del self[next(iter(self))]
 
 
-# The fingerprints that a meter has charged. It knew the request, so it may have had a price
-# where the response alone gives none.
-metered = Recent()
+_metered = Recent()  # ids of responses, for frameworks that report their usage again
 prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
 _sizes = Recent()  # in tokens, of stored responses and reasoning that a request may name by id
+
+
+def is_sub_agent(conversation: Conversation) -> bool:
+    """Whether this code runs inside one of the session's own calls."""
+    outer = running_call.get(None)
+    return outer is not None and outer.session == conversation.identity.session
+
+
+def was_metered(response_id: str | None) -> bool:
+    return response_id in _metered
 
 
 @dataclass
@@ -80,6 +88,7 @@ class Bill:
         self._request = request
         self._prices = PriceList(self._models.prices, str(request.url.copy_with(query=None)))
         self._model = ""
+        self._offers_tools = False
         self._reserved: Decimal | None = None
         self._holds: list[Hold] = []  # whoever pops the hold settles it
 
@@ -91,6 +100,10 @@ class Bill:
         """Hold the worst case. Returns the request to send, bounded if it was not."""
         request = self._request
         body = json.loads(request.content)
+        hosted.check_request(self._account.conversation, body)
+        # A server that holds the history holds the tools too.
+        held = member(body, "thread").get("previous_message_id")
+        self._offers_tools = bool(body.get("tools") or held)
         self._model = text_of(body.get("model")) or routes.model_in(request.url.path) or "unknown"
         # A signature covers the body, so a signed request must go as it is.
         signed = request.headers.get("authorization", "").startswith("AWS4")
@@ -155,13 +168,15 @@ class Bill:
 
     def _settle(self, response: Json) -> None:
         wire, conversation = self.route.wire, self._account.conversation
+        hosted.note_response(conversation, response)
         reply, parts = wire.read(response), wire.usage(response)
         mark = fingerprint(reply, [] if self.hides_usage else parts)
         use = self._prices.use(response, parts, mark, self._model)
         for hold in self._take():
             self._account.add(self._reserved if use.cost is None else use.cost)
             self._models.settle(hold, use)
-            metered.add(mark)
+        if reply.turn.id:
+            _metered.add(reply.turn.id)
         written = use.tokens.get("output_tokens", 0)
         if reply.turn.id and parts:
             _sizes.add(reply.turn.id, use.tokens.get("input_tokens", 0) + written)
@@ -170,9 +185,9 @@ class Bill:
         for item in reply.echo:
             if item.get("type") == "reasoning" and parts:
                 _sizes.add(text_of(item.get("id")), written)
-        # A request that has nothing to do with tools, such as for a summary, ends no turn.
+        # A request that offers no tools, such as for a summary, ends no turn; nor does a sub-agent.
         final = self.route.converses and reply.turn.state == "final"
-        if final and _TOOL_USE.search(self._request.content):
+        if final and self._offers_tools and not is_sub_agent(conversation):
             conversation.new_turn()
 
     def _take(self) -> list[Hold]:

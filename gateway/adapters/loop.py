@@ -16,18 +16,13 @@ from gateway.adapters import formats, meter, retries, structured, turns
 from gateway.adapters.billing import Account
 from gateway.adapters.wire import Assembler, Json, Reply, member, objects, plain, text_of
 from gateway.adapters.worst_case import output_limit
-from gateway.base.errors import LimitReached, Pending
-from gateway.base.running import Caller
-from gateway.pipeline.messages import Observer, Result, ToolCall
+from gateway.base.errors import Pending
+from gateway.base.running import Caller, running_call
+from gateway.pipeline.messages import Observer, Result
 from gateway.pipeline.threads import in_thread
 
 if TYPE_CHECKING:
     from gateway.pipeline.conversation import Conversation
-
-_INTERRUPTED = {
-    True: "The run was interrupted during this call. Check its effect before you repeat it.",
-    False: "The run was interrupted before this call. It did not run.",
-}
 
 
 @dataclass(frozen=True)
@@ -143,6 +138,11 @@ class _Loop:
     def begin(self) -> None:
         if self._prompt is not None:
             self._conversation.new_turn()
+            # Inside a tool, the prompt is likely to be another model's words.
+            if running_call.get(None) is None:
+                texts = [text_of(block.get("text")) for block in objects(self._prompt)]
+                for text in filter(None, [text_of(self._prompt), *texts]):
+                    self._conversation.trust(text)
         self._offer()
 
     def _offer(self) -> None:
@@ -190,7 +190,6 @@ class _Loop:
         return Run(turn.text, turn.stop, turn.state, self._messages, self._results, cost, output)
 
     def _answer(self, reply: Reply, caller: Caller) -> None:
-        progress = _Progress(self._observer)
         try:
             messages, results = turns.answer(
                 self._conversation,
@@ -199,18 +198,12 @@ class _Loop:
                 caller,
                 wait=self._wait,
                 fresh=True,
-                observer=Observer(progress.started, progress.ended),
+                observer=self._observer,
             )
         except Pending:
             raise
         except BaseException as error:
-            # A limit from a run inside a tool carries that run's messages, not this turn's.
-            if isinstance(error, LimitReached) and error.messages[:1] == reply.echo[:1]:
-                self._keep(error.messages, error.results)
-            else:
-                # Some calls may have run, and a history without them would invite a repeat.
-                results = [progress.result(call) for call in reply.turn.calls]
-                self._keep([*reply.echo, *self._wire.answer(reply, results)], results)
+            self._keep(vars(error).get("messages", []), vars(error).get("results", []))
             raise
         self._keep(messages, results)
 
@@ -228,30 +221,6 @@ class _Loop:
                 messages=self._messages, results=self._results, cost=self._account.cost
             )
             raise
-
-
-class _Progress:
-    """How far each call of a turn has come."""
-
-    def __init__(self, observer: Observer | None) -> None:
-        self._observer = observer
-        self._calls: dict[str, Result | None] = {}
-
-    def started(self, call: ToolCall) -> None:
-        self._calls[call.id] = None
-        if self._observer:
-            self._observer.started(call)
-
-    def ended(self, call: ToolCall, result: Result) -> None:
-        self._calls[call.id] = result
-        if self._observer:
-            self._observer.ended(call, result)
-
-    def result(self, call: ToolCall) -> Result:
-        began = call.id in self._calls
-        status: Any = "unknown" if began else "denied"
-        stand_in = Result(call.id, text_of(call.name), status, _INTERRUPTED[began])
-        return self._calls.get(call.id) or stand_in
 
 
 def _format_for(client: Any, format: str | None, is_async: bool) -> str:

@@ -75,10 +75,16 @@ def usage(response: Json) -> list[Usage]:
 
 
 def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
-    return [
-        {"role": "tool", "tool_call_id": call.id, "content": result.content}
-        for call, result in zip(reply.turn.calls, results, strict=True)
-    ]
+    messages: list[Json] = []
+    pictures: list[Json] = []
+    for call, result in zip(reply.turn.calls, results, strict=True):
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result.content})
+        for number, image in enumerate(wire.images_of(result), 1):
+            label = f"[Image {number}] in the result of the tool call {call.id}:"
+            pictures.append({"type": "text", "text": label})
+            pictures.append({"type": "image_url", "image_url": {"url": image.url}})
+    # A tool's message can hold only text.
+    return messages + ([{"role": "user", "content": pictures}] if pictures else [])
 
 
 def request(messages: list[Any], system: Any, options: Json) -> Json:

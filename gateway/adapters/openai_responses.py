@@ -94,10 +94,15 @@ def usage(response: Json) -> list[Usage]:
 
 def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
     return [
-        {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": result.content}
+        {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": _output(result)}
         | ({"caller": item["caller"]} if "caller" in item else {})
         for item, result in zip(_call_items(reply.echo), results, strict=True)
     ]
+
+
+def _output(result: Result) -> str | list[Json]:
+    images = [{"type": "input_image", "image_url": image.url} for image in wire.images_of(result)]
+    return [{"type": "input_text", "text": result.content}, *images] if images else result.content
 
 
 def request(messages: list[Any], system: Any, options: Json) -> Json:

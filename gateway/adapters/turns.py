@@ -6,17 +6,22 @@ import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gateway.adapters import billing, formats
+from gateway.adapters import billing, formats, hosted
 from gateway.adapters.prices import PriceList, UnknownPrice, fingerprint
-from gateway.adapters.wire import Json, Reply, Wire
+from gateway.adapters.wire import Json, Reply, Wire, text_of
 from gateway.base.diagnostics import log
 from gateway.base.errors import LimitReached, Pending
 from gateway.base.running import Caller
-from gateway.pipeline.messages import ModelUse, Observer, Result
+from gateway.pipeline.messages import ModelUse, Observer, Result, ToolCall
 from gateway.pipeline.threads import in_thread
 
 if TYPE_CHECKING:
     from gateway.pipeline.conversation import Conversation
+
+_INTERRUPTED = {
+    True: "The run was interrupted during this call. Check its effect before you repeat it.",
+    False: "The run was interrupted before this call. It did not run.",
+}
 
 
 def tools(conversation: Conversation, format: str) -> list[Json]:
@@ -43,6 +48,7 @@ async def ahandle(conversation: Conversation, response: Any, *, wait: bool = Tru
 def _handle(conversation: Conversation, response: Any, wait: bool, caller: Caller) -> list[Any]:
     wire, data = formats.recognise(response)
     reply = wire.read(data)
+    hosted.note_response(conversation, data)
     use = _use(conversation, wire, data, reply)
     spent = conversation.models.charge(use) if use else None
     try:
@@ -63,7 +69,7 @@ def _use(conversation: Conversation, wire: Wire, response: Json, reply: Reply) -
     if reply.turn.id in billing.prepaid:
         return None
     if not parts:
-        if models.capped and mark not in billing.metered:
+        if models.capped and not models.is_charged(mark):
             log(
                 "warning",
                 "A response without `usage` can't count towards the model budget. "
@@ -71,7 +77,7 @@ def _use(conversation: Conversation, wire: Wire, response: Json, reply: Reply) -
             )
         return None
     use = PriceList(models.prices).use(response, parts, mark)
-    if use.cost is None and models.capped and mark not in billing.metered:
+    if use.cost is None and models.capped and not models.is_charged(mark):
         raise UnknownPrice(use.model)
     return use
 
@@ -87,13 +93,51 @@ def answer(
     observer: Observer | None = None,
 ) -> tuple[list[Any], list[Result]]:
     """The assistant's turn with an answer to each of its calls, and the results."""
-    outcome = conversation.take_turn(reply.turn, caller, wait=wait, fresh=fresh, observer=observer)
+    progress = _Progress(observer)
+    observer = Observer(progress.started, progress.ended)
+    try:
+        outcome = conversation.take_turn(
+            reply.turn, caller, wait=wait, fresh=fresh, observer=observer
+        )
+    except Pending:
+        raise
+    except BaseException as error:
+        # Some calls may have run, and a history without them would invite a repeat.
+        results = [progress.result(call) for call in reply.turn.calls]
+        stopped(error, [*reply.echo, *wire.answer(reply, results)], results)
+        raise
     messages = [*reply.echo, *wire.answer(reply, outcome.results)]
     if outcome.limit:
         raise stopped(LimitReached(outcome.why, outcome.limit), messages, outcome.results)
     return messages, outcome.results
 
 
-def stopped(error: LimitReached, messages: Sequence[Any], results: Sequence[Result]) -> Exception:
-    error.messages, error.results = list(messages), list(results)
+def stopped(
+    error: BaseException, messages: Sequence[Any], results: Sequence[Result]
+) -> BaseException:
+    vars(error).update(messages=list(messages), results=list(results))
     return error
+
+
+class _Progress:
+    """How far each call of a turn has come."""
+
+    def __init__(self, observer: Observer | None) -> None:
+        self._observer = observer
+        self._calls: dict[str, Result | None] = {}
+
+    def started(self, call: ToolCall) -> None:
+        self._calls[call.id] = None
+        if self._observer:
+            self._observer.started(call)
+
+    def ended(self, call: ToolCall, result: Result) -> None:
+        self._calls[call.id] = result
+        if self._observer:
+            self._observer.ended(call, result)
+
+    def result(self, call: ToolCall) -> Result:
+        began = call.id in self._calls
+        status: Any = "unknown" if began else "denied"
+        stand_in = Result(call.id, text_of(call.name), status, _INTERRUPTED[began])
+        return self._calls.get(call.id) or stand_in

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from gateway.pipeline.messages import Offer, Result, ToolCall, Turn
+from gateway.tooling.images import Image, illustrated
 
 Json = dict[str, Any]
 
@@ -148,6 +149,12 @@ def identified(response: Json, calls: Sequence[tuple[Any, Any, Any]]) -> tuple[T
 def qualified(group: Any, name: Any) -> Any:
     """A tool in a namespace or toolset is not the plain tool of the same name."""
     return f"{group}.{name}" if group else name
+
+
+def images_of(result: Result) -> list[Image]:
+    """To send after its text, which marks the place of each."""
+    pictures = illustrated(result.value)
+    return pictures.images if pictures else []
 
 
 def object_schema(offer: Offer) -> Json:

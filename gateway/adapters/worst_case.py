@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from gateway.adapters.hosted import CLIENT_TOOLS, OWN_TOOLS
 from gateway.adapters.prices import PriceList, Tariff, unmeterable
 from gateway.adapters.wire import Json, count, member, objects, text_of
 
@@ -27,16 +28,6 @@ _REASONING_TOKENS = 16_000
 _FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
 
 _FILES = ("file", "input_file", "item_reference", "input_video", "video_url")
-_OWN_TOOLS = (None, "function", "custom", "namespace")
-_CLIENT_TOOLS = (
-    "bash",
-    "text_editor",
-    "computer",
-    "browser",
-    "memory",
-    "local_shell",
-    "apply_patch",
-)
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
@@ -105,8 +96,8 @@ class WorstCase:
         self._prices = prices
         self.tariff = prices.require(model)
         self._tools = objects(body.get("tools"))
-        built_in = [tool for tool in self._tools if tool.get("type") not in _OWN_TOOLS]
-        self._hosted = [t for t in built_in if not text_of(t["type"]).startswith(_CLIENT_TOOLS)]
+        built_in = [tool for tool in self._tools if tool.get("type") not in OWN_TOOLS]
+        self._hosted = [t for t in built_in if not text_of(t["type"]).startswith(CLIENT_TOOLS)]
         if "web_search_options" in body:
             self._hosted.append({"type": "web_search", "max_uses": 1})
         if body.get("mcp_servers") and not self._hosted:
@@ -160,8 +151,6 @@ class WorstCase:
         replies = prompts * max(1, count(body.get("n")), count(body.get("best_of")))
         written = replies * (reply + predicted)
         read = max(window, self._input.tokens) if self._input.unseen else self._input.tokens
-        if "messages" in body and tariff.window:
-            read = min(read, window)
 
         total = Decimal(0)
         if body.get("compaction") or "compact" in str(body.get("context_management")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import shlex
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
@@ -65,7 +66,7 @@ def run_command(
             streams = sys.stdout.isatty() if stream is None else stream
             chat = _Chat(session, connect(provider, model, base_url), system, streams)
             status = chat.converse() if prompt is None else chat.answer(prompt)
-            chat.sum_up()
+            chat.sum_up(f" --store {shlex.quote(str(store))}" if store else "")
     except GatewayError as error:
         fail(str(error))
     raise typer.Exit(status)
@@ -160,10 +161,11 @@ class _Chat:
         self._notice(f"{_ENDINGS[run.state]} ({run.stop}).")
         return FINDING
 
-    def sum_up(self) -> None:
+    def sum_up(self, options: str) -> None:
         if self._messages:
             cost = f", ${self._cost:.4f} of model use" if self._cost else ""
-            self._notice(f"Session {self._session.id}{cost}. See `gateway audit list`.", "dim")
+            command = f"gateway audit list{options}"
+            self._notice(f"Session {self._session.id}{cost}. See `{command}`.", "dim")
 
     def _stop(self, error: BaseException, line: str) -> int:
         messages = getattr(error, "messages", self._messages)

@@ -133,3 +133,15 @@ def test_definitions_keep_extra_keys_only_for_their_own_provider():
         assert offered("openai-responses") == [{"type": "function", "strict": False, **function}]
         with pytest.raises(ValueError, match="Did you mean `anthropic`"):
             offered("antropic")
+
+
+def test_a_success_a_denial_an_unknown_tool_and_an_interrupt_get_four_results(shop, format):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    shop.on_note = interrupt
+    asked = [("get_order", {"order_id": "A7"}), ("refund", {"amount": 5000}), ("nope", {})]
+    with pytest.raises(KeyboardInterrupt) as stop:
+        shop.session.handle(body_of(calls(*asked, ("add_note", {})), format))
+    assert [result.status for result in stop.value.results] == ["ok", "denied", "denied", "unknown"]
+    assert history_fault(stop.value.messages) is None

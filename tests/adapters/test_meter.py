@@ -342,3 +342,19 @@ def test_other_kinds_of_client(shop, format, kind, options):
     ask(shop.session.meter(original).with_options(timeout=9), format)
     ask(original, format)
     assert shop.spent() == USUAL_COST[format]
+
+
+def test_text_beyond_the_listed_window_is_reserved_in_full(server, open_shop):
+    client = open_shop(cap=1).session.meter(server.client())
+    with pytest.raises(LimitReached):
+        ask(client, "anthropic", [{"role": "user", "content": "a " * 600_000}])
+    assert server.requests == []
+
+
+def test_a_summary_of_a_history_with_calls_does_not_end_the_turn(server, open_shop):
+    session = open_shop(limits={"steps": 2}).session
+    client = session.meter(server.client())
+    history = [*HELLO, *session.handle(body_of(calls(("add_note", {"text": "a"})), "anthropic"))]
+    ask(client, "anthropic", history)
+    with pytest.raises(LimitReached, match="2 steps"):
+        session.handle(body_of(calls(("add_note", {"text": "b"})), "anthropic"))

@@ -1,0 +1,60 @@
+import pytest
+
+from gateway import Gateway, GatewayError
+from tests.adapters.asking import ask
+from tests.adapters.loopback import Raw, body_of, calls, says
+from tests.support import policy, session_for
+
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+MCP = {"type": "mcp", "server_label": "wiki", "server_url": "http://127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    "format, options, name",
+    [
+        ("anthropic", {"tools": [SEARCH]}, "web_search"),
+        ("anthropic", {"extra_body": {"mcp_servers": [{"name": "wiki"}]}}, "wiki"),
+        ("openai", {"web_search_options": {}}, "web_search"),
+        ("openai-responses", {"tools": [{"type": "web_search_preview"}]}, "web_search"),
+        ("openai-responses", {"tools": [{"type": "local_shell"}]}, "local_shell"),
+        ("openai-responses", {"tools": [MCP]}, "wiki"),
+    ],
+)
+def test_a_hosted_tool_is_sent_only_if_listed(server, format, model, options, name):
+    with Gateway(policy({})) as gateway:
+        with pytest.raises(GatewayError, match=rf"hosted: \[{name}\]"):
+            gateway.session().run(
+                server.client(format), "Hi", model=model, format=format, **options
+            )
+        assert server.requests == []
+        gateway.reload(policy({}, hosted=[name]))
+        ask(gateway.session().meter(server.client(format)), format, **options)
+    assert len(server.requests) == 1
+
+
+def send(to: str) -> str:
+    return "sent"
+
+
+@pytest.mark.parametrize("metered", [False, True])
+@pytest.mark.parametrize("format", ["anthropic", "openai-responses"])
+def test_a_hosted_tools_use_taints_before_the_turns_calls(server, format, metered):
+    session = session_for(send, {"rules": [{"deny": "session.tainted"}]})
+    body = body_of(calls(("send", {"to": "a"})), format)
+    if format == "anthropic":
+        body["content"].insert(0, {"type": "web_search_tool_result", "content": []})
+    else:
+        body["output"].insert(0, {"type": "web_search_call", "id": "ws_1"})
+    if metered:
+        server.play(Raw(body))
+        ask(session.meter(server.client(format)), format)
+        assert session.check("send", {"to": "a"}).verdict == "deny"
+    else:
+        assert "Denied" in str(session.handle(body)[-1])
+
+
+def test_the_prompt_of_a_run_is_trusted(server):
+    session = session_for(send, {"rules": [{"require": "trusted(args.to)"}]})
+    server.play(calls(("send", {"to": "ann"}), ("send", {"to": "eve"})), says("Done."))
+    run = session.run(server.client(), "Write to ann.", model="claude-haiku-4-5")
+    assert [result.status for result in run.results] == ["ok", "denied"]
