@@ -1,0 +1,138 @@
+"""What runs for a framework's tool. Workers import this, so it imports no framework."""
+
+from __future__ import annotations
+
+import base64
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gateway.base.errors import ToolError
+
+# With these a tool tells the model that it can't do what was asked.
+_FOR_THE_MODEL = {
+    "langchain_core.ToolException",
+    "pydantic_ai.ModelRetry",
+    "pydantic_ai.ToolFailed",
+    "anthropic.ToolError",
+}
+
+# What a tool may return beside the model's part. Its result is then a pair of the two.
+Extra = Literal["artifact", "metadata"] | None
+
+
+@dataclass
+class Live:
+    """One call's own function, with its framework's context. Only the host process has one."""
+
+    function: Callable[..., Any]
+    returned: Any = None  # as it was, with the parts that are not for the model
+
+
+live: ContextVar[Mapping[str, Live]] = ContextVar("live")  # by the name of the tool
+
+
+@dataclass(frozen=True)
+class Handler:
+    name: str
+    function: Callable[..., Any] | None  # None: it can run only as a `Live`
+    own_code: bool = True  # not a library's, which may relay a failure that changed something
+    extra: Extra = None
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        call = live.get({}).get(self.name)
+        function = call.function if call else self.function
+        if function is None:
+            raise ToolError(f"`{self.name}` runs only when its framework's agent calls it.")
+        try:
+            value = function(**arguments)
+        except Exception as error:
+            self._translate(error)
+            raise
+        return self._later(value, call) if inspect.isawaitable(value) else self._data(value, call)
+
+    async def _later(self, value: Awaitable[Any], call: Live | None) -> Any:
+        try:
+            returned = await value
+        except Exception as error:
+            self._translate(error)
+            raise
+        return self._data(returned, call)
+
+    def _translate(self, error: Exception) -> None:
+        if self.own_code and kinds(error) & _FOR_THE_MODEL:
+            raise ToolError(str(error)) from error
+
+    def _data(self, value: Any, call: Live | None) -> Any:
+        if call:
+            call.returned = value
+        elif any("langgraph.Command" in kinds(part) for part in parts(value)):
+            raise TypeError("only a tool under `sandbox: none` can return a Command")
+        if not self.extra:
+            return _for_the_model(value)
+        if self.extra == "metadata":
+            rich = "pydantic_ai.ToolReturn" in kinds(value)
+            value = (value, {"metadata": value.metadata, "tools": value.tools} if rich else None)
+        elif not isinstance(value, tuple) or len(value) != 2:
+            raise TypeError("with `content_and_artifact`, a tool returns a pair")
+        return [_for_the_model(value[0]), None if call else value[1]]
+
+
+@dataclass(frozen=True)
+class ByPosition:
+    """A function of one argument, whatever the model calls it."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self.function(*arguments.values())
+
+
+def kinds(value: Any) -> set[str]:
+    """`package.Name` of its class and of each base. A class counts as one of its own."""
+    bases = (value if isinstance(value, type) else type(value)).__mro__
+    return {f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in bases}
+
+
+def parts(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _for_the_model(value: Any) -> Any:
+    """A framework's own kinds of result, as data and content blocks."""
+    if type(value) in (list, tuple):
+        return [_block(item) for item in value]
+    if "pydantic_ai.ToolReturn" in kinds(value):
+        extra = parts(value.content or [])
+        return _for_the_model([*parts(value.return_value), *extra] if extra else value.return_value)
+    return _block(value)
+
+
+def _block(value: Any) -> Any:
+    if type(value).__module__ == "builtins":
+        return value
+    names = kinds(value)
+    if "pydantic_ai.BinaryContent" in names and value.is_image:
+        data = base64.b64encode(value.data).decode()
+        return {"type": "image", "data": data, "mimeType": value.media_type}
+    if "pydantic_ai.ImageUrl" in names:
+        return {"type": "image", "url": value.url}
+    if "agents.ToolOutputText" in names:
+        return value.text
+    if "langchain_core.ToolMessage" in names:
+        if value.status == "error":
+            raise RuntimeError(value.text)
+        return value.content
+    if "langgraph.Command" in names:
+        said = reply_in(value)
+        return said.content if said else "Done."
+    return value
+
+
+def reply_in(command: Any) -> Any:
+    """The message with which a LangGraph command answers its call, if it has one."""
+    update = command.update
+    messages = parts(update.get("messages") if isinstance(update, dict) else update)
+    return next((m for m in reversed(messages) if "langchain_core.ToolMessage" in kinds(m)), None)

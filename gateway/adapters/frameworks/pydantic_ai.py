@@ -1,0 +1,356 @@
+"""Pydantic AI, through a capability."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryContent,
+    ImageUrl,
+    ModelResponse,
+    NativeToolCallPart,
+    NativeToolReturnPart,
+    RunContext,
+    ToolFailed,
+    ToolReturn,
+    ToolReturnPart,
+)
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.toolsets.function import FunctionToolsetTool
+
+from gateway.adapters import hosted
+from gateway.adapters.frameworks.guard import Call, Guard, aside, data_or_text, narrowed
+from gateway.adapters.frameworks.handler import Extra, Live
+from gateway.adapters.frameworks.tools import Brought, mentioned, sent_name, uses
+from gateway.adapters.frameworks.wrap import unwrapped
+from gateway.adapters.wire import images_of
+from gateway.approval.request import Answer
+from gateway.base.errors import GatewayError
+from gateway.pipeline.assessment import Assessment
+from gateway.pipeline.messages import Result
+from gateway.policy.compiled import ToolPolicy
+from gateway.tooling.jsonform import json_form
+
+_BY = "Pydantic AI resume"
+_LIVE = {"Agent", "ApprovalRequired", "CallDeferred"}
+_DISCOVERY = ("tool-search", "capability-load")  # these only show the model more tools
+_COUNTS = (
+    *("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
+    *("input_audio_tokens", "output_audio_tokens"),
+)
+
+
+@dataclass(repr=False, eq=False)
+class GatewayCapability(AbstractCapability[Any]):
+    guard: Guard
+    wait: bool
+    offered: set[str] = field(default_factory=set, init=False)
+    sent: dict[str | None, Any] = field(default_factory=dict, init=False)  # arguments, by call id
+    answered: set[str | None] = field(default_factory=set, init=False)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    async def for_run(self, ctx: RunContext[Any]) -> GatewayCapability:
+        return GatewayCapability(self.guard, self.wait)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Toolset(toolset, self)
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        if ctx.prompt is not None:
+            await aside(self.guard.begin_run)
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: Any, handler: Any
+    ) -> Any:
+        await aside(lambda: self._before(request_context))
+        response = await handler(request_context)
+        await aside(lambda: self._after(request_context, response))
+        return response
+
+    async def wrap_tool_validate(
+        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        self.sent[call.tool_call_id] = args
+        try:
+            return await handler(args)
+        except _Invalid:
+            refused = Call(call.tool_call_id, call.tool_name, args)
+            raise ToolFailed((await aside(lambda: self.guard.refuse(refused))).content) from None
+
+    def _before(self, request: Any) -> None:
+        conversation, parameters = self.guard.conversation, request.model_request_parameters
+        for native in parameters.native_tools:
+            if native.kind != "tool_search":
+                hosted.check(conversation, getattr(native, "id", None), native.kind)
+        for tool in parameters.function_tools:
+            if tool.name not in self.offered and tool.tool_kind not in _DISCOVERY:
+                hosted.check(conversation, tool.name)
+        reply = _last_reply(request.messages)
+        calls = {call.id: call for call in _calls(reply)} if reply else {}
+        for part in request.messages[-1].parts:
+            denied = isinstance(part, ToolReturnPart) and part.outcome == "denied"
+            if denied and part.tool_call_id in calls:
+                self.guard.decline(calls[part.tool_call_id], str(part.content), _BY)
+        self.guard.before_request()
+
+    def _after(self, request: Any, reply: ModelResponse) -> None:
+        counts = {key: getattr(reply.usage, key) for key in _COUNTS}
+        model = reply.model_name or request.model.model_name
+        self.guard.charge(model, reply.provider_response_id, counts)
+        parameters, calls = request.model_request_parameters, _calls(reply)
+        unchecked = {tool.name for tool in parameters.function_tools} - self.offered
+        for part in reply.parts:
+            name = getattr(part, "tool_name", None)
+            native = isinstance(part, NativeToolCallPart | NativeToolReturnPart)
+            if (
+                name
+                and (native or name in unchecked)
+                and getattr(part, "tool_kind", None) not in _DISCOVERY
+            ):
+                hosted.note(self.guard.conversation, name, getattr(part, "content", ""))
+        self.guard.hear(calls, reply.finish_reason, reply.text or "")
+        known = {tool.name for tool in [*parameters.function_tools, *parameters.output_tools]}
+        for call in calls:
+            if call.name not in known and call.name not in self.offered:
+                self.guard.refuse(call)
+
+    def read(self, name: str, sent: Any) -> Assessment:
+        """It has `frozen` if the arguments are valid."""
+        engine, who = self.guard.conversation.engine, self.guard.conversation.identity
+        trial = Assessment(engine, who, name, sent)
+        trial.judge(engine.latest)
+        return trial
+
+    async def run(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: dict[str, Any],
+        ctx: RunContext[Any],
+        extra: Extra = None,
+    ) -> Any:
+        self.answered.add(ctx.tool_call_id)
+        reply, id = _last_reply(ctx.messages), ctx.tool_call_id or ""
+        sent = await aside(lambda: self._unconverted(name, args, id))
+        call = Call(id, name, sent, _reply_id(reply) if reply else None)
+        if not self.wait:
+            call = await aside(lambda: self._pause(call, reply, ctx.tool_call_approved))
+        own = Live(function)
+        with self._guarding_delegates(getattr(function, "func", None)):
+            result = await self.guard.acall(call, own, self.wait)
+        return _output(result, own, extra)
+
+    def _unconverted(self, name: str, args: dict[str, Any], id: str) -> Any:
+        """What the model sent, with whatever the agent's hooks have changed since.
+
+        Hooks get converted values, and converting those again would run a validator twice.
+        """
+        trial = self.read(name, self.sent.get(id))
+        if trial.tool is None or trial.frozen is None or trial.sent is None:
+            return json_form(args)
+        unconverted = {}
+        for parameter, value in args.items():
+            key, form = sent_name(trial.tool.tool, parameter), json_form(value)
+            if key not in trial.frozen.json or form != trial.frozen.json[key]:
+                unconverted[key] = form
+            elif key in trial.sent:
+                unconverted[key] = trial.sent[key]
+        return unconverted
+
+    def _pause(self, call: Call, reply: ModelResponse | None, approved: bool) -> Call:
+        guard, edit = self.guard, None
+        id = guard.park(call, ask=False)
+        if id is None and approved and reply:
+            # With `override_args`, the request is the one for what the model sent.
+            original = next((one for one in _calls(reply) if one.id == call.id), call)
+            if id := guard.park(original, ask=False):
+                call, edit = original, call.args
+        if id and approved:
+            guard.answer(id, Answer(True, args=edit, by=_BY))
+        elif (id := id or guard.park(call)) and guard.is_open(id) and (asked := guard.request(id)):
+            raise ApprovalRequired({"id": id, "args": asked.args, "reason": asked.reason})
+        return call
+
+    @contextlib.contextmanager
+    def _guarding_delegates(self, function: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for agent in mentioned(function):
+                if not isinstance(agent, Agent):
+                    continue
+                own = agent._effective_root_capability().capabilities
+                if not any(isinstance(one, GatewayCapability) for one in own):
+                    # A pause can't pass out through the tool that runs the agent.
+                    added = GatewayCapability(self.guard, wait=True)
+                    stack.enter_context(agent.override(capabilities=[*own, added]))
+            yield
+
+
+class _Invalid(Exception):
+    pass
+
+
+@dataclass
+class _Validator:
+    """Gives an agent's hooks the arguments as the gateway reads them, bound ones included."""
+
+    capability: GatewayCapability
+    name: str
+
+    def validate_json(self, input: Any, **_: Any) -> dict[str, Any]:
+        frozen = self.capability.read(self.name, input).frozen
+        if frozen is None:
+            raise _Invalid
+        return frozen.typed
+
+    validate_python = validate_json
+
+
+@dataclass
+class _Toolset(WrapperToolset[Any]):
+    capability: GatewayCapability
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await self.wrapped.get_tools(ctx)
+        own = {name: _brought(name, tool) for name, tool in tools.items() if _is_ours(tool)}
+        allowed = await aside(lambda: self.capability.guard.take_on(list(own.values())))
+        self.capability.offered = set(allowed)
+        return {
+            name: self._guarded(tool, own[name], allowed[name]) if name in own else tool
+            for name, tool in tools.items()
+            if name in allowed or name not in own
+        }
+
+    def _guarded(self, tool: Any, brought: Brought, policy: ToolPolicy) -> ToolsetTool[Any]:
+        capability, definition, name = self.capability, tool.tool_def, brought.name
+        source = _source(tool)
+
+        async def call(args: dict[str, Any], ctx: RunContext[Any]) -> Any:
+            assert brought.function is not None
+            function = functools.partial(brought.function, **dict.fromkeys(brought.filled, ctx))
+            return await capability.run(name, function, args, ctx, brought.extra)
+
+        # The framework spreads a lone model's fields, but a policy names one argument everywhere.
+        spread = brought.function and source.call_func.__self__.single_arg_name
+        own = definition.parameters_json_schema
+        schema = policy.offered_schema if spread else narrowed(policy, own) or own
+        definition = replace(definition, parameters_json_schema=schema)
+        if brought.function:
+            tool = _calling(tool, call)
+        else:
+            tool = _Foreign(**{key: getattr(tool, key) for key in _FIELDS}, original=tool)
+        validator: Any = _Validator(capability, name)
+        guarded: ToolsetTool[Any] = replace(tool, tool_def=definition, args_validator=validator)
+        return guarded
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        capability = self.capability
+        if isinstance(tool, _Foreign):
+            original = tool.original
+
+            def function(**arguments: Any) -> Any:
+                typed = original.args_validator.validate_python(arguments)
+                return self.wrapped.call_tool(name, typed, ctx, original)
+
+            return await capability.run(name, function, tool_args, ctx)
+        # Through the agent's own wrappers, so that the gateway judges what they leave.
+        capability.answered.discard(ctx.tool_call_id)
+        result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        if _is_ours(tool) and ctx.tool_call_id not in capability.answered:
+            raise GatewayError(
+                f"A toolset answered `{name}` without the gateway. A wrapper toolset must pass on "
+                "the `tool` that it is given."
+            )
+        return result
+
+
+_FIELDS = ("toolset", "tool_def", "max_retries", "args_validator", "args_validator_func")
+
+
+@dataclass(kw_only=True)
+class _Foreign(ToolsetTool[Any]):
+    """A tool that only its toolset can run, such as an MCP server's."""
+
+    original: ToolsetTool[Any]
+
+
+def _is_ours(tool: ToolsetTool[Any]) -> bool:
+    return tool.tool_def.kind != "external" and tool.tool_def.tool_kind not in _DISCOVERY
+
+
+def _source(tool: Any) -> Any:
+    return _source(tool.source_tool) if hasattr(tool, "source_tool") else tool
+
+
+def _calling(tool: Any, call: Callable[..., Any]) -> Any:
+    if hasattr(tool, "source_tool"):
+        return replace(tool, source_tool=_calling(tool.source_tool, call))
+    return replace(tool, call_func=call)
+
+
+def _brought(name: str, tool: ToolsetTool[Any]) -> Brought:
+    source, description = _source(tool), tool.tool_def.description or ""
+    plan = (
+        getattr(source.call_func, "__self__", None) if type(source) is FunctionToolsetTool else None
+    )
+    if plan is None:
+        return Brought(name, description, None, schema=source.tool_def.parameters_json_schema)
+    function = unwrapped(plan.function)
+    typed = plan.parameter_fields or plan.single_arg_name or not plan.json_schema.get("properties")
+    used = set(uses(function, "pydantic_ai"))
+    live = min(used & _LIVE, default=None)
+    return Brought(
+        name,
+        description,
+        function,
+        schema=None if typed else plan.json_schema,
+        filled=tuple(inspect.signature(function).parameters)[: plan.takes_ctx],
+        needs=live and f"it needs the running agent, for `{live}`",
+        extra="metadata" if "ToolReturn" in used else None,
+    )
+
+
+def _output(result: Result, own: Live, extra: Extra) -> Any:
+    if not result.ok:
+        raise ToolFailed(result.content)
+    if result.value is None:
+        return data_or_text(result)
+    others = None
+    if extra:
+        result, others = result._replace(value=result.value[0]), result.value[1]
+    if isinstance(own.returned, ToolReturn):
+        others = {"metadata": own.returned.metadata, "tools": own.returned.tools}
+    output = data_or_text(result)
+    if images := images_of(result):
+        output = [result.content] + [
+            BinaryContent(base64.b64decode(image.data), media_type=image.media_type)
+            if image.media_type
+            else ImageUrl(image.data)
+            for image in images
+        ]
+    return ToolReturn(output, **others) if others else output
+
+
+def _last_reply(messages: list[Any]) -> ModelResponse | None:
+    return next((one for one in reversed(messages) if isinstance(one, ModelResponse)), None)
+
+
+def _reply_id(reply: ModelResponse) -> str:
+    return f"{reply.provider_response_id} {reply.timestamp.isoformat()}"
+
+
+def _calls(reply: ModelResponse) -> list[Call]:
+    id = _reply_id(reply)
+    return [Call(part.tool_call_id, part.tool_name, part.args, id) for part in reply.tool_calls]

@@ -1,0 +1,83 @@
+"""A guarded callable, for any framework that takes plain functions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from gateway.adapters.frameworks.guard import Guard, data_or_text
+from gateway.adapters.frameworks.handler import Live, live
+from gateway.adapters.frameworks.tools import Brought, sent_name
+from gateway.base.running import Caller
+from gateway.pipeline.messages import Result
+from gateway.pipeline.threads import in_thread
+from gateway.tooling.images import illustrated
+from gateway.tooling.jsonform import json_form
+from gateway.tooling.signature import type_hints
+from gateway.tooling.tool import Tool
+
+
+def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callable[..., Any]:
+    function = unwrapped(function)
+    tool = Tool.from_function(function, name=name)
+    brought = Brought(tool.name, tool.description, function)
+    entry = guard.conversation.engine.current().policy.file
+    own = entry.tools.get(tool.name)
+    bound = (own if own and "bind" in own.model_fields_set else entry.defaults).bind
+    hints, declared = type_hints(function, tool.name), inspect.signature(function)
+    preset = function.keywords if isinstance(function, functools.partial) else {}
+    parameters = [
+        parameter.replace(annotation=hints.get(parameter.name, parameter.annotation))
+        for parameter in declared.parameters.values()
+        if parameter.name not in bound and parameter.name not in preset
+    ]
+    signature = declared.replace(parameters=parameters)
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    # Not yet: as a decorator this runs before the rest of the function's module exists.
+    guard.unadopted.append(brought)
+
+    def call(values: tuple[Any, ...], keywords: dict[str, Any], caller: Caller) -> Any:
+        signature.bind_partial(*values, **{k: v for k, v in keywords.items() if k in positional})
+        given = dict(zip(positional, values, strict=False)) | keywords
+        arguments = {sent_name(tool, key): value for key, value in given.items()}
+        with contextlib.suppress(ValueError, RecursionError):  # the pipeline will say why
+            arguments = json_form(arguments)
+        waiting = guard.unadopted[:]
+        del guard.unadopted[: len(waiting)]
+        guard.take_on([*waiting, brought])
+        token = live.set({tool.name: Live(function)})
+        try:
+            life = guard.conversation.begin(tool.name, arguments, None)
+            return _returned(life.live(caller, wait=True))
+        finally:
+            live.reset(token)
+
+    def guarded(*values: Any, **keywords: Any) -> Any:
+        return call(values, keywords, Caller())
+
+    async def aguarded(*values: Any, **keywords: Any) -> Any:
+        return await in_thread(lambda caller: call(values, keywords, caller))
+
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    wrapper: Any = aguarded if is_async else guarded
+    # No `__wrapped__`: a framework that unwraps functions would go round the gateway.
+    wrapper.__name__ = wrapper.__qualname__ = tool.name
+    wrapper.__doc__ = inspect.getdoc(getattr(function, "func", function))
+    wrapper.__signature__, wrapper._gateway_function = signature, function
+    wrapper.__annotations__ = {p.name: hints[p.name] for p in parameters if p.name in hints}
+    wrapper.__annotations__ |= {"return": hints["return"]} if "return" in hints else {}
+    result: Callable[..., Any] = wrapper
+    return result
+
+
+def _returned(result: Result) -> Any:
+    return result.value if result.ok and illustrated(result.value) else data_or_text(result)
+
+
+def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """So that a wrapped function is not guarded twice."""
+    made_here = getattr(function, "__globals__", None) is globals()
+    return vars(function)["_gateway_function"] if made_here else function

@@ -1,0 +1,226 @@
+import asyncio
+import os
+from typing import Annotated
+
+import pytest
+from langchain.agents import create_agent
+from langchain.tools import ToolRuntime
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, InjectedToolCallId, Tool, ToolException, tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import InjectedState
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel, Field, field_validator
+
+from gateway import GatewayError, PolicyError
+from tests.adapters.loopback import calls, says
+from tests.frameworks.agents_of import LangChain, LangGraph, chat_model, told, tool_loop
+from tests.frameworks.test_shared import PAY, READ, WRITE, look, pay, statuses
+from tests.support import logged_calls, records
+
+GO = {"messages": [("user", "Go.")]}
+both = pytest.mark.parametrize("kind", [LangChain, LangGraph])
+
+
+@tool
+def with_context(
+    note: str,
+    runtime: ToolRuntime,
+    config: RunnableConfig,
+    state: Annotated[dict, InjectedState],
+    id: Annotated[str, InjectedToolCallId],
+) -> str:
+    """Use everything that LangGraph can inject."""
+    thread = config["configurable"]["thread_id"]
+    return f"{note} {runtime.tool_call_id} {id} {thread} {len(state['messages'])}"
+
+
+@both
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tool_under_sandbox_none_gets_its_context(kind, is_async, open_gateway, server):
+    server.play(calls(("with_context", {"note": "hi"}, "a")), says("Done."))
+    session = open_gateway({"with_context": READ}).session()
+    kind(session, server, [with_context], is_async=is_async).run()
+    assert told(server) == {"a": "hi a a 1 2"}
+    assert logged_calls()[0]["args"] == {"note": "hi"}
+
+
+def confirm() -> str:
+    """Ask."""
+    return f"They said {interrupt('Sure?')}."
+
+
+@pytest.mark.parametrize("function, why", [(with_context, "`runtime`"), (confirm, "`interrupt`")])
+def test_a_tool_that_needs_the_graph_must_say_sandbox_none(function, why, open_gateway, server):
+    entries = {name: READ | {"sandbox": {}} for name in ("with_context", "confirm")}
+    with pytest.raises(PolicyError, match=f"{why}.*sandbox: none"):
+        LangChain(open_gateway(entries).session(), server, [function]).run()
+    assert server.requests == []
+
+
+@both
+def test_a_tools_own_interrupt_does_not_get_the_approvals_answer(kind, open_gateway, server):
+    session = open_gateway({"pay": PAY, "confirm": READ}).session()
+    server.play(calls(("pay", {"amount": 1}, "a"), ("confirm", {}, "b")), says("Done."))
+    agent = kind(session, server, [pay, confirm], wait=False)
+    state = agent.invoke(GO)
+    while asked := state.get("__interrupt__"):
+        answers = {one.id: "no" if one.value == "Sure?" else True for one in asked}
+        state = agent.invoke(Command(resume=answers))
+    assert told(server) == {"a": "Paid 1.", "b": "They said no."}
+    assert statuses().count(("pay", "ok")) == 1
+
+
+@pytest.mark.parametrize(
+    "answer, status, text",
+    [
+        (True, "ok", "Paid 5."),
+        ("yes", "rejected", "could not be used"),
+        ({"decisions": [{"type": "reject", "message": "Too much."}]}, "rejected", "Too much."),
+        ({"decisions": [{"type": "edit", "edited_action": {"args": {"amount": 2}}}]}, "ok", "d 2."),
+    ],
+)
+def test_a_pause_is_answered_through_another_gateway(answer, status, text, open_gateway, server):
+    saver, config = InMemorySaver(), {"configurable": {"thread_id": "1"}}
+
+    def agent():
+        middleware = [open_gateway({"pay": PAY}).session().langchain(wait=False)]
+        return create_agent(chat_model(server), [pay], middleware=middleware, checkpointer=saver)
+
+    server.play(calls(("pay", {"amount": 5}, "a")), says("Done."))
+    [question] = agent().invoke(GO, config)["__interrupt__"]
+    assert question.value["action_requests"][0]["args"] == {"amount": 5}
+    agent().invoke(Command(resume=answer), config)
+    assert statuses() == [("pay", status)] and text in told(server)["a"]
+
+
+class Query(BaseModel):
+    text: str = Field(max_length=5)
+
+    @field_validator("text")
+    @classmethod
+    def marked(cls, text):
+        return f"{text}!"
+
+
+def test_each_kind_of_tool_runs_in_the_sandbox(open_gateway, server):
+    @tool(args_schema=Query, response_format="content_and_artifact")
+    def search(text):
+        """Search."""
+        return text, {"pid": os.getpid()}
+
+    shout = Tool("shout", lambda words: words.upper(), "Shout.")
+    rules = [{"deny": 'args.text == "no!"'}]
+    entries = {"search": READ | {"rules": rules}, "shout": READ}
+    session = open_gateway(entries, defaults={}).session()
+    asked = [("search", {"text": text}, text) for text in ("ok", "no", "too long")]
+    server.play(calls(*asked, ("shout", {"__arg1": "hey"}, "s")), says("Done."))
+
+    messages = LangChain(session, server, [search, shout]).invoke(GO)["messages"]
+
+    assert (told(server)["ok"], told(server)["s"]) == ("ok!", "HEY")
+    assert messages[2].artifact["pid"] != os.getpid()
+    assert [status for _, status in statuses()] == ["denied", "invalid", "ok", "ok"]
+
+
+def test_a_tool_class_runs_and_its_refusal_changes_nothing(open_gateway, server):
+    class Stock(BaseTool):
+        name: str = "stock"
+        description: str = "Take from stock."
+
+        def _run(self, count: int, run_manager=None):
+            if count > 3:
+                raise ToolException("Only 3 left.")
+            return f"Took {count}, {run_manager is not None}."
+
+    server.play(calls(("stock", {"count": 1}, "a"), ("stock", {"count": 4}, "b")), says("Done."))
+    LangChain(open_gateway({"stock": WRITE}).session(), server, [Stock()]).run()
+    assert told(server) == {"a": "Took 1, True.", "b": "Only 3 left."}
+    assert statuses() == [("stock", "error"), ("stock", "ok")]
+
+
+def test_a_handoff_steers_the_graph_and_both_agents_are_guarded(open_gateway, server):
+    @tool
+    def transfer(runtime: ToolRuntime) -> Command:
+        """Hand over."""
+        done = ToolMessage("Over to billing.", tool_call_id=runtime.tool_call_id)
+        update = {"messages": [*runtime.state["messages"], done]}
+        return Command(goto="billing", update=update, graph=Command.PARENT)
+
+    builder = StateGraph(MessagesState).add_edge(START, "desk")
+    builder.add_node("desk", create_agent(chat_model(server), [transfer]))
+    builder.add_node("billing", create_agent(chat_model(server), [pay]))
+    original = builder.compile()
+    script = [calls(("transfer", {}, "a")), calls(("pay", {"amount": 1}, "b")), says("Done.")]
+    server.play(*script)
+    started = []
+
+    class Listener(BaseCallbackHandler):
+        def on_tool_start(self, serialized, *_, **__):
+            started.append(serialized["name"])
+
+    guarded = open_gateway({"transfer": READ}).session().langgraph(original)
+    guarded.invoke(GO, {"callbacks": [Listener()]})
+
+    assert told(server)["a"] == "Over to billing." and "Denied" in told(server)["b"]
+    assert (started, len(records("model"))) == (["transfer", "pay"], 3)
+    server.play(*script)
+    original.invoke(GO)
+    assert told(server)["b"] == "Paid 1." and len(logged_calls()) == 2
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_sub_agent_runs_tools_only_if_it_is_guarded(guarded, open_gateway, server):
+    session = open_gateway({"delegate": WRITE, "pay": WRITE}).session()
+    middleware = [session.child().langchain()] if guarded else []
+    helper = create_agent(chat_model(server), [pay], middleware=middleware)
+
+    def delegate() -> str:
+        """Delegate."""
+        return helper.invoke(GO)["messages"][-1].text
+
+    server.play(calls(("delegate", {}, "a")), calls(("pay", {"amount": 1}, "b")), says("Done."))
+    LangChain(session, server, [delegate]).run()
+    assert (told(server).get("b") == "Paid 1.") is guarded
+    assert ("go round the gateway" in told(server)["a"]) is not guarded
+    assert len(records("model")) == len(server.requests)
+
+
+def test_a_node_that_runs_a_models_call_itself_is_stopped(open_gateway, server):
+    def by_hand(state):
+        return {"messages": [tool(pay).invoke(state["messages"][-1].tool_calls[0])]}
+
+    server.play(calls(("pay", {"amount": 1})))
+    graph = tool_loop(chat_model(server), [pay], by_hand).compile()
+    with pytest.raises(GatewayError, match="go round the gateway"):
+        asyncio.run(open_gateway({"pay": WRITE}).session().langgraph(graph).ainvoke(GO))
+
+
+@both
+def test_a_hosted_tool_needs_listing_and_taints(kind, open_gateway, server):
+    search = {"type": "web_search_20250305", "name": "web_search"}
+    entries = {"look": READ | {"rules": [{"deny": "session.tainted"}]}}
+
+    def agent(**top):
+        session = open_gateway(entries, **top).session()
+        if kind is LangChain:
+            return kind(session, server, [look, search]).graph
+        from langgraph.prebuilt import ToolNode
+
+        loop = tool_loop(chat_model(server), [look, search], ToolNode([look]))
+        return session.langgraph(loop.compile())
+
+    config = {"configurable": {"thread_id": "1"}}
+    with pytest.raises(GatewayError, match=r"hosted: \[web_search\]"):
+        agent().invoke(GO, config)
+    assert server.requests == []
+    content = [
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}},
+        {"type": "tool_use", "id": "a", "name": "look", "input": {}},
+    ]
+    server.play(calls(fields={"content": content}), says("Done."))
+    agent(hosted=["web_search"]).invoke(GO, config)
+    assert statuses() == [("look", "denied")]

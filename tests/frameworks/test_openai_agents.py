@@ -1,0 +1,145 @@
+import asyncio
+from decimal import Decimal
+
+import pytest
+from agents import (
+    AgentHooks,
+    FunctionTool,
+    OpenAIChatCompletionsModel,
+    RunConfig,
+    RunContextWrapper,
+    Runner,
+    ToolOutputImage,
+    WebSearchTool,
+    function_tool,
+    handoff,
+)
+
+from gateway import GatewayError, PolicyError
+from tests.adapters.loopback import calls, says
+from tests.frameworks.agents_of import OpenAIAgents, openai_agent, told
+from tests.frameworks.test_shared import PAY, PNG, READ, WRITE, look, pay, statuses
+from tests.support import logged_calls, records
+
+
+def run(agent, **options):
+    return asyncio.run(Runner.run(agent, "Go.", **options))
+
+
+def greet(context: RunContextWrapper[dict], greeting: str) -> str:
+    return f"{greeting}, {context.context['user']}"
+
+
+def test_a_tool_that_takes_the_context_must_say_sandbox_none(open_gateway, server):
+    with pytest.raises(PolicyError, match=r"`context`.*sandbox: none"):
+        OpenAIAgents(open_gateway({"greet": READ}, defaults={}).session(), server, [greet])
+    server.play(calls(("greet", {"greeting": "Hi"}, "a")), says("Done."))
+    agent = OpenAIAgents(open_gateway({"greet": READ}).session(), server, [greet]).agent
+    run(agent, context={"user": "Ann"})
+    assert told(server) == {"a": "Hi, Ann"}
+
+
+@pytest.mark.parametrize("link", [lambda agent: agent, handoff], ids=["agent", "handoff"])
+def test_handoffs_are_guarded_round_a_circle_and_through_a_pause(link, open_gateway, server):
+    desk, billing = openai_agent(server, [look], "desk"), openai_agent(server, [pay], "billing")
+    desk.handoffs, billing.handoffs = [link(billing)], [link(desk)]
+    server.play(
+        calls(("transfer_to_billing", {})),
+        calls(("pay", {"amount": 1})),
+        calls(("transfer_to_desk", {})),
+        calls(("look", {})),
+        says("Done."),
+    )
+    session = open_gateway({"pay": PAY}).session()
+    team = OpenAIAgents(session, server, [])
+    team.agent = session.openai_agents(desk, wait=False).clone()
+    assert team.run(decide=lambda args: True) == "Done."
+    assert statuses() == [("look", "denied"), ("pay", "ok")]
+    assert (team.pauses, len(records("model")), desk.hooks) == (1, 5, None)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_an_agent_as_a_tool_is_guarded_inside(wait, open_gateway, server):
+    helper = openai_agent(server, [pay], "helper").as_tool("delegate", "Delegate.")
+    gateway = open_gateway({"delegate": WRITE, "pay": PAY}, approver=lambda request: True)
+    server.play(
+        calls(("delegate", {"input": "Pay."}, "a")),
+        calls(("pay", {"amount": 1}, "b")),
+        says("It is paid."),
+        says("Done."),
+    )
+    agent = OpenAIAgents(gateway.session(), server, [helper], wait=wait)
+    assert agent.run(decide=lambda args: True) == "Done."
+    assert told(server) == {"a": "It is paid.", "b": "Paid 1."}
+    assert (statuses().count(("pay", "ok")), agent.pauses) == (1, 0 if wait else 1)
+
+
+def test_always_approve_does_not_cover_a_repeat(open_gateway, server):
+    server.play(*[calls(("pay", {"amount": n})) for n in (1, 2, 2)], says("Done."))
+    agent = OpenAIAgents(open_gateway({"pay": PAY}).session(), server, [pay], wait=False).agent
+
+    async def play():
+        paused = await Runner.run(agent, "Go.")
+        state = paused.to_state()
+        state.approve(paused.interruptions[0], always_approve=True)
+        await Runner.run(agent, state)
+
+    asyncio.run(play())
+    assert [call["status"] for call in logged_calls()] == ["ok", "ok", "pending"]
+
+
+def test_a_raw_tools_failure_is_seen_and_an_agents_own_hooks_still_run(open_gateway, server):
+    attempts, started = [], []
+
+    async def invoke(context, arguments):
+        attempts.append(arguments)
+        if len(attempts) == 1:
+            raise ConnectionError
+        return ToolOutputImage(image_url=f"data:image/png;base64,{PNG}")
+
+    class Hooks(AgentHooks):
+        async def on_tool_start(self, context, agent, tool):
+            started.append(tool.name)
+
+        async def on_llm_start(self, *_):
+            started.append("model")
+
+    schema = {"type": "object", "properties": {"zoom": {"type": "integer"}}}
+    agent = openai_agent(server, [FunctionTool("snap", "", schema, invoke)], hooks=Hooks())
+    server.play(calls(("snap", {"zoom": "2"}, "a")), says("Done."))
+    run(open_gateway({"snap": READ}).session().openai_agents(agent))
+    assert (attempts, started) == (['{"zoom":2}'] * 2, ["model", "snap", "model"])
+    assert told(server)["a"][1]["type"] == "input_image"
+
+
+def test_a_tool_added_later_is_guarded_and_a_hosted_one_needs_listing(open_gateway, server):
+    agent = open_gateway({"look": READ}).session().openai_agents(openai_agent(server, []))
+    agent.tools.append(function_tool(look))
+    server.play(calls(("look", {})), says("Done."))
+    run(agent)
+    assert statuses() == [("look", "ok")]
+    searching = openai_agent(server, [WebSearchTool()])
+    with pytest.raises(GatewayError, match=r"hosted: \[web_search\]"):
+        open_gateway({}).session().openai_agents(openai_agent(server, [], handoffs=[searching]))
+    guarded = open_gateway({}, hosted=["web_search"]).session().openai_agents(searching)
+    assert run(guarded).final_output == "Done."
+
+
+@pytest.mark.parametrize("metered", [False, True])
+def test_the_runs_own_model_sets_the_price_and_is_charged_once(metered, open_gateway, server):
+    session, client = open_gateway({}).session(), server.client("openai", is_async=True)
+    model = OpenAIChatCompletionsModel("gpt-4o-mini", session.meter(client) if metered else client)
+    run(session.openai_agents(openai_agent(server, [])), run_config=RunConfig(model=model))
+    assert [Decimal(record["cost"]) for record in records("model")] == [Decimal("0.000027")]
+
+
+def test_a_streamed_run_is_guarded(open_gateway, server):
+    server.play(calls(("look", {}), ("pay", {"amount": 1})), says("Done."))
+    agent = OpenAIAgents(open_gateway({"look": READ}).session(), server, [look, pay]).agent
+
+    async def play():
+        async for _ in Runner.run_streamed(agent, "Go.").stream_events():
+            pass
+
+    asyncio.run(play())
+    assert (statuses(), len(records("model"))) == ([("look", "ok"), ("pay", "denied")], 2)
