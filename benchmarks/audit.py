@@ -102,21 +102,24 @@ def appending(full, empty):
 
 
 def command(words, output, rounds):
-    """Its median time in seconds, and its peak memory in MB."""
-    times = []
+    """Its median time and its mean processor time in seconds, and its peak memory in MB."""
+    times, before = [], sum(os.times()[2:4])
     for _ in range(rounds):
         start = time.perf_counter()
         with open(output, "wb") as file:
             launch = [sys.executable, "-c", LAUNCHER, "audit", *map(str, words)]
             done = subprocess.run(launch, stdout=file, stderr=subprocess.PIPE, check=True)
         times.append(time.perf_counter() - start)
-    return statistics.median(times), int(done.stderr.split()[-1]) * 1024 / 1e6
+    busy = (sum(os.times()[2:4]) - before) / rounds
+    return statistics.median(times), busy, int(done.stderr.split()[-1]) * 1024 / 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--calls", type=int, default=1_000_000)
-    calls = parser.parse_args().calls
+    parser.add_argument("--all", action="store_true", help="also time CSV, stats and the report")
+    options = parser.parse_args()
+    calls = options.calls
     with tempfile.TemporaryDirectory() as scratch:
         store, export = Path(scratch, "full.db"), Path(scratch, "export.jsonl")
         first = fill(store, calls)
@@ -124,7 +127,7 @@ def main():
         with contextlib.closing(Store(store)) as opened, opened.snapshot() as snapshot:
             records = snapshot.last
         print(f"{calls:,} calls, {records:,} records, {store.stat().st_size / 1e6:,.0f} MB\n")
-        print("| Command | Time | Peak memory | Load |\n|---|---|---|---|")
+        print("| Command | Time | Processor | Peak memory | Load |\n|---|---|---|---|---|")
         hours = calls / CALLS_A_SECOND / 3600
         quick = [
             "list",
@@ -138,13 +141,16 @@ def main():
             "list --text nowhere",
             f"show {first[-8:]}",
         ]
-        slow = ["verify", "export", f"verify {export}", "export --format csv", "stats"]
-        for line in [*quick, *slow, f"report -o {scratch}/report.html"]:
+        slow = ["verify", "export", f"verify {export}"]
+        if options.all:
+            slow += ["export --format csv", "stats", f"report -o {scratch}/report.html"]
+        for line in quick + slow:
             output = export if line == "export" else os.devnull
-            seconds, peak = command(line.split(), output, 3 if line in quick else 1)
+            seconds, busy, peak = command(line.split(), output, 3 if line in quick else 1)
             rate = f" ({records / seconds:,.0f} records/s)" if line.startswith("verify") else ""
             shown, load = line.replace(f"{scratch}/", ""), os.getloadavg()[0]
-            print(f"| `{shown}` | {seconds:.2f} s{rate} | {peak:.0f} MB | {load:.1f} |", flush=True)
+            cost = f"{seconds:.2f} s{rate} | {busy:.2f} s | {peak:.0f} MB"
+            print(f"| `{shown}` | {cost} | {load:.1f} |", flush=True)
         full, empty = appending(store, Path(scratch, "empty.db"))
         print(f"\nA read takes {full:.0f} µs with this store and {empty:.0f} µs with an empty one.")
 

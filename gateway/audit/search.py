@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.audit.scanning import Scan, like_pattern
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump_text, load
 from gateway.store import blocks
@@ -55,11 +55,11 @@ class Filter:
 
     def fits(self, outlines: str) -> bool:
         """Whether a block with these outlines may hold a match."""
-        return any(
+        return self.exact.keys() <= {"session"} or any(
             self.principal in (None, principal)
             and self.tool in (None, tool)
             and (status is None or (self.status in (None, status) and self.rule in (None, rule)))
-            for principal, tool, status, rule in load(outlines)
+            for principal, tool, status, rule in _loaded(outlines)
         )
 
 
@@ -179,29 +179,26 @@ class Search:
             "latest < ? OR earliest >= ? OR NOT instr(sessions, ?)",
             (only.since, only.until, session),
         )
-        by_outline = bool(only.exact.keys() - {"session"})
-        fits, has_text = functools.cache(only.fits), functools.cache(self._has_text)
-        for number in self._blocks(ruled_out, newest_first):
-            outlines = self._outlines(number) if by_outline or only.text else None
-            if outlines is None:
-                yield number
-            elif by_outline and not fits(outlines):
-                continue
-            elif not only.text or has_text(number, only.text) or has_text(number + 1, only.text):
-                yield number
-            elif any(status is None for _, _, status, _ in load(outlines)):
-                yield number  # a call in it ends further on
+        fits, has_open = functools.cache(only.fits), functools.cache(_has_open_call)
+        scan = Scan(self._snapshot, only.text, newest_first) if only.text else None
+        try:
+            for number in self._blocks(ruled_out, newest_first):
+                outlines = self._outlines(number)
+                if outlines is not None and not fits(outlines):
+                    continue
+                # A call's text may be in the next block or, if it was still open then, further on.
+                unsure = outlines is None or has_open(outlines)
+                if scan is None or unsure or number in scan or number + 1 in scan:
+                    yield number
+        finally:
+            if scan is not None:
+                scan.close()
 
     def _outlines(self, number: int) -> str | None:
         sql = "SELECT outlines FROM blocks WHERE number = ? AND number >= ?"
         for (outlines,) in self._snapshot.rows(sql, (number, self._first_whole)):
-            _loaded(outlines)
             return str(outlines)
         return None
-
-    def _has_text(self, number: int, text: str) -> bool:
-        sql = "SELECT 1 FROM records WHERE position BETWEEN ? AND ? AND body LIKE ? LIMIT 1"
-        return bool(self._snapshot.rows(sql, (*blocks.span(number), _like(text))))
 
     def _indexed(self, where: str, parameters: tuple[str | None, ...]) -> set[int]:
         sql = f"SELECT number FROM blocks WHERE number >= {self._first_whole} AND ({where})"
@@ -235,7 +232,7 @@ def _stories_query(only: Filter, newest_first: bool, others: bool) -> tuple[str,
         if name in ("status", "rule"):
             tests[-1] = "(instr(story, ?) OR NOT ended)"
     if only.text:
-        needles.append(_like(only.text))
+        needles.append(like_pattern(only.text))
         tests.append("(story LIKE ? OR NOT ended)")
     if only.status or only.rule or only.text:
         ended = f"max(CASE WHEN json_valid(body) THEN {blocks.ENDS_CALL} ELSE 0 END)"
@@ -249,10 +246,8 @@ def _stories_query(only: Filter, newest_first: bool, others: bool) -> tuple[str,
     return sql, needles
 
 
-def _like(text: str) -> str:
-    """A pattern that matches at least the bodies with this text. LIKE knows only ASCII's cases."""
-    spelt = dump_text(text[:200])[1:-1]
-    return f"%{re.sub(r'[^ -~]', lambda c: '_' if c[0].lower() != c[0].upper() else c[0], spelt)}%"
+def _has_open_call(outlines: str) -> bool:
+    return any(status is None for _, _, status, _ in _loaded(outlines))
 
 
 def _begins(record: Record) -> bool:

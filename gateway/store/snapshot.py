@@ -38,6 +38,10 @@ class Snapshot:
     def __exit__(self, *details: object) -> None:
         self._connection.close()
 
+    def another(self) -> Snapshot:
+        """A later one, for another thread."""
+        return Snapshot(self._database)
+
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return list(self.stream(sql, parameters))
 

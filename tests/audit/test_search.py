@@ -29,6 +29,7 @@ CHOICES = {
 def tiny_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "SIZE", 4)
+        patch.setattr("gateway.audit.scanning._BLOCKS_AT_ONCE", 16)
         yield
 
 

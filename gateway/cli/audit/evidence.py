@@ -90,7 +90,7 @@ def _print_success(verdict: Verdict) -> None:
 
 
 def checkpoint_command(store: StoreOption = None) -> None:
-    """Verify the log, then print a signed checkpoint to keep elsewhere."""
+    """Print a signed checkpoint to keep elsewhere."""
     opened = open_store(store)
     _insist_on_intact(opened, "No checkpoint was made")
     print_json(opened.upkeep.checkpoint().fields)
@@ -103,7 +103,7 @@ def prune_command(
     store: StoreOption = None,
     yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
 ) -> None:
-    """Remove old records and their sealed values, leaving a signed boundary."""
+    """Remove old records, leaving a signed boundary."""
     from gateway.approval.prompt.user import os_user
     from gateway.audit.prune import prunable, prune
     from gateway.store.log import timestamp

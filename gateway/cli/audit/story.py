@@ -38,6 +38,11 @@ _UNFINISHED = {
     "unknown": "It started, and its process ended before any outcome was recorded.",
     "running": "It is still running.",
 }
+_HOST_EVENTS = {
+    "new_turn": "began a new user turn",
+    "taint": "marked the session as tainted",
+    "context": "set the context",
+}
 _SHORT_DIGEST = 12
 
 
@@ -145,8 +150,8 @@ def _show_session(store: Store, session: str, as_json: bool) -> None:
     from gateway.audit.search import Filter
     from gateway.audit.stats import Tally
 
-    tally, day = Tally(), None
-    for call, records in stories(store, Filter(session=session)):
+    tally, day, only = Tally(), None, Filter(session=session)
+    for call, records in stories(store, only):
         first = records[0]
         if as_json:
             print_json(call | {"kind": "call"} if call else first)
@@ -154,7 +159,10 @@ def _show_session(store: Store, session: str, as_json: bool) -> None:
         tally.add(call, records)
         if day is None:
             heading(f"Session {session}")
-            _print_fields({name: first.get(name) for name in ("principal", "policy")})
+            named = next(
+                (one for _, (one, *_) in stories(store, only) if "principal" in one), first
+            )
+            _print_fields({name: named.get(name) for name in ("principal", "policy")})
         if day != (day := local(first.get("time"), "%Y-%m-%d")):
             print()
             heading(day)
@@ -194,6 +202,8 @@ def _steps(record: Record) -> list[tuple[str, str]]:
         state, text = record.get("state"), str(record.get("text"))
         labels = {"final": "Answer", "cut_short": "Cut short", "refused": "Refusal"}
         return [(labels.get(str(state), "Model says"), text)]
+    if record.get("kind") == "session":
+        return [("Host", _HOST_EVENTS.get(event := str(record.get("event")), event))]
     if record.get("kind") == "model":
         cost = "price unknown" if record.get("cost") is None else f"${record['cost']}"
         return [("Model", f"{record.get('model')}, {'at most ' * ('estimated' in record)}{cost}")]
