@@ -20,6 +20,8 @@ lint: .venv/development
 bench: .venv/development
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/sandbox.py
+	$(BIN)/python benchmarks/mcp.py
+	$(BIN)/python benchmarks/hook.py
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

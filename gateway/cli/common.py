@@ -42,6 +42,26 @@ def open_store(path: str | os.PathLike[str] | None) -> Store:
     return Store(path, create=False)
 
 
+def only_principal(principals: list[str]) -> str | None:
+    if len(principals) > 1:
+        fail(f"Choose a principal with --as: {', '.join(principals)}.")
+    return principals[0] if principals else None
+
+
+def context_entry(entry: str) -> tuple[str, Any]:
+    from gateway.base import jsonvalue
+
+    key, equals, value = entry.partition("=")
+    if not equals or not key.strip(": "):
+        fail(f"--context takes KEY=VALUE, such as customer_id=C7, not `{entry}`.")
+    if not key.endswith(":"):
+        return key.strip(), value
+    try:
+        return key[:-1].strip(), jsonvalue.parse(value)
+    except jsonvalue.BadJson as error:
+        fail(f"In --context {key}=…, {error}. For text, leave out the colon.")
+
+
 def json_text(value: Any, indent: int | None = None) -> str:
     """JSON in which every script is readable, and nothing can act on a terminal."""
     text = json.dumps(value, ensure_ascii=False, indent=indent)

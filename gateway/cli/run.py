@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.base import jsonvalue
 from gateway.base.errors import GatewayError, LimitReached
 from gateway.base.text import visible
-from gateway.cli.common import FINDING, MISUSE, StoreOption, fail
+from gateway.cli.common import FINDING, MISUSE, StoreOption, context_entry, fail, only_principal
 
 if TYPE_CHECKING:
     from gateway.adapters.clients import Connection
@@ -57,11 +56,11 @@ def run_command(
 
     if prompt is not None and not prompt.strip():
         fail("The prompt is empty. Leave it out to chat.")
-    values = dict(map(_context_entry, context or ()))
+    values = dict(map(context_entry, context or ()))
     try:
         with Gateway(policy, store=store) as gateway:
             session = gateway.session(
-                principal or _only_principal(list(gateway.policy.principals)), context=values
+                principal or only_principal(list(gateway.policy.principals)), context=values
             )
             streams = sys.stdout.isatty() if stream is None else stream
             chat = _Chat(session, connect(provider, model, base_url), system, streams)
@@ -70,24 +69,6 @@ def run_command(
     except GatewayError as error:
         fail(str(error))
     raise typer.Exit(status)
-
-
-def _only_principal(principals: list[str]) -> str | None:
-    if len(principals) > 1:
-        fail(f"Choose a principal with --as: {', '.join(principals)}.")
-    return principals[0] if principals else None
-
-
-def _context_entry(entry: str) -> tuple[str, Any]:
-    key, equals, value = entry.partition("=")
-    if not equals or not key.strip(": "):
-        fail(f"--context takes KEY=VALUE, such as customer_id=C7, not `{entry}`.")
-    if not key.endswith(":"):
-        return key.strip(), value
-    try:
-        return key[:-1].strip(), jsonvalue.parse(value)
-    except jsonvalue.BadJson as error:
-        fail(f"In --context {key}=…, {error}. For text, leave out the colon.")
 
 
 class _Chat:

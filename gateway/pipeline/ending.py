@@ -28,6 +28,7 @@ class Ending:
     released: bool = False  # nothing changed, so its spend is given back
     succeeded: bool = False  # even if its result is withheld
     withheld: str | None = None  # then: what the model is told in place of `content`
+    as_text: bool = False  # `content` stands for it in the log, as its value is an envelope
     taints: bool = False  # the model is shown text that it should not trust
 
 
@@ -96,24 +97,30 @@ def _is_harmless(call: Admitted, attempt: Outcome) -> bool:
 
 def _returned(call: Admitted, outcome: Outcome, values: Values, unsure: Status) -> Ending:
     shown = call.policy.masker.for_model(outcome.value)
+    ending = Ending("ok", wording.NO_OUTPUT, shown)
     if outcome.reply:
-        content = call.policy.masker.for_model(outcome.reply.text) or wording.NO_OUTPUT
-        if outcome.reply.is_error:
-            return Ending("error", content, shown)
+        ending.content = call.policy.masker.for_model(outcome.reply.text) or ending.content
+        ending.as_text = True
     elif type(shown) is str:
-        content = shown or wording.NO_OUTPUT
+        ending.content = shown or ending.content
     elif pictures := illustrated(shown):
-        content = pictures.text  # adapters send the images beside it, from the value
-    else:
-        content = wording.NO_OUTPUT if shown is None else dump_text(shown)
+        # Adapters send the images beside the text, from the value.
+        ending.content, ending.as_text = pictures.text, True
+    elif shown is not None:
+        ending.content = dump_text(shown)
     try:
-        if call.tool.failed and call.tool.failed.holds(values):
-            return Ending("error", content, shown, "failed", released=True)
+        if outcome.reply and outcome.reply.is_error:
+            ending.status = "error"
+        elif call.tool.failed and call.tool.failed.holds(values):
+            ending.status, ending.rule, ending.released = "error", "failed", True
+        else:
+            ending.succeeded = True
     except RuleError as error:
         what = f"the policy's `failed` can't tell whether it worked, as {error}"
         warn(call, f"{what}.")
-        return Ending(unsure, f"{wording.failure(unsure, what)}\nIt returned: {content}", shown)
-    return Ending("ok", content, shown, succeeded=True)
+        ending.status = unsure
+        ending.content = f"{wording.failure(unsure, what)}\nIt returned: {ending.content}"
+    return ending
 
 
 def _withhold(call: Admitted, ending: Ending, values: Values) -> None:

@@ -92,12 +92,13 @@ def outcome(
     fields: dict[str, Any] = {"status": ending.status, "duration_ms": round(duration * 1e3, 3)}
     if ending.rule:
         fields["rule"] = ending.rule
+    result = ending.content if ending.as_text else ending.value
     if last.kind != "returned" or ending.status == "unknown":
         fields["message"] = recorded_text(masker, ending.content)
     elif len(ending.content) <= RECORDED_LENGTH:
-        fields["result"] = masker.for_record(ending.content if last.reply else ending.value)
+        fields["result"] = masker.for_record(result)
     else:
-        start = masker.for_record(_start_of(ending.content if last.reply else ending.value))
+        start = masker.for_record(_start_of(result))
         text = start if isinstance(start, str) else dump_text(start)
         fields["result_start"] = shorten(text, RECORDED_LENGTH)
         fields["result_length"] = len(ending.content)
