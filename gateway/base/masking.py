@@ -55,7 +55,7 @@ _AFTER_NAME = tuple(
         r"""["']\s*+:\s*+(?P<value>-?\d[\d.]*+|(?=[{\[])(?!\[masked))""",  # a number, or more
         r"""[ \t]*+[=:][ \t]*+b?(?P<quote>['"])"""  # in quotes, unless a shell would run part of it
         r"""(?P<value>(?:[^'"`$\n;&|]|[$;&|](?![ (]))++)(?P=quote)""",
-        rf"=(?!\$)(?P<value>{_WORD}++)",  # a query, a variable or an option
+        rf"=(?![$=])(?P<value>{_WORD}++)",  # a query, a variable or an option
         rf":[ \t]++(?:(?:Bearer|Basic|Token) )?+(?P<value>{_WORD}{{6,}}+)",  # a header, or YAML
     )
 )
@@ -154,6 +154,20 @@ class Masker:
             return self._items(value)
         return self.for_model(value) if self._spellings else value
 
+    def for_policy(self, value: Any) -> Any:
+        """Like `for_record`, but a tool named `reset_password` keeps its settings."""
+        if type(value) is list:
+            nested = any(type(item) in (dict, list) for item in value)
+            return list(map(self.for_policy, value)) if nested else self._items(value)
+        if type(value) is not dict:
+            return self.for_record(value)
+        plain = {key: item for key, item in value.items() if type(item) not in (dict, list)}
+        masked = self._fields(plain)
+        return {
+            self.text(key): masked.get(key, MASK) if key in plain else self.for_policy(item)
+            for key, item in value.items()
+        }
+
     def text(self, text: str) -> str:
         return self._masked(text, self._spellings)
 
@@ -190,12 +204,16 @@ class Masker:
 
     def _items(self, items: list[Any]) -> list[Any]:
         masked = [self.for_record(item) for item in items]
-        # As in ["Authorization", …], and in a command's ["--password", …].
-        for place, label in enumerate(items[:-1], 1):
-            labels = type(label) is str and (len(items) == 2 or label.startswith("--"))
-            if labels and " " not in label and self.is_secret(label):
-                masked[place] = MASK
+        for place, item in enumerate(items):
+            if type(item) is list and len(item) == 2 and self._is_label(item[0]):
+                masked[place][1] = MASK  # as in [["Authorization", …]]
+            elif place and self._is_label(items[place - 1], "--"):
+                masked[place] = MASK  # as in a command's ["--password", …]
         return masked
+
+    def _is_label(self, item: Any, start: str = "") -> bool:
+        is_word = type(item) is str and item.startswith(start) and " " not in item
+        return is_word and self.is_secret(item)
 
     def _named_values(self, text: str) -> list[Span]:
         """What follows a secret's name, as in `password=…` and in JSON text."""

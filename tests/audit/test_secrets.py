@@ -39,7 +39,7 @@ WRITTEN = [
     f"{{'password': b'{CORE}'}}",
     json.dumps(json.dumps({"token": CORE})),
     f'{{"token": "{CORE}',
-    ["Authorization", CORE],
+    [["Authorization", CORE]],
     ["mysql", "--password", CORE],
     {"name": "Cookie", "value": CORE},
 ]
@@ -88,9 +88,18 @@ def test_ordinary_values_are_left_alone():
         "note": "The token is valid. Ask at the task-management-and-planning desk: 12:30.",
         "code": "def check(token: str):\n    password = ask()",
         "pairs": [["name", "Zoë"]],
+        "columns": ["password", "email"],
         "password": None,
     }
     assert masker.for_record(value) == masker.for_record(value) == value
+
+
+def test_a_policy_keeps_its_shape_and_loses_its_secrets():
+    entry = {"redact": ["password", "iban"], "rules": [{"deny": "args.token=='' || true"}]}
+    source = {"headers": {"Authorization": CORE}, "command": ["serve", "--token", CORE]}
+    kept = masker.for_policy({"tools": {"reset_password": entry}, "sources": [source]})
+    assert kept["tools"] == {"reset_password": entry}
+    assert CORE not in json.dumps(kept)
 
 
 def test_fields_whose_names_are_masked_stay_apart():
