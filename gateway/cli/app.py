@@ -11,11 +11,18 @@ import typer
 from gateway.base.errors import GatewayError
 from gateway.cli import approvals, audit, hook, mcp
 from gateway.cli.budgets import budgets_command
+from gateway.cli.check import check_command
 from gateway.cli.common import fail
 from gateway.cli.demo import demo_command
 from gateway.cli.doctor import doctor
+from gateway.cli.evaluate import eval_command
+from gateway.cli.explain import explain_command
+from gateway.cli.init import init_command
+from gateway.cli.learn import learn_command
+from gateway.cli.replay import replay_command
 from gateway.cli.run import run_command
 from gateway.cli.schema import schema_command
+from gateway.cli.test import test_command
 
 app = typer.Typer(
     help="Check, approve, sandbox and record the tool calls of LLM agents.",
@@ -27,6 +34,13 @@ app = typer.Typer(
 app.command("demo")(demo_command)
 app.command("run")(run_command)
 app.add_typer(approvals.app, name="approvals")
+app.command("init")(init_command)
+app.command("check")(check_command)
+app.command("test")(test_command)
+app.command("explain")(explain_command)
+app.command("replay")(replay_command)
+app.command("learn")(learn_command)
+app.command("eval")(eval_command)
 app.command("budgets")(budgets_command)
 app.add_typer(audit.app, name="audit")
 app.add_typer(mcp.app, name="mcp")

@@ -267,7 +267,7 @@ class Engine:
         if confined:
             runners |= self._started_sandbox().prepare(confined)
         if record:
-            text = dump_text(policy.masker.for_record(policy.document.data))
+            text = dump_text(policy.masker.for_policy(policy.document.data))
             with self.store.transaction():
                 self.store.log.note_policy(policy.name, policy.digest, text, self._path)
         self._warn(policy.warnings)
