@@ -20,6 +20,7 @@ from gateway.sandbox.refusals import PathJudge
 _SLICE = 0.05  # how often a wait looks at its caller, and when the keeper starts to watch a call
 _END_PATIENCE = 5.0
 _MAX_BLOCKED = 20
+_SIDE_FRAMES = (wire.STARTED, wire.LITTERED, wire.UNFINISHED, wire.CHANGED, wire.REFUSED_PATH)
 _MAX_SIDE_FRAMES = 200
 _MAX_SIDE_FRAME = 64 * 1024
 
@@ -63,6 +64,7 @@ class Handle:
         self.changed: list[str] = []
         self.started = False
         self.littered = False
+        self.unfinished = False
         self._kept = bytearray()
         self._dropped = 0
         self._side_frames = 0
@@ -221,7 +223,7 @@ class Handle:
             self._drop_line()
 
     def _accept(self, kind: bytes, body: bytes) -> None:
-        if kind not in (wire.STARTED, wire.LITTERED, wire.CHANGED, wire.REFUSED_PATH):
+        if kind not in _SIDE_FRAMES:
             if self._reply is not None:
                 raise wire.BadFrame("two replies")
             self._reply = kind, body
@@ -233,6 +235,8 @@ class Handle:
             self.started = True
         elif kind == wire.LITTERED:
             self.littered = True
+        elif kind == wire.UNFINISHED:
+            self.unfinished = True
         elif kind == wire.CHANGED:
             self.changed = strings(json.loads(body))
         else:

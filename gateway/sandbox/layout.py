@@ -17,6 +17,7 @@ from pathlib import Path
 
 from gateway.base.errors import SandboxError
 from gateway.sandbox.grants import Grants
+from gateway.sandbox.late_imports import imported_folders
 from gateway.sandbox.plan import Access, Imports, lies_in, lineage
 from gateway.sandbox.reach import is_library_file
 
@@ -77,6 +78,15 @@ def dependency_folders() -> tuple[str, ...]:
 
 
 @functools.cache
+def own_python() -> tuple[str, ...]:
+    """What each new keeper runs, unconfined: a tool that could change it would be out."""
+    links = (os.path.split(step) for step in lineage(sys.executable) if os.path.islink(step))
+    swappable = [os.path.join(os.path.realpath(folder), name) for folder, name in links]
+    places = (sys.executable, *_installed_folders(), *dependency_folders())
+    return (*swappable, *sorted(_existing(places)))
+
+
+@functools.cache
 def library_roots() -> tuple[str, ...]:
     folders = {*_installed_folders(), *_existing(_installed_folders())}
     return tuple(os.path.join(folder, "") for folder in sorted(folders))
@@ -134,6 +144,7 @@ class Layout:
         hidden: Sequence[str],
         read_only: Sequence[str],
         working_folder: str,
+        late_imports: Iterable[str] = (),
         *,
         project_code: bool = True,
     ) -> None:
@@ -153,6 +164,8 @@ class Layout:
             code.add_file(file)
             for folder in folders or ():
                 code.add_package(folder)
+        for folder in imported_folders(late_imports, project):
+            code.add_package(folder)
         for entry in (*project, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
             code.add_path_entry(entry)
         if not project_code:
@@ -174,7 +187,15 @@ class Layout:
                     raise SandboxError(
                         f"The {verb} grant {path} does not exist. Create it, or grant its folder."
                     )
-                if covered := [file for file in protected if lies_in(file, {path})]:
+                covered = [file for file in protected if lies_in(file, {path})]
+                if covered and covered[0] in own_python():
+                    raise SandboxError(
+                        f"The write grant {path} covers {covered[0]}, a part of the Python that "
+                        "runs the gateway, so a tool could plant code there and leave its sandbox. "
+                        "Grant a narrower folder, or run the gateway from a virtual environment "
+                        "outside this one."
+                    )
+                if covered:
                     raise SandboxError(
                         f"The {verb} grant {path} covers {covered[0]}, which no tool may {verb}. "
                         "Grant a narrower folder, or move that file."

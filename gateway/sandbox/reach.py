@@ -9,6 +9,7 @@ import copyreg
 import dis
 import enum
 import functools
+import importlib.util
 import io
 import itertools
 import json
@@ -69,16 +70,26 @@ def is_library_file(file: str, library_roots: tuple[str, ...]) -> bool:
 
 
 def reachable(handler: Any, library_roots: tuple[str, ...]) -> list[Binding]:
-    return _Walk(library_roots).run(handler)
+    return Walk(library_roots).run(handler)
 
 
-class _Walk:
-    def __init__(self, library_roots: tuple[str, ...]) -> None:
+def modules_named(module: str, members: Iterable[str], level: int, package: Any) -> list[str]:
+    """The full names of the modules that one import statement may load."""
+    try:
+        module = importlib.util.resolve_name("." * level + module, package)
+    except ImportError:
+        return []
+    return [module, *(f"{module}.{member}" for member in members)]
+
+
+class Walk:
+    def __init__(self, library_roots: tuple[str, ...], attributes: Iterable[str] = ()) -> None:
+        self.imports: set[str] = set()  # modules that are imported inside functions
         self._library_roots = library_roots
         self._bindings: dict[tuple[int, str], Binding] = {}
         self._seen: dict[int, Any] = {}
         self._queue: deque[Any] = deque()
-        self._attributes: set[str] = set()  # every name that the code so far mentions
+        self._attributes = set(attributes)  # every name that the code so far mentions
         self._holders: list[Any] = []  # the user's modules and classes
         self._labels: set[str] = set()
 
@@ -148,13 +159,20 @@ class _Walk:
             self._bind_object(f"the attributes of {function.__name__}", vars(function))
         for body in _code_objects(code):
             self._attributes.update(body.co_names)
-            for instruction in dis.get_instructions(body):
+            instructions = [i for i in dis.get_instructions(body) if i.opname != "EXTENDED_ARG"]
+            for at, instruction in enumerate(instructions):
                 name = instruction.argval
                 if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
                     if name in function.__globals__ or instruction.opname == "STORE_GLOBAL":
                         self._bind(_global(function.__globals__, module, name))
-                elif instruction.opname == "IMPORT_NAME" and name in sys.modules:
-                    self._queue.append(sys.modules[name])
+                elif instruction.opname == "IMPORT_NAME":
+                    level, members = (pushed.argval for pushed in instructions[at - 2 : at])
+                    package = function.__globals__.get("__package__")
+                    self._visit_imports(modules_named(name, members or (), level, package))
+
+    def _visit_imports(self, names: list[str]) -> None:
+        self.imports.update(names)
+        self._queue.extend(sys.modules[name] for name in names if name in sys.modules)
 
     def _bind_attributes(self, holder: Any) -> None:
         namespace = vars(holder)
@@ -267,7 +285,7 @@ def fingerprint(value: Any) -> tuple[Any, bool]:
     """
     if type(value) in _SCALARS:
         return (type(value), value), True  # a tuple, in which NaN equals itself
-    if isinstance(value, _CODE):
+    if issubclass(type(value), _CODE):  # isinstance would run a lazy object's code
         return value, True
     buffer = io.BytesIO()
     pickler = _Fingerprinter(buffer, pickle.HIGHEST_PROTOCOL)
@@ -282,12 +300,16 @@ class Memory:
     """Some variables, and how they were."""
 
     def __init__(self, bindings: Iterable[Binding]) -> None:
-        self.tokens = {binding: fingerprint(binding.value())[0] for binding in bindings}
+        self.tokens: dict[Binding, Any] = {}
+        self.watch(bindings)
+
+    def watch(self, bindings: Iterable[Binding]) -> None:
+        self.tokens.update((binding, fingerprint(binding.value())[0]) for binding in bindings)
 
     def changed(self) -> list[Binding]:
         return [
             binding
-            for binding, token in self.tokens.items()
+            for binding, token in list(self.tokens.items())  # a thread's import may add some
             if fingerprint(binding.value())[0] != token
         ]
 

@@ -6,8 +6,9 @@ import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.base.running import Blocked
 from gateway.base.text import shorten, visible
@@ -16,7 +17,7 @@ from gateway.sandbox.plan import Access, lies_in
 
 _KEYS = {
     **dict.fromkeys(("read", "list", "run", "open"), "read"),
-    **dict.fromkeys(("write", "create", "remove", "change"), "write"),
+    **dict.fromkeys(("write", "write beside", "create", "remove", "change"), "write"),
 }
 DENIED = "Permission denied"
 # As programs put it: `cat: /x: Permission denied`, `open '/x': ...`, `... denied: '/x'`.
@@ -32,6 +33,7 @@ class PathJudge:
     hidden: Sequence[str]
     read_only: Sequence[str]
     working_folder: str
+    since: float = field(default_factory=time.time)
 
     def refusal(self, action: str, path: str) -> Blocked | None:
         """The words come from a worker, so only those that are true of the grants are kept."""
@@ -39,19 +41,23 @@ class PathJudge:
         if key is None or not path.startswith("/") or len(path) > 4096:
             return None
         path = os.path.normpath("/" + path.lstrip("/"))
-        if self.access.allows("write" if key == "write" else action, path):
+        folder = os.path.dirname(path)
+        needed = folder if action == "write beside" else path
+        if self.access.allows("write" if key == "write" else action, needed):
             return None
-        target = os.path.dirname(path) if action in ("create", "remove") else path
-        protected = (*self.hidden, *(self.read_only if key == "write" else ()))
-        grantable = not (
-            is_hidden(path, self.hidden)
-            or lies_in(path, {"/proc"})
-            or any(lies_in(file, {target}) for file in protected)
-        )
-        line = f"{key}: [{_as_yaml(target)}]" if grantable else None
-        return Blocked(f"{action} {visible(shorten(path, 300))}", line)
+        line = self._line(key, folder if action in ("create", "remove") else needed)
+        if action == "create":
+            line = line or self._line(key, path)  # its folder may hold the policy
+        tried = f"{action} {visible(shorten(path, 300))}"
+        return Blocked(tried, None if is_hidden(path, self.hidden) else line)
 
-    def mentioned_in(self, text: str) -> Iterator[Blocked]:
+    def _line(self, key: str, target: str) -> str | None:
+        protected = (*self.hidden, *(self.read_only if key == "write" else ()))
+        if lies_in(target, {"/proc"}) or any(lies_in(file, {target}) for file in protected):
+            return None
+        return f"{key}: [{_as_yaml(target)}]"
+
+    def mentioned_in(self, text: str, known: Sequence[Blocked] = ()) -> Iterator[Blocked]:
         """Refusals that only an error message shows, as with a program that the tool ran."""
         place = 0
         for _ in range(_MAX_MENTIONS):
@@ -61,18 +67,29 @@ class PathJudge:
             before = text[max(0, found - 500) : found].rpartition("\n")[2]
             named = _NAMED_AFTER.match(text, place, place + 500) or _NAMED_BEFORE.search(before)
             with contextlib.suppress(OSError, ValueError):
-                if named and (blocked := self._judge_mention(named[1], before)):
+                if named and (blocked := self._judge_mention(named[1], before, known)):
                     yield blocked
 
-    def _judge_mention(self, name: str, before: str) -> Blocked | None:
+    def _judge_mention(self, name: str, before: str, known: Sequence[Blocked]) -> Blocked | None:
         path = os.path.join(self.working_folder, name)
         if path.startswith(("/proc/", "/dev/fd/")):
             return None  # here, these would name the host's own
         path = os.path.realpath(path)
+        shown = visible(shorten(path, 300))
+        if any(blocked.tried.endswith(f" {shown}") for blocked in known):
+            return None
         writing = _WRITING.search(before.replace(name, ""))
         if not os.path.exists(path):
             could_create = writing and os.path.isdir(os.path.dirname(path))
             return self.refusal("create", path) if could_create else None
+        key = "write" if path in self.access.write else "read"
+        by_itself = path in self.access.read or path in self.access.write
+        if by_itself and (key == "write" or not writing) and os.stat(path).st_ctime > self.since:
+            # A rule holds for a file, not a name.
+            if path.endswith(".py"):
+                return Blocked(f"open {shown} (edited since the start: restart the program)", None)
+            tried = f"open {shown} (saved anew since its sandbox started)"
+            return Blocked(tried, self._line(key, os.path.dirname(path)))
         return self.refusal(
             "write" if writing or self.access.allows("read", path) else "read", path
         )

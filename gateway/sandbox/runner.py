@@ -105,7 +105,9 @@ class SandboxRunner:
         if kind not in (GONE, LATE, GAVE_UP):
             # Only loading rich arguments can fail, and then the worker says when it is past that.
             outcome = _read_reply(kind, body, could_be_unstarted=rich and not handle.started)
-        leaves_something = handle.forked or handle.littered or not self.group.brokered
+        leaves_something = (
+            handle.forked or handle.littered or handle.unfinished or not self.group.brokered
+        )
         if outcome is None or caller.cancelled or (leaves_something and not self._warm):
             handle.end()
         if outcome is not None:
@@ -132,12 +134,11 @@ class SandboxRunner:
                 handle.add_blocked(_over("write", grants.file_size, "to one file", "file_size"))
         elif handle.forked and outcome.kind == "returned":
             texts.append(encode_result(outcome.value).decode().replace("\\n", "\n"))
-        seen = {blocked.tried.partition(" ")[2] for blocked in handle.blocked}
+        seen = tuple(handle.blocked)
         for text in texts:
             if grants.confine and DENIED in text:
-                for blocked in self.group.judge.mentioned_in(text):
-                    if blocked.tried.partition(" ")[2] not in seen:
-                        handle.add_blocked(blocked)
+                for blocked in self.group.judge.mentioned_in(text, seen):
+                    handle.add_blocked(blocked)
         outcome.blocked = tuple(handle.blocked)
 
     def _notes(self, outcome: Outcome, handle: Handle, call: CallInfo) -> list[str]:
@@ -155,6 +156,8 @@ class SandboxRunner:
         if self.imported_differently and call.session != self._told_session:
             self._told_session = call.session
             notes.append(staleness.imported_differently(self.imported_differently))
+        if handle.unfinished and not self._warm:
+            notes.append(staleness.CUT_SHORT)
         if handle.changed:
             notes += self._about_changes(handle.changed)
         for binding in self._shared:

@@ -138,7 +138,7 @@ class Sandbox:
 
     def __init__(self, *, hidden: Sequence[Path], read_only: Sequence[Path]) -> None:
         self._hidden = [os.path.realpath(path) for path in hidden]
-        self._read_only = [os.path.realpath(path) for path in read_only]
+        self._read_only = [*map(os.path.realpath, read_only), *layout.own_python()]
         self._working_folder = os.getcwd()
         self._settings = tuning.current
         self._fleet = _Fleet(self._settings)
@@ -210,19 +210,15 @@ class Sandbox:
         if not groups:
             return []
         backends = [choose_backend(tools[0].grants, self._settings) for tools in groups]
-        files = layout.Layout(self._hidden, self._read_only, self._working_folder)
         scripts = unimportable(layout.users_modules())
+        snapshots = [take_snapshot(tools, tools[0].grants, scripts) for tools in groups]
+        late = {name for snapshot in snapshots for name in snapshot.late_imports}
+        files = layout.Layout(self._hidden, self._read_only, self._working_folder, late)
         granted = {path for tool in everyone for path in (*tool.grants.read, *tool.grants.write)}
         scratch_parent = layout.scratch_parent(granted)
         made = [
-            self._entry(
-                tools,
-                backend,
-                take_snapshot(tools, tools[0].grants, scripts),
-                files,
-                scratch_parent,
-            )
-            for tools, backend in zip(groups, backends, strict=True)
+            self._entry(tools, backend, snapshot, files, scratch_parent)
+            for tools, backend, snapshot in zip(groups, backends, snapshots, strict=True)
         ]
         self._fleet.entries = [*self._fleet.entries, *made]
         tried: dict[object, Group] = {}

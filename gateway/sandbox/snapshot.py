@@ -38,6 +38,7 @@ class Snapshot:
     classes: Sequence[type]  # those that travel inside it
     imports: frozenset[str]  # modules that loading it imports
     bindings: Sequence[Sequence[reach.Binding]]  # for each tool
+    late_imports: frozenset[str]  # modules that its functions import when they run
 
     @functools.cached_property
     def _class_numbers(self) -> dict[int, int]:
@@ -139,7 +140,8 @@ def _by_value(modules: Sequence[types.ModuleType]) -> Iterator[None]:
 def take_snapshot(
     tools: Sequence[ConfinedTool], grants: Grants, scripts: Sequence[types.ModuleType]
 ) -> Snapshot:
-    bindings = [reach.reachable(tool.handler, library_roots()) for tool in tools]
+    walks = [reach.Walk(library_roots()) for _ in tools]
+    bindings = [walk.run(tool.handler) for walk, tool in zip(walks, tools, strict=True)]
     contents = (
         [tool.handler for tool in tools],
         _setup_function(grants.setup),
@@ -153,7 +155,8 @@ def take_snapshot(
         except Exception as error:
             raise _unshippable(tools, bindings, error) from None
         _refuse_credentials(tools, bindings, grants, data)
-    return Snapshot(data, pickler.classes, frozenset(pickler.imports), bindings)
+    late_imports = frozenset(name for walk in walks for name in walk.imports)
+    return Snapshot(data, pickler.classes, frozenset(pickler.imports), bindings, late_imports)
 
 
 def _setup_function(setup: str | None) -> Callable[[], Any] | str | None:

@@ -111,4 +111,8 @@ def restarted(why: str) -> str:
     )
 
 
+CUT_SHORT = (
+    "This call left a thread or task running, which was ended with it, so that work was not "
+    "finished. Wait for it in the tool, or run it in a thread with `sandbox: {mode: warm}`."
+)
 LOST_NOW = "The tool's worker was ended, so whatever earlier calls kept in its memory is gone."

@@ -17,6 +17,7 @@ FAILED = b"F"  # to load
 STARTED = b"S"
 REFUSED_PATH = b"B"
 CHANGED = b"M"
+UNFINISHED = b"W"  # a thread or task of the call is still at work
 LITTERED = b"T"  # its scratch folder is not empty
 RETURNED = b"V"
 RAISED = b"E"

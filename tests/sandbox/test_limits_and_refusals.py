@@ -2,7 +2,9 @@ import contextlib
 import json
 import mmap
 import os
+import sqlite3
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -173,3 +175,43 @@ def test_doctor(capsys, tune):
     with pytest.raises(SystemExit, match="1"):
         doctor()
     assert "confine: false" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", [sys.prefix, os.path.dirname(layout.GATEWAY_FOLDER)], ids="AB")
+def test_no_tool_may_write_the_python_that_starts_its_sandbox(confined, folder):
+    with pytest.raises(SandboxError, match="the Python that runs the gateway"):
+        confined(read, write=[folder])
+
+
+@pytest.mark.parametrize("key", ["read", "write"])
+def test_a_database_names_the_folder_that_its_journal_needs(confined, tmp_path, capsys, key):
+    def run(sql: str) -> list:
+        with sqlite3.connect(tmp_path / "shop.db") as database:
+            return database.execute(sql).fetchall()
+
+    run("CREATE TABLE orders (id)")
+    session = confined(run, **{key: [str(tmp_path / "shop.db")]})
+    assert session.call("run", {"sql": "SELECT * FROM orders"}).content == "[]"
+    assert not capsys.readouterr().err
+    session.call("run", {"sql": "INSERT INTO orders VALUES (1)"})
+    assert f"`write: [{tmp_path}]`" in capsys.readouterr().err
+
+
+def test_a_new_file_in_a_folder_that_cannot_be_granted_names_itself(confined, store_path, capsys):
+    report = os.path.join(os.path.dirname(store_path), "report.txt")
+
+    def save() -> None:
+        Path(report).write_text("x")
+
+    confined(save).call("save", {})
+    assert f"`write: [{report}]`" in capsys.readouterr().err
+
+
+def test_a_warm_worker_says_that_its_file_was_saved_anew(confined, tmp_path, capsys):
+    file = tmp_path / "rates.txt"
+    file.write_text("old")
+    session = confined(read, read=[str(file)], mode="warm")
+    (tmp_path / "draft").write_text("new")
+    (tmp_path / "draft").replace(file)
+    assert "saved anew" in session.call("read", {"path": str(file)}).content
+    assert f"`read: [{tmp_path}]`" in capsys.readouterr().err

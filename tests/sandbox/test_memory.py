@@ -160,3 +160,20 @@ def test_a_credential_is_shipped_only_if_granted(confined, monkeypatch):
         confined(pay)
     assert KEY not in str(raised.value)
     assert value_of(confined(pay, env=["PAYMENTS_KEY"]).call("pay", {})) == len(KEY)
+
+
+def load_basket():
+    global database
+    database = []
+
+
+def test_a_change_to_data_that_setup_built_is_pointed_out(confined):
+    def put() -> None:
+        database.append("pear")
+
+    def count() -> int:
+        return len(database)
+
+    session = confined(put, count, setup=f"{__name__}:load_basket")
+    assert "discarded" in session.call("put", {}).content
+    assert session.call("count", {}).content == "0"

@@ -9,13 +9,16 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, all_suffixes
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, SourceFileLoader, all_suffixes
 from importlib.util import spec_from_file_location
 from stat import S_ISREG
+from types import ModuleType
 from typing import Any
 
 from gateway.sandbox import linux
 from gateway.sandbox.plan import Imports
+from gateway.sandbox.reach import is_library_file
 
 
 def _namespace(name: str, folders: Sequence[str]) -> ModuleSpec:
@@ -71,6 +74,29 @@ def import_like_the_host(imports: Imports) -> None:
     sys.path_hooks.insert(0, finder_for)
     for folder in imports.project_folders:
         sys.path_importer_cache.pop(folder, None)
+
+
+def around_imports(
+    watcher: Callable[[list[ModuleType]], AbstractContextManager[None]],
+    library_roots: tuple[str, ...],
+) -> None:
+    """Run each import of the user's code in `watcher`, whose list fills with the modules loaded."""
+    execute = SourceFileLoader.exec_module
+    loading: list[ModuleType] = []
+
+    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+        if is_library_file(str(loader.path), library_roots):
+            return execute(loader, module)
+        loading.append(module)
+        if len(loading) > 1:
+            return execute(loader, module)
+        try:
+            with watcher(loading):
+                return execute(loader, module)
+        finally:
+            loading.clear()
+
+    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
 
 
 def hide_env_files(readable: Callable[[str], bool]) -> None:

@@ -17,7 +17,7 @@ import traceback
 from typing import NoReturn
 
 from gateway.sandbox import linux, wire
-from gateway.sandbox.inside import adapt, confine
+from gateway.sandbox.inside import adapt, confine, leftovers
 from gateway.sandbox.inside.witness import Witness
 from gateway.sandbox.inside.worker import Channel, Tools, become, serve
 from gateway.sandbox.plan import Plan, scratch_folder
@@ -78,6 +78,7 @@ class Template:
         self._use_scratch(self._scratch)
         sys.argv[:] = [""]
         adapt.import_like_the_host(plan.imports)
+        leftovers.watch_files()
         if plan.method != "none":
             self._witness = Witness(plan.access, {self._scratch, "/proc"})
             self._witness.report = channel.report_path
@@ -90,6 +91,7 @@ class Template:
             return
         before = _stateful_descriptors()
         self._tools = Tools(plan)
+        leftovers.flush_files()  # or each worker would write its own copy of what is waiting
         self._tools.rehearse()  # the first result sets up the encoder, with imports of its own
         forkable = _stateful_descriptors() <= before and _is_alone_after_fork()
         channel.send_json(

@@ -11,6 +11,7 @@ from gateway.sandbox.plan import Access, lies_in
 
 _MAX_REPORTS = 20
 _MAX_PATH = 1024  # judging a path takes time that grows with the square of its depth
+_SQLITE_FAULTS = (b"attempt to write a readonly database", b"unable to open database file")
 # For each audit event: the action, and the places of its path and its dir_fd among the arguments.
 _EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
     "open": (("read", 0, None),),
@@ -34,6 +35,7 @@ class Witness:
         self.own_folders = own_folders
         self.report: Callable[[str, str], None] | None = None
         self.seen: set[tuple[str, str]] = set()
+        self._databases: set[str] = set()  # readable, but with no room for a journal
 
     def allows(self, action: str, path: str) -> bool:
         return lies_in(path, self.own_folders) or self._access.allows(action, path)
@@ -50,6 +52,18 @@ class Witness:
                     return  # the call itself will fail, with a better message
 
         sys.addaudithook(hook)
+
+    def explain_databases(self, reply: bytes) -> None:
+        """SQLite does not say which file it could not write, and only fails once it tries."""
+        if self._databases and self.report and any(words in reply for words in _SQLITE_FAULTS):
+            for path in self._databases:
+                self.report("write beside", path)
+
+    def _note_database(self, path: str) -> None:
+        path = os.path.realpath(path)
+        cramped = not self.allows("write", os.path.dirname(path))
+        if len(self._databases) < _MAX_REPORTS and self.allows("read", path) and cramped:
+            self._databases.add(path)
 
     def _notice(
         self, event: str, arguments: tuple[Any, ...], report: Callable[[str, str], None]
@@ -76,6 +90,8 @@ class Witness:
                 or (action == "list" and _is_import_system(sys._getframe(2)))
             ):
                 return
+            if event == "sqlite3.connect":
+                self._note_database(path)
             refused = self._refusal(action, path)
             if refused and refused not in self.seen:
                 self.seen.add(refused)

@@ -14,17 +14,19 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gateway.base.failure import describe
 from gateway.base.running import CallInfo, WithDict, encode_result, running_call
 from gateway.sandbox import linux, reach, wire
+from gateway.sandbox.inside import adapt, leftovers
 from gateway.sandbox.inside.witness import Witness
 from gateway.sandbox.plan import Plan
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+    from types import ModuleType
 
 
 class Channel:
@@ -78,6 +80,20 @@ class Tools:
         roots = plan.imports.library_roots
         self._bindings = [reach.reachable(handler, roots) for handler in self._handlers]
         self._memories = [reach.Memory(bindings) for bindings in self._bindings]
+        self._imported_late = reach.Memory(())
+        adapt.around_imports(self._importing, roots)
+
+    @contextlib.contextmanager
+    def _importing(self, modules: list[ModuleType]) -> Iterator[None]:
+        """A module that a call imports has variables too. What importing changes is no loss."""
+        memories = (*self._memories, self._imported_late)
+        untouched = [memory.tokens.keys() - memory.changed() for memory in memories]
+        yield
+        for memory, bindings in zip(memories, untouched, strict=True):
+            memory.watch(bindings)
+        for module in modules:
+            walk = reach.Walk(self._plan.imports.library_roots, vars(module))
+            self._imported_late.watch(walk.run(module))
 
     def imported_values(self) -> dict[str, int]:
         """For the host to compare with its own. What came from `env` is meant to differ."""
@@ -99,16 +115,20 @@ class Tools:
         if self._setup is None:
             return
         self._finish(self._setup())
-        # What setup builds belongs to this worker, and is built again for the next.
-        for memory in self._memories:
+        # What setup builds is built again for the next worker. In a pool or a client, later
+        # changes are its own affair; in plain data, they are the tool's.
+        for memory in (*self._memories, self._imported_late):
             for binding in memory.changed():
                 del memory.tokens[binding]
+                if reach.fingerprint(binding.value())[1]:
+                    memory.watch([binding])
 
     def is_settled(self) -> bool:
         """Whether a new worker would be just like this one."""
-        return not any(memory.changed() for memory in self._memories) and all(
+        memories = (*self._memories, self._imported_late)
+        return not any(memory.changed() for memory in memories) and all(
             reach.fingerprint(binding.value())[1]
-            for memory in self._memories
+            for memory in memories
             for binding in memory.tokens
         )
 
@@ -123,15 +143,28 @@ class Tools:
         if confirm:
             channel.send(wire.frame(wire.STARTED))
         running_call.set(CallInfo(*call))
+        threads = leftovers.running_threads()
         reply = self._call(self._handlers[index], arguments)
-        if compare and (changed := self._memories[index].changed()):
+        if self._plan.grants.mode == "fresh" and self._is_still_working(threads):
+            reply = wire.frame(wire.UNFINISHED) + reply
+        if compare and (changed := self._memories[index].changed() + self._imported_late.changed()):
             labels = json.dumps([binding.label for binding in changed[:50]])
             return wire.frame(wire.CHANGED, labels.encode()) + reply
         return reply
 
+    def _is_still_working(self, earlier_threads: set[Any]) -> bool:
+        roots = self._plan.imports.library_roots
+        threads = leftovers.running_threads() - earlier_threads
+        return any(leftovers.is_users_work(thread, roots) for thread in threads) or (
+            self._loop is not None and leftovers.has_users_task(self._loop, roots)
+        )
+
     def _call(self, handler: Callable[..., Any], arguments: dict[str, Any]) -> bytes:
         try:
-            value = self._finish(handler(**arguments))
+            try:
+                value = self._finish(handler(**arguments))
+            finally:
+                leftovers.flush_files()
         except BaseException as error:
             return _failure(wire.RAISED, error)
         try:
@@ -208,6 +241,8 @@ def serve(
         if witness:
             witness.seen.clear()
         reply = tools.answer(request, channel)
+        if witness:
+            witness.explain_databases(reply)
         _flush()
         if os.getpid() != pid:
             return  # the tool forked, and its child came back here too
