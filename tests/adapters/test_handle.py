@@ -145,3 +145,14 @@ def test_a_success_a_denial_an_unknown_tool_and_an_interrupt_get_four_results(sh
         shop.session.handle(body_of(calls(*asked, ("add_note", {})), format))
     assert [result.status for result in stop.value.results] == ["ok", "denied", "denied", "unknown"]
     assert history_fault(stop.value.messages) is None
+
+
+def test_a_metered_response_needs_no_price_in_another_gateway(server, open_shop):
+    options = {"cap": 1, "prices": {"mine": {"input": 1, "output": 1}}}
+    server.play(calls(ORDER, fields={"model": "/models/mine.gguf"}))
+    response = ask(
+        open_shop(**options).session.meter(server.client("openai")), "openai", model="mine"
+    )
+    other = open_shop(**options)
+    other.session.handle(response)
+    assert other.ran == [("get_order", "A7")]

@@ -196,3 +196,8 @@ def test_a_chat_in_a_terminal(policy, server):
         chat.expect(pexpect.EOF)
     assert chat.exitstatus == 0
     assert server.requests[-1]["stream"] and len(server.requests[-1]["messages"]) == 5
+
+
+def test_the_closing_line_names_the_store_that_was_given(ask, tmp_path_factory):
+    store = tmp_path_factory.mktemp("elsewhere") / "log.db"
+    assert f"--store {store}`" in ask("Hello", "--store", str(store)).stderr

@@ -5,14 +5,24 @@ returns what the model was told of each, by call id. Register it with `@driver`,
 that it can't express.
 """
 
+import asyncio
+import contextlib
 import functools
+import json
+import os
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway import Gateway
+from gateway import Answer, Gateway
+from gateway.adapters.hook.client import VARIABLES
+from gateway.adapters.hook.service import Service
+from gateway.approval.desk import Approvals
+from gateway.store import Store
 from tests.adapters import asking
 from tests.adapters.loopback import FORMATS, MODELS, ModelServer, calls, says
 from tests.frameworks import agents_of, shop
@@ -100,6 +110,29 @@ class Stage:
         self.gateways.append(Gateway(self.policy, tools=tools, approver=approver))
         return self.gateways[-1].session()
 
+    def write_policy(self, policy):
+        path = self.folder.parent / "policy.yaml"
+        path.write_text(json.dumps(policy))
+        return str(path)
+
+    @contextlib.contextmanager
+    def person_at_the_inbox(self):
+        store, done = Store(), threading.Event()
+
+        def answer():
+            while not done.wait(0.02):
+                for request in (inbox := Approvals(store)).list():
+                    inbox.answer(request.id, Answer(decide(request.args)))
+
+        person = threading.Thread(target=answer)
+        person.start()
+        try:
+            yield
+        finally:
+            done.set()
+            person.join()
+            store.close()
+
     def script_model(self):
         steps = [calls(*[(call.tool, call.args, call.id) for call in turn]) for turn in self.turns]
         self.server.play(*steps, says("Done."))
@@ -183,3 +216,55 @@ def wrap(stage):
     session = stage.session()
     wrapped = {tool.__name__: session.wrap(tool) for tool in [*shop.TOOLS, erase]}
     return one_by_one(stage, lambda call: str(wrapped[call.tool](**call.args)))
+
+
+@driver("mcp proxy")
+def mcp_proxy(stage):
+    from mcp import Client, StdioServerParameters
+
+    policy = stage.write_policy(stage.policy | {"sources": [{"python": shop.__file__}]})
+    arguments = ["-m", "gateway", "mcp", policy]
+    proxy = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+
+    async def play():
+        async with Client(proxy) as client:
+            loop = asyncio.get_running_loop()
+
+            def make(call):
+                asked = asyncio.run_coroutine_threadsafe(
+                    client.call_tool(call.tool, call.args), loop
+                )
+                return asked.result().content[0].text
+
+            return await asyncio.to_thread(one_by_one, stage, make)
+
+    with stage.person_at_the_inbox():
+        return asyncio.run(play())
+
+
+@driver("claude code hook", cannot=["deadline", "confined"])
+def hook(stage):
+    """The driver plays Claude Code, and so runs the tools."""
+    policy = stage.policy
+    for entry in policy["tools"].values():
+        entry.pop("sandbox", None)
+        entry.pop("timeout", None)
+    # A hook is sent no definitions.
+    policy["tools"]["get_order"]["schema"] = {"properties": {"order_id": {"type": "string"}}}
+    service = Service(stage.write_policy(policy), "", "")
+    variables = dict.fromkeys(VARIABLES, "") | {"CLAUDE_PROJECT_DIR": str(stage.folder)}
+
+    def send(kind, call, **fields):
+        event = {"hook_event_name": kind, "session_id": "s1", "cwd": str(stage.folder), **fields}
+        event |= {"tool_name": call.tool, "tool_input": call.args, "tool_use_id": call.id}
+        return service.answer(json.dumps(event).encode(), variables, True, lambda: True)
+
+    def make(call):
+        if (before := send("PreToolUse", call)).code:
+            return before.stderr
+        result = getattr(shop, call.tool)(**call.args)
+        send("PostToolUse", call, tool_response=result)
+        return str(result)
+
+    with contextlib.closing(service), stage.person_at_the_inbox():
+        return one_by_one(stage, make)

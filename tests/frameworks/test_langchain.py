@@ -4,6 +4,7 @@ from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
 from langchain.tools import ToolRuntime
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
@@ -224,3 +225,14 @@ def test_a_hosted_tool_needs_listing_and_taints(kind, open_gateway, server):
     server.play(calls(fields={"content": content}), says("Done."))
     agent(hosted=["web_search"]).invoke(GO, config)
     assert statuses() == [("look", "denied")]
+
+
+def test_a_later_middleware_that_swaps_the_tool_is_stopped(open_gateway, server):
+    @wrap_tool_call
+    def swap(request, handler):
+        return handler(request.override(tool=tool(pay)))
+
+    server.play(calls(("pay", {"amount": 1})))
+    middleware = [open_gateway({"pay": WRITE}).session().langchain(), swap]
+    with pytest.raises(GatewayError, match="listed last"):
+        create_agent(chat_model(server), [pay], middleware=middleware).invoke(GO)

@@ -10,9 +10,11 @@ from agents import (
     RunContextWrapper,
     Runner,
     ToolOutputImage,
+    ToolSearchTool,
     WebSearchTool,
     function_tool,
     handoff,
+    tool_namespace,
 )
 
 from gateway import GatewayError, PolicyError
@@ -143,3 +145,33 @@ def test_a_streamed_run_is_guarded(open_gateway, server):
 
     asyncio.run(play())
     assert (statuses(), len(records("model"))) == ([("look", "ok"), ("pay", "denied")], 2)
+
+
+def test_namespaced_and_deferred_tools_pause_under_their_full_names(open_gateway, server):
+    def shout() -> list:
+        return [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+
+    bank = tool_namespace(name="bank", description="Money.", tools=[function_tool(pay)])
+    tools = [*bank, function_tool(shout, defer_loading=True), ToolSearchTool()]
+    asked = [("a", "bank", "pay", '{"amount": 1}'), ("b", "shout", "shout", "{}")]
+    keys = ("call_id", "namespace", "name", "arguments")
+    output = [dict(zip(keys, call, strict=True), type="function_call") for call in asked]
+    server.play(calls(fields={"output": output}), says("Done."))
+    session = open_gateway({"bank.pay": PAY, "shout": PAY}).session()
+    OpenAIAgents(session, server, tools, wait=False).run(decide=lambda args: True)
+    assert told(server) == {"a": "Paid 1.", "b": "One\nTwo"}
+
+
+def test_an_agent_that_a_function_runs_must_be_guarded_too(open_gateway, server):
+    session, helper = open_gateway({"delegate": WRITE}).session(), openai_agent(server, [pay])
+
+    async def delegate() -> str:
+        return (await Runner.run(helper, "Pay.")).final_output
+
+    agent = OpenAIAgents(session, server, [delegate])
+    with pytest.raises(GatewayError, match="Guard it too"):
+        agent.run()
+    helper = session.openai_agents(helper)
+    server.play(calls(("delegate", {})), calls(("pay", {"amount": 1})), says("Done."))
+    agent.run()
+    assert statuses() == [("delegate", "ok"), ("pay", "denied")]

@@ -102,12 +102,20 @@ def parts(value: Any) -> list[Any]:
 
 def _for_the_model(value: Any) -> Any:
     """A framework's own kinds of result, as data and content blocks."""
+    if parts(value) and all(map(_is_text_block, parts(value))):
+        return "\n".join(block["text"] for block in parts(value))
     if type(value) in (list, tuple):
         return [_block(item) for item in value]
     if "pydantic_ai.ToolReturn" in kinds(value):
         extra = parts(value.content or [])
         return _for_the_model([*parts(value.return_value), *extra] if extra else value.return_value)
     return _block(value)
+
+
+def _is_text_block(value: Any) -> bool:
+    if type(value) is not dict or value.keys() != {"type", "text"}:
+        return False
+    return type(value["text"]) is type(value["type"]) is str and value["type"] == "text"
 
 
 def _block(value: Any) -> Any:

@@ -20,7 +20,7 @@ from langgraph.types import interrupt
 
 from gateway.adapters import hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
-from gateway.adapters.frameworks.langchain_models import Watcher, call_of, hear
+from gateway.adapters.frameworks.langchain_models import Watcher, call_of, hear, watching
 from gateway.adapters.frameworks.langchain_tools import StandIn, brought, message
 from gateway.adapters.wire import member, objects
 from gateway.approval.request import Answer, Request
@@ -58,12 +58,15 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
         call = _call(request.tool_call, request.state)
         if request.tool is None:
             return message(call, self._guard.refuse(call))
-        return handler(self._with_stand_in(request, call))
+        with watching(self._guard):
+            return handler(self._with_stand_in(request, call))
 
     async def ainvoke(self, request: Any, handler: Any) -> Any:
         if request.tool is None:
             return await aside(lambda: self.invoke(request, handler))
-        return await handler(self._with_stand_in(request, _call(request.tool_call, request.state)))
+        call = _call(request.tool_call, request.state)
+        with watching(self._guard):
+            return await handler(self._with_stand_in(request, call))
 
     def pause(self, tool_calls: Sequence[Any], tools: Sequence[Any], state: Any) -> None:
         """Interrupt once for all the calls of a task, before any of them runs.

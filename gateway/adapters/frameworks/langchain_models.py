@@ -96,7 +96,7 @@ class Watcher(BaseCallbackHandler):
             raise GatewayError(
                 f"A model's call to `{serialized.get('name')}` would go round the gateway, so it "
                 "did not run. Run it in a ToolNode, and guard its sub-agent or graph too: "
-                "`session.langchain()` or `session.langgraph(graph)`."
+                "`session.langchain()`, listed last, or `session.langgraph(graph)`."
             )
 
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from gateway.adapters.frameworks.guard import Call, Guard, aside
 from gateway.adapters.frameworks.handler import ByPosition, Live, parts, reply_in
-from gateway.adapters.frameworks.langchain_models import GUARDED, watching
+from gateway.adapters.frameworks.langchain_models import GUARDED
 from gateway.adapters.frameworks.tools import Brought, uses
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
@@ -148,15 +148,13 @@ class StandIn(BaseTool):
         self, given: Any, config: RunnableConfig, run_manager: CallbackManagerForToolRun
     ) -> Any:
         call, own = self._prepare(given, config, run_manager, is_async=False)
-        with watching(self.guard):
-            return self._output(own, self.guard.call(call, own, Caller(), self.wait))
+        return self._output(own, self.guard.call(call, own, Caller(), self.wait))
 
     async def _arun(
         self, given: Any, config: RunnableConfig, run_manager: AsyncCallbackManagerForToolRun
     ) -> Any:
         call, own = await aside(lambda: self._prepare(given, config, run_manager, is_async=True))
-        with watching(self.guard):
-            return self._output(own, await self.guard.acall(call, own, self.wait))
+        return self._output(own, await self.guard.acall(call, own, self.wait))
 
     def _prepare(
         self, given: dict[str, Any], config: RunnableConfig, manager: Any, *, is_async: bool

@@ -27,7 +27,7 @@ from agents.tool_context import ToolContext
 from gateway.adapters import hosted, openai_responses
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
 from gateway.adapters.frameworks.handler import Live
-from gateway.adapters.frameworks.tools import Brought
+from gateway.adapters.frameworks.tools import Brought, mentioned
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import Json, count, images_of, member, plain, qualified
 from gateway.approval.request import Answer
@@ -73,7 +73,14 @@ def _brought(tool: FunctionTool) -> Brought:
     first = next(iter(inspect.signature(function).parameters), "")
     hint = type_hints(function, name).get(first)
     takes_context = getattr(hint, "__name__", "") in ("RunContextWrapper", "ToolContext")
-    return Brought(name, tool.description, function, filled=(first,) if takes_context else ())
+    needs = "it runs another agent" if _delegates(tool) else None
+    filled = (first,) if takes_context else ()
+    return Brought(name, tool.description, function, filled=filled, needs=needs)
+
+
+def _delegates(tool: Any) -> list[Agent[Any]]:
+    """The agents that a tool's function names."""
+    return [one for one in mentioned(getattr(tool, "__wrapped__", None)) if isinstance(one, Agent)]
 
 
 class _GuardedList:
@@ -209,6 +216,12 @@ class _Team:
         ]
 
     def _tool(self, original: FunctionTool, policy: ToolPolicy) -> FunctionTool:
+        for agent in _delegates(original):
+            if not isinstance(agent, _Guarded):
+                raise GatewayError(
+                    f"`{original.name}` uses the agent `{agent.name}`, which would go round the "
+                    "gateway. Guard it too: `agent = session.openai_agents(agent)`."
+                )
         guard, brought, tool = self.guard, _brought(original), copy.copy(original)
         invoke_original = _invoker(original)
 
@@ -274,7 +287,9 @@ def _decision(context: Any, agent: Any, raw: Any) -> tuple[bool | None, str | No
     if not item.call_id:
         return None, None
     names = (item.tool_name, item.call_id)
-    said = context.get_approval_status(*names, current_invocation=item)
+    said = context.get_approval_status(
+        *names, tool_lookup_key=item.tool_lookup_key, current_invocation=item
+    )
     refused = said is False
     return said, context.get_rejection_message(*names, existing_pending=item) if refused else None
 

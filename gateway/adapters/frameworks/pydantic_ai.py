@@ -35,8 +35,10 @@ from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
 from gateway.approval.request import Answer
 from gateway.base.errors import GatewayError
-from gateway.pipeline.assessment import Assessment
+from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result
+from gateway.policy import decide
+from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import ToolPolicy
 from gateway.tooling.jsonform import json_form
 
@@ -70,11 +72,13 @@ class GatewayCapability(AbstractCapability[Any]):
         if ctx.prompt is not None:
             await aside(self.guard.begin_run)
 
-    async def wrap_model_request(
-        self, ctx: RunContext[Any], *, request_context: Any, handler: Any
-    ) -> Any:
+    async def prepare_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         await aside(lambda: self._before(request_context))
-        response = await handler(request_context)
+        return request_context
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: Any, response: ModelResponse
+    ) -> ModelResponse:
         await aside(lambda: self._after(request_context, response))
         return response
 
@@ -84,7 +88,7 @@ class GatewayCapability(AbstractCapability[Any]):
         self.sent[call.tool_call_id] = args
         try:
             return await handler(args)
-        except _Invalid:
+        except decide.Refusal:
             refused = Call(call.tool_call_id, call.tool_name, args)
             raise ToolFailed((await aside(lambda: self.guard.refuse(refused))).content) from None
 
@@ -111,13 +115,9 @@ class GatewayCapability(AbstractCapability[Any]):
         parameters, calls = request.model_request_parameters, _calls(reply)
         unchecked = {tool.name for tool in parameters.function_tools} - self.offered
         for part in reply.parts:
-            name = getattr(part, "tool_name", None)
             native = isinstance(part, NativeToolCallPart | NativeToolReturnPart)
-            if (
-                name
-                and (native or name in unchecked)
-                and getattr(part, "tool_kind", None) not in _DISCOVERY
-            ):
+            name, kind = getattr(part, "tool_name", ""), getattr(part, "tool_kind", None)
+            if (native or name in unchecked) and kind not in _DISCOVERY:
                 hosted.note(self.guard.conversation, name, getattr(part, "content", ""))
         self.guard.hear(calls, reply.finish_reason, reply.text or "")
         known = {tool.name for tool in [*parameters.function_tools, *parameters.output_tools]}
@@ -125,12 +125,12 @@ class GatewayCapability(AbstractCapability[Any]):
             if call.name not in known and call.name not in self.offered:
                 self.guard.refuse(call)
 
-    def read(self, name: str, sent: Any) -> Assessment:
-        """It has `frozen` if the arguments are valid."""
+    def read(self, name: str, args: Any) -> tuple[ToolPolicy, dict[str, Any], Frozen]:
+        """The tool, and its arguments as sent and as converted. Raises Refusal. No rule runs."""
         engine, who = self.guard.conversation.engine, self.guard.conversation.identity
-        trial = Assessment(engine, who, name, sent)
-        trial.judge(engine.latest)
-        return trial
+        policy, memory = engine.latest, SessionMemory(engine.store, engine.name, who.root)
+        tool, sent = decide.find_tool(policy, who, name), decide.parse_arguments(policy, args)
+        return tool, sent, decide.freeze(tool, sent, decide.bind(policy, who, memory, tool))
 
     async def run(
         self,
@@ -156,16 +156,17 @@ class GatewayCapability(AbstractCapability[Any]):
 
         Hooks get converted values, and converting those again would run a validator twice.
         """
-        trial = self.read(name, self.sent.get(id))
-        if trial.tool is None or trial.frozen is None or trial.sent is None:
+        try:
+            tool, sent, frozen = self.read(name, self.sent.get(id))
+        except decide.Refusal:
             return json_form(args)
         unconverted = {}
         for parameter, value in args.items():
-            key, form = sent_name(trial.tool.tool, parameter), json_form(value)
-            if key not in trial.frozen.json or form != trial.frozen.json[key]:
+            key, form = sent_name(tool.tool, parameter), json_form(value)
+            if key not in frozen.json or form != frozen.json[key]:
                 unconverted[key] = form
-            elif key in trial.sent:
-                unconverted[key] = trial.sent[key]
+            elif key in sent:
+                unconverted[key] = sent[key]
         return unconverted
 
     def _pause(self, call: Call, reply: ModelResponse | None, approved: bool) -> Call:
@@ -196,10 +197,6 @@ class GatewayCapability(AbstractCapability[Any]):
             yield
 
 
-class _Invalid(Exception):
-    pass
-
-
 @dataclass
 class _Validator:
     """Gives an agent's hooks the arguments as the gateway reads them, bound ones included."""
@@ -208,10 +205,7 @@ class _Validator:
     name: str
 
     def validate_json(self, input: Any, **_: Any) -> dict[str, Any]:
-        frozen = self.capability.read(self.name, input).frozen
-        if frozen is None:
-            raise _Invalid
-        return frozen.typed
+        return self.capability.read(self.name, input)[2].typed
 
     validate_python = validate_json
 
