@@ -43,9 +43,9 @@ def _block(collection: Any, indent: int) -> Iterator[str]:
         if noted.gap:
             yield ""
         yield from (margin + _comment(line) for line in noted.above)
-        start = f"{margin}{_text(key)}:" if keyed else f"{margin}-"
+        start = f"{margin}{_text(str(key))}:" if keyed else f"{margin}-"
         if len(start) > _LONGEST_SIMPLE_KEY:
-            yield f"{margin}? {_text(key)}"
+            yield f"{margin}? {_text(str(key))}"
             start = f"{margin}:"
         beside = f"  {_comment(noted.beside)}" if noted.beside else ""
         if (line := _one_line(noted.value, WIDTH - len(start) - 1)) is not None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from gateway.base import clock
 from gateway.base.failure import describe
 from gateway.base.running import Caller, CallInfo, Outcome
 from gateway.pipeline.breaker import Breakers
-from gateway.pipeline.engine import Engine, PolicySource
+from gateway.pipeline.engine import Engine, Functions, PolicySource
 from gateway.policy.compiled import Policy
 from gateway.policy.document import Document
 from gateway.policy.model import PolicyFile
@@ -34,10 +34,16 @@ class Supplies:
     """What the host would bring to a policy."""
 
     tools: Sequence[Any] = ()
-    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    functions: Functions = ()
     server: Sequence[str] = ()  # the command of an MCP server that the policy does not name
     hook: bool | None = None  # whether Claude Code runs the tools; None: tell from the policy
     store: Location = None  # the real one. It is never opened, but no grant may cover it.
+
+    def is_hook(self, file: PolicyFile) -> bool:
+        if self.hook is not None:
+            return self.hook
+        unexplained = not (file.sources or self.tools or self.server)
+        return unexplained and not catalog.DESCRIBED.isdisjoint(file.tools)
 
 
 class Script:
@@ -76,11 +82,14 @@ class DryEngine(Engine):
         self.function_results: dict[str, Any] = {}  # these take the place of the host's functions
         self.is_hook = False
         self._supplies, self._scratch = supplies, scratch
+        given = supplies.functions
+        named = {} if isinstance(given, Mapping) else {getattr(f, "__name__", ""): f for f in given}
+        self._real_functions = given if isinstance(given, Mapping) else named
         self._document = policy if isinstance(policy, Document) else None
         super().__init__(
             (policy.path or {}) if isinstance(policy, Document) else policy,
             supplies.tools,
-            supplies.functions,
+            self._real_functions,
             supplies.store,
             approver or (lambda _: False),
             proxying=Proxying(supplies.server, capabilities={}) if supplies.server else None,
@@ -104,10 +113,8 @@ class DryEngine(Engine):
     def _fitted(self, text: Document, file: PolicyFile) -> fitting.Fitted:
         supplies = self._supplies
         named = {name for case in file.tests for step in case.sequence for name in step.functions}
-        self._functions = {**supplies.functions, **{name: self._scripted(name) for name in named}}
-        unexplained = not (file.sources or supplies.tools or supplies.server)
-        likely = unexplained and not catalog.DESCRIBED.isdisjoint(file.tools)
-        self.is_hook = likely if supplies.hook is None else supplies.hook
+        self._functions = {**self._real_functions, **{n: self._scripted(n) for n in named}}
+        self.is_hook = supplies.is_hook(file)
         tools: Mapping[str, Tool] = {}
         if self.is_hook:
             file, tools = fitting.for_hook(text, file)
@@ -117,7 +124,7 @@ class DryEngine(Engine):
         return file.model_copy(update=changes), tools
 
     def _scripted(self, name: str) -> Callable[..., Any]:
-        real = self._supplies.functions.get(name)
+        real = self._real_functions.get(name)
 
         def answer(*arguments: Any) -> Any:
             if name in self.function_results:

@@ -1,0 +1,99 @@
+"""Stand-ins for a person and for time, and checks on what a gateway did."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any, Self
+
+from gateway.approval.request import Answer, Request
+from gateway.audit.calls import calls
+from gateway.base.errors import Problem
+from gateway.base.units import parse_duration
+from gateway.policy.cases import parse_moment
+from gateway.store import Store
+from gateway.workbench.cases import run_tests
+from gateway.workbench.dry import Supplies, dry_engine, going_by
+
+if TYPE_CHECKING:
+    from gateway.api.gateway import Gateway
+    from gateway.pipeline.engine import Functions, PolicySource
+
+
+class ScriptedApprover:
+    """Gives these answers in order, and then `otherwise`. `requests` holds what it was asked."""
+
+    def __init__(self, *answers: bool | Answer, otherwise: bool | Answer = False) -> None:
+        if not all(isinstance(answer, bool | Answer) for answer in (*answers, otherwise)):
+            raise TypeError(
+                "Each answer is True, False or an Answer, as in ScriptedApprover(True)."
+            )
+        self._answers, self._otherwise = deque(answers), otherwise
+        self.requests: list[Request] = []
+
+    def __call__(self, request: Request) -> bool | Answer:
+        self.requests.append(request)
+        try:
+            return self._answers.popleft()
+        except IndexError:
+            return self._otherwise
+
+
+class Clock:
+    """Inside `with`, the time that rules, budgets, facts, grants and requests go by.
+
+    It stands still until it is moved. Deadlines and the log keep the real time.
+    """
+
+    def __init__(self, start: str | datetime | None = None) -> None:
+        self._seconds = time.time()
+        self._entered = contextlib.ExitStack()
+        if start is not None:
+            self.set(start)
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._seconds, UTC)
+
+    def set(self, moment: str | datetime) -> None:
+        """A time with no offset is in UTC."""
+        self._seconds = parse_moment(moment.isoformat() if isinstance(moment, datetime) else moment)
+
+    def advance(self, by: str | float | timedelta) -> None:
+        """By seconds, or by a duration such as "90m"."""
+        self._seconds += parse_duration(by.total_seconds() if isinstance(by, timedelta) else by)
+
+    def __enter__(self) -> Self:
+        self._entered.enter_context(going_by(lambda: self._seconds))
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._entered.close()
+
+
+def logged_calls(gateway: Gateway) -> list[dict[str, Any]]:
+    """Each call in its store, oldest first, as `gateway audit list --json` prints it."""
+    with contextlib.closing(Store(gateway.store, create=False)) as store:
+        return list(calls(store))
+
+
+def assert_policy_passes(
+    policy: PolicySource,
+    *,
+    tools: Iterable[Any] = (),
+    functions: Functions = (),
+    every_rule: bool = False,
+) -> None:
+    """`gateway test`, with tools and functions as `Gateway` takes them. No tool runs."""
+    with dry_engine(policy, Supplies(list(tools), functions)) as engine:
+        report, file = run_tests(engine), engine.latest.document.name or "policy"
+    faults = [(one.line, f"{one.name}: {one.failure}") for one in report.failed]
+    if every_rule:
+        faults += [(rule.line, f"No test reaches `{rule.id}`.") for rule in report.unreached]
+    if not report.outcomes:
+        faults.append((None, "It has no tests."))
+    if faults:
+        raise AssertionError("\n".join(str(Problem(text, file, line)) for line, text in faults))
