@@ -25,3 +25,10 @@ tools:
     effect: write
     spend: {new_todos: 1}
     sandbox: {write: [../tools/state/assistant]}
+
+tests:  # gateway test policies/assistant.yaml
+  - {call: get_datetime, expect: allow}
+  - {call: list_todos, expect: allow}
+  - {call: add_todo, args: {text: Buy tea, due: 2027-01-04}, expect: allow}
+  - {call: add_todo, args: {text: Buy tea, due: tomorrow}, expect: invalid}
+  - {call: clear_todos, expect: deny, rule: allowlist}

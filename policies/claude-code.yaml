@@ -3,7 +3,7 @@
 #
 # The hook gives rules `context.project`, the folder that Claude Code started in; `context.store`,
 # the store's files; and `context.protected`: those, this file, Claude Code's settings and the
-# gateway's code. A tool that is not listed here is denied, so add your MCP tools at the end.
+# gateway's code. A tool that is not listed here is denied, so add your MCP tools to `tools`.
 version: 1
 name: claude-code
 
@@ -64,10 +64,13 @@ tools:
       - id: runs-by-itself
         ask: >-
           named(args.file_path,
-                [".git/**", ".githooks/**", ".husky/**", ".vscode/**", ".mcp.json",
-                 ".claude/agents/**", ".claude/commands/**", ".claude/hooks/**",
-                 ".claude/plugins/**", ".claude/skills/**"])
-        reason: git, an editor or Claude Code runs what this file says, without asking.
+                [".git/**", "HEAD", ".gitconfig", ".config/git/**", ".githooks/**", ".husky/**",
+                 ".bashrc", ".bash_*", ".profile", ".zshrc", ".zshenv", ".zprofile",
+                 ".vscode/**", ".mcp.json", ".claude.json", ".claude/scheduled_tasks.json",
+                 ".claude/loop.md", ".claude/agents/**", ".claude/commands/**", ".claude/hooks/**",
+                 ".claude/plugins/**", ".claude/skills/**", ".claude/workflows/**",
+                 ".claude/shell-snapshots/**", ".claude/session-env/**"])
+        reason: git, a shell, an editor or Claude Code runs what this file says, without asking.
   Edit: *change
 
   NotebookEdit:
@@ -93,8 +96,10 @@ tools:
       - id: guard
         deny: >-
           !only_runs(args.command, [
-            "cd", "pwd", "ls", "find", "du", "stat", "file", "echo", "cat", "head", "tail", "wc",
-            "grep", "sort", "uniq", "cut", "diff", "git status", "git diff", "git log", "git add"])
+            "cd", "pwd", "ls", "find", "du", "stat", "file", "which", "echo", "printf", "true",
+            "cat", "head", "tail", "wc", "grep", "sort", "uniq", "cut", "tr", "nl", "diff",
+            "git status", "git diff", "git log", "git branch", "git ls-files", "git rev-parse",
+            "git add"])
           && (only_touches(args.command, "/")
               ? may_touch(args.command, context.protected)
               : args.command.matches("[.]claude/settings|gateway +(approvals|budgets|hook)")
@@ -131,9 +136,16 @@ tools:
   ExitWorktree: *asks
   SendMessage: *asks
 
-  # These only steer the conversation. A sub-agent's calls come through the hook like any other.
-  Agent: &steers {effect: read}
-  ListAgents: *steers
+  # A sub-agent's calls come through the hook like any other, as long as it works on this machine.
+  Agent:
+    effect: read
+    rules:
+      - id: agent-elsewhere
+        ask: has(args.isolation)
+        reason: This makes a git worktree, or sends the work to a machine that the hook can't see.
+
+  # These only steer the conversation.
+  ListAgents: &steers {effect: read}
   AskUserQuestion: *steers
   EnterPlanMode: *steers
   ExitPlanMode: *steers
@@ -150,3 +162,38 @@ tools:
   ReportFindings: *steers
 
   # mcp__github__create_issue: {effect: irreversible}
+
+# `gateway test claude-code.yaml` runs these. The project is this file's folder.
+tests:
+  - name: reading
+    context: {store: [/srv/gateway/gateway.db]}
+    steps:
+      - {call: Read, args: {file_path: src/main.py}, expect: allow}
+      - {call: Read, args: {file_path: .env}, expect: deny, rule: secret-file}
+      - {call: Read, args: {file_path: /srv/gateway/gateway.db}, expect: deny, rule: store}
+      - {call: Read, args: {file_path: ../notes.txt}, expect: ask, rule: outside-the-project}
+      - {call: Glob, args: {pattern: "**/*.py"}, expect: allow}
+      - {call: Glob, args: {pattern: "../*"}, expect: ask, rule: outside-the-project}
+      - {call: Grep, args: {pattern: x, path: src/main.py}, expect: allow}
+      - {call: Grep, args: {pattern: x, path: .env}, expect: deny, rule: secret-file}
+      - {call: Grep, args: {pattern: x, path: ../notes.txt}, expect: ask, rule: outside-the-project}
+      - {call: Grep, args: {pattern: x, path: "it's"}, expect: ask, rule: secret-in-folder}
+      - {call: Bash, args: {command: cat /srv/gateway/gateway.db}, expect: deny, rule: store}
+  - name: changing
+    steps:
+      - {call: Write, args: {file_path: src/main.py, content: ""}, expect: allow}
+      - {call: Write, args: {file_path: .claude/settings.json, content: ""}, expect: deny, rule: guard}
+      - {call: Write, args: {file_path: .git/config, content: ""}, expect: ask, rule: runs-by-itself}
+      - {call: NotebookEdit, args: {notebook_path: plots.ipynb}, expect: allow}
+      - {call: NotebookEdit, args: {notebook_path: main.py}, expect: deny, rule: notebooks-only}
+      - {call: NotebookEdit, args: {notebook_path: .claude/settings.json}, expect: deny, rule: guard}
+      - {call: NotebookEdit, args: {notebook_path: ../a.ipynb}, expect: ask, rule: outside-the-project}
+  - name: commands
+    steps:
+      - {call: Bash, args: {command: ls src | wc -l}, expect: allow}
+      - {call: Bash, args: {command: cat .env}, expect: deny, rule: secret-in-command}
+      - {call: Bash, args: {command: rm .claude/settings.json}, expect: deny, rule: guard}
+      - {call: Bash, args: {command: npm install}, expect: ask, rule: unlisted-command}
+      - {call: Bash, args: {command: cat ../notes.txt}, expect: ask, rule: unknown-files}
+  - {call: WebFetch, args: {url: "https://example.com/"}, expect: ask, rule: leaves-the-machine}
+  - {call: Skill, args: {skill: deploy}, expect: ask}

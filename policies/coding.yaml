@@ -1,6 +1,6 @@
 # A coding agent: it works freely in one folder, never opens secret files, and asks before the rest.
 #
-# The folder is `workspace`, beside this file. To use another, replace that word throughout.
+# The folder is `workspace`, beside this file: create it, or replace that word throughout.
 # Keep this file outside the folder, and start the agent inside it so that relative paths work.
 version: 1
 name: coding
@@ -66,3 +66,22 @@ tools:
       - id: leaves-the-machine
         ask: true
         reason: A URL can carry data out.
+
+tests:  # gateway test policies/coding.yaml
+  - name: files
+    cwd: workspace
+    steps:
+      - {call: read_file, args: {path: src/main.py}, expect: allow}
+      - {call: write_file, args: {path: src/main.py, content: ""}, expect: allow}
+      - {call: read_file, args: {path: ../coding.yaml}, expect: deny, rule: outside-the-folder}
+      - {call: read_file, args: {path: .env}, expect: deny, rule: secret-file}
+      - {call: write_file, args: {path: .env, content: ""}, expect: deny, rule: secret-file}
+      - {call: write_file, args: {path: .git/config, content: ""}, expect: ask, rule: runs-by-itself}
+  - name: commands
+    cwd: workspace
+    steps:
+      - {call: run_command, args: {command: ls src | wc -l}, expect: allow}
+      - {call: run_command, args: {command: cat .env}, expect: deny, rule: secret-in-command}
+      - {call: run_command, args: {command: ls && touch x}, expect: ask, rule: unlisted-command}
+      - {call: run_command, args: {command: cat ../coding.yaml}, expect: ask, rule: unknown-files}
+  - {call: fetch_url, args: {url: "https://example.com/"}, expect: ask, rule: leaves-the-machine}

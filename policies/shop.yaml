@@ -27,6 +27,8 @@ tools:
     effect: read
     scopes: ["orders:read"]
     sandbox: {read: [../tools/data/shop/orders.json, ../tools/state/shop]}
+    remember:  # for the rest of the chat
+      - {fact: order, key: args.order_id, value: result}
 
   track_parcel:
     effect: read
@@ -42,6 +44,9 @@ tools:
     effect: irreversible  # asks a person unless an `allow` rule matches
     scopes: ["credits:write"]
     rules:  # in any order: deny beats ask, and ask beats allow
+      - id: delivered
+        require: fact("order", args.order_id).status == "delivered"
+        reason: Only delivered orders can be refunded.
       - id: too-large
         deny: args.amount > 1000
         reason: Refunds over $1,000 can't be made in this chat.
@@ -60,3 +65,27 @@ tools:
     scopes: ["credits:write"]
     spend: {vouchers: 1}
     sandbox: *ledger
+
+tests:  # gateway test policies/shop.yaml
+  - {call: get_order, args: {order_id: A7}, expect: deny, rule: scopes}
+  - {as: support, call: refund, args: {order_id: A7, amount: 5000}, expect: deny, rule: too-large}
+  - name: refunds
+    as: support
+    steps:
+      - {call: refund, args: {order_id: A7, amount: 25}, expect: deny, says: Call `get_order` first}
+      - {call: get_order, args: {order_id: A7}, result: {status: delivered}}
+      - {call: refund, args: {order_id: A7, amount: 100}, expect: allow, rule: small-refund}
+      - {call: refund, args: {order_id: A7, amount: 180}, expect: ask, approve: true}
+      - {call: refund, args: {order_id: A7, amount: 221}, expect: over_budget}
+      - {after: 24h, call: refund, args: {order_id: A7, amount: 221}, expect: ask}
+  - name: not delivered
+    as: support
+    steps:
+      - {call: get_order, args: {order_id: A8}, result: {status: shipped}}
+      - {call: refund, args: {order_id: A8, amount: 5}, expect: deny, rule: delivered}
+  - name: vouchers
+    as: support
+    steps:
+      - {call: give_voucher, args: {order_id: A7}}
+      - {call: give_voucher, args: {order_id: A8}}
+      - {call: give_voucher, args: {order_id: A9}, expect: over_budget}

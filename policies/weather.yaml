@@ -21,5 +21,13 @@ tools:
     sandbox: {read: [../tools/data/weather.json]}
   convert_temperature:
     effect: read
+    schema: {properties: {value: {maximum: 1_000_000_000}}}  # on top of the tool's own
   calculate:
     effect: read
+
+tests:  # gateway test policies/weather.yaml
+  - {call: get_weather, args: {city: 臺北市}, expect: allow}
+  - {call: calculate, args: {expression: 2 + 3}, expect: allow}
+  - {call: convert_temperature, args: {value: 28, from_unit: celsius, to_unit: kelvin}, expect: allow}
+  - {call: get_weather, args: {town: 臺北市}, expect: invalid}
+  - {call: send_email, expect: deny, rule: allowlist}
