@@ -158,3 +158,18 @@ def test_fetching_needs_a_network_grant(work, site, person, granted):
     with with_one_tool("http", "fetch_url", person, **entry) as gateway:
         result = gateway.session().call("fetch_url", {"url": site.url})
     assert (result.status, site.seen) == (("ok", ["/"]) if granted else ("error", []))
+
+
+@pytest.mark.parametrize("entry", ["{work}/node_modules/.bin", "node_modules/.bin"])
+def test_coding_asks_before_a_listed_name_that_the_folder_supplies(
+    coding, work, monkeypatch, entry
+):
+    def verdict(command):
+        return coding.check("run_command", {"command": command}).verdict
+
+    (work / "node_modules/.bin").mkdir(parents=True)
+    (work / "node_modules/.bin/which").touch(0o755)
+    assert verdict("which ls") == "allow"
+    monkeypatch.setenv("PATH", entry.format(work=work), prepend=":")
+    assert verdict("which ls") == "ask"
+    assert verdict("ls") == "allow"

@@ -91,9 +91,13 @@ class _Survey:
 
     def files(self, working_folder: str) -> Iterator[Location]:
         folders = {locate(working_folder, "/").path}
+        own_programs = _path_entries_in(*folders)
         for index, part in enumerate(self.line.parts):
             if part.program != "cd":
                 for folder in folders:
+                    places = (os.path.join(folder, entry, part.name) for entry in own_programs)
+                    if "/" not in part.name and any(map(os.path.lexists, places)):
+                        raise Unknowable(f"{part.name} may be a program of the project's own")
                     yield from self._of_part(part, folder)
                 continue
             entered = self._entered(part.arguments, folders)
@@ -252,6 +256,16 @@ def _diffed(top: str, arguments: Sequence[Word], named: list[Location]) -> Itera
     if found.values("--cached", "--staged") and not (paths and paths.issubset(tracked)):
         raise Unknowable("git may print any file from its history")
     yield from (file for file in map(Location, tracked) if file.inside(paths or [top]))
+
+
+def _path_entries_in(folder: str) -> list[str]:
+    """Where on PATH a tool could have put its own `ls`, as in node_modules/.bin."""
+    return [
+        entry
+        for entry in os.get_exec_path()
+        if not os.path.isabs(entry)
+        or (folder != "/" and Location(os.path.realpath(entry)).inside([folder]))
+    ]
 
 
 def _find_roots(arguments: Sequence[Word]) -> list[Word]:
