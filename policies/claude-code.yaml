@@ -197,3 +197,4 @@ tests:
       - {call: Bash, args: {command: cat ../notes.txt}, expect: ask, rule: unknown-files}
   - {call: WebFetch, args: {url: "https://example.com/"}, expect: ask, rule: leaves-the-machine}
   - {call: Skill, args: {skill: deploy}, expect: ask}
+  - {call: Agent, args: {prompt: Help., isolation: remote}, expect: ask}
