@@ -43,7 +43,8 @@ Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 Client = Callable[[document.Document, PolicyFile], tuple[PolicyFile, Mapping[str, "Tool"]]]
 
 # Half of a file that is being saved may be a valid policy with fewer rules.
-_SETTLE_SECONDS = 0.1
+_STILL_SECONDS = 0.1
+_SETTLING_SECONDS = 2.0
 _LOOK_EVERY = 0.001
 
 
@@ -88,8 +89,8 @@ class Engine:
         self._upstreams: Upstreams | None = None
         self._proxying = proxying
         self._warned: set[str] = set()
-        self._make_locks()
-        on_fork(self, Engine._make_locks)
+        self._reset_thread_state()
+        on_fork(self, Engine._reset_thread_state)
         self._stamp, self._look_again = self._file_stamp(), 0.0
         try:
             with self._reloading:  # a server may announce a change before the start is over
@@ -184,13 +185,20 @@ class Engine:
         self._warn(self.latest.absent.values())
 
     def close(self) -> None:
-        for part in (self._upstreams, self._sandbox, self._store):
-            if part is not None:
-                part.close()
+        for runners in (self._upstreams, self._sandbox):
+            if runners is not None:
+                runners.close()
+        # The calls whose workers just ended still have their outcomes to record.
+        give_up = time.monotonic() + _SETTLING_SECONDS
+        while self.executing and time.monotonic() < give_up:
+            time.sleep(0.01)
+        if self._store is not None:
+            self._store.close()
 
-    def _make_locks(self) -> None:
+    def _reset_thread_state(self) -> None:
         self._reloading = threading.RLock()
         self.breakers = Breakers()
+        self.executing: set[str] = set()  # the ids of calls that have started and not settled
 
     def _follow_file(self) -> None:
         with self._reloading:
@@ -198,9 +206,9 @@ class Engine:
             if stamp == self._stamp:
                 return
             for _ in range(20):
-                if stamp is not None and abs(time.time() - stamp[0] / 1e9) > _SETTLE_SECONDS:
+                if stamp is not None and abs(time.time() - stamp[0] / 1e9) > _STILL_SECONDS:
                     break
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(_STILL_SECONDS)
                 earlier, stamp = stamp, self._file_stamp()
                 if stamp == earlier:
                     break

@@ -25,6 +25,13 @@ class Execution:
         self._deadline = 0.0
 
     def finish(self) -> Result:
+        self._engine.executing.add(self._call.id)
+        try:
+            return self._finish()
+        finally:
+            self._engine.executing.discard(self._call.id)
+
+    def _finish(self) -> Result:
         started = time.monotonic()
         self._deadline = started + self._call.tool.entry.timeout
         self._engine.breakers.starting(self._call.tool)

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx
@@ -16,8 +17,8 @@ import openai
 import pytest
 import requests
 
-from gateway import ToolError, Transient, current_call
-from tests.support import cli, logged_calls, records, session_for
+from gateway import Gateway, ToolError, Transient, current_call
+from tests.support import cli, logged_calls, policy, records, session_for
 
 BUDGET = {"budgets": {"money": {"limit": 100, "per": "day"}}}
 
@@ -311,6 +312,20 @@ def test_a_tool_that_keeps_failing_trips_a_breaker_that_recovers():
     assert len(runs) == 6
     time.sleep(1.05)
     assert [session.call("flaky").status for _ in range(2)] == ["ok", "ok"]
+
+
+def test_closing_the_gateway_records_the_calls_that_it_ends(tmp_path):
+    def slow():
+        (tmp_path / "started").touch()
+        time.sleep(30)
+
+    entry = {"effect": "write", "sandbox": {"write": [str(tmp_path)]}}
+    with ThreadPoolExecutor() as pool:
+        with Gateway(policy({"slow": entry}), tools=[slow]) as gateway:
+            result = pool.submit(gateway.session().call, "slow")
+            while not (tmp_path / "started").exists():
+                time.sleep(0.01)
+        assert result.result().status == records("outcome")[0]["status"] == "unknown"
 
 
 def test_a_tool_may_call_back_into_its_own_session():
