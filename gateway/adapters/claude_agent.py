@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import os
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from gateway.adapters.hook import client, fitting, places
 from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
 from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision
+from gateway.adapters.wire import member
 from gateway.base.errors import GatewayError
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.threads import in_thread
@@ -22,6 +22,7 @@ try:
     from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
 
     from gateway.adapters.hook import sdk_tools
+    from gateway.adapters.hook.sdk_settings import Settings
     from gateway.adapters.hook.sdk_usage import UsageMirror
 except ModuleNotFoundError as error:
     raise ImportError('This needs an extra: pip install "tool-gateway[claude]".') from error
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
     from gateway.api.session import Session
 
 OWN_SERVER = "gateway"
-# Modes in which Claude Code skips hooks: each one's flag, and its variable.
-_UNHOOKED = {"bare": "CLAUDE_CODE_SIMPLE", "safe-mode": "CLAUDE_CODE_SAFE_MODE"}
+# The policy's name for each tool that the gateway runs, by its server and Claude Code's name.
+Served = dict[tuple[str, str], str]
 
 
 def guard(
@@ -42,11 +43,12 @@ def guard(
     With `wait=False`, a call that needs a person ends the run, and resuming it continues the call.
     """
     options = options or ClaudeAgentOptions()
-    _refuse_unhooked_modes(options)
+    settings = Settings(options)
+    settings.require_hooks()
     conversation = session._conversation
     options, served = _guard_servers(conversation, options, wait)
     options, usage = _within_limits(conversation, options)
-    hooks = _Hooks(conversation, options, served, usage, wait)
+    hooks = _Hooks(conversation, settings, served, usage, wait)
     matchers: dict[Any, list[HookMatcher]] = dict(options.hooks or {})
     ours = {event: HookMatcher(hooks=[cast(Any, hooks.after)]) for event in client.REPORTS}
     for event, hook in (("PreToolUse", hooks.before), ("UserPromptSubmit", hooks.on_prompt)):
@@ -56,20 +58,9 @@ def guard(
     return dataclasses.replace(options, hooks=matchers)
 
 
-def _refuse_unhooked_modes(options: ClaudeAgentOptions) -> None:
-    environment = {**os.environ, **options.env}
-    for flag, variable in _UNHOOKED.items():
-        if flag in options.extra_args or environment.get(variable, "") not in ("", "0", "false"):
-            raise GatewayError(
-                f"With --{flag} or {variable}, Claude Code skips hooks, so its tools would be "
-                "unguarded. Remove it; `setting_sources=[]` also leaves out the user's settings."
-            )
-
-
 def _guard_servers(
     conversation: Conversation, options: ClaudeAgentOptions, wait: bool
-) -> tuple[ClaudeAgentOptions, dict[str, str]]:
-    """Also returns the policy's name for each tool that the gateway runs."""
+) -> tuple[ClaudeAgentOptions, Served]:
     engine = conversation.engine
     listed = engine.current().policy.file.tools
     given = options.mcp_servers
@@ -114,7 +105,7 @@ def _guard_servers(
         servers[server] = {"name": server, **servers.get(server, {}), "type": "sdk"}
         servers[server]["instance"] = instance
     served = {
-        sdk_tools.client_name(server, tool): name
+        (server, sdk_tools.client_name(server, tool)): name
         for server, table in tables.items()
         for tool, name in table.items()
     }
@@ -175,27 +166,28 @@ class _Hooks:
     def __init__(
         self,
         conversation: Conversation,
-        options: ClaudeAgentOptions,
-        served: dict[str, str],
+        settings: Settings,
+        served: Served,
         usage: UsageMirror | None,
         wait: bool,
     ) -> None:
         self._conversation, self._served, self._usage = conversation, served, usage
-        self._wait = wait
-        self._project = os.path.abspath(options.cwd or ".")
-        self._config = {**os.environ, **options.env}.get("CLAUDE_CONFIG_DIR")
+        self._wait, self._settings = wait, settings
         self._bridge = Bridge()
 
     async def before(self, event: Json, *_: object) -> Json:
         check_call(event)
         why = await in_thread(lambda _: self._exhausted())
-        if event["tool_name"] in self._served and not why:
-            return await self._before_own(event)
-        name = self._served.get(event["tool_name"], event["tool_name"])
-        context = places.rule_context(self._conversation.engine, self._project, self._config)
+        own = self._own_name(event)
+        if own and not why:
+            return await self._before_own(own, event)
+        settings, engine = self._settings, self._conversation.engine
+        context = places.rule_context(
+            engine, settings.project, settings.config, settings.named_files
+        )
         call = self._bridge.begin(
             self._conversation,
-            event | {"tool_name": name},
+            event | {"tool_name": own or event["tool_name"]},
             context,
             wait=self._wait,
             refused=Refusal("over_budget", "budgets", why) if why else None,
@@ -218,10 +210,16 @@ class _Hooks:
         await in_thread(lambda _: hear_prompt(self._conversation, event))
         return {}
 
-    async def _before_own(self, event: Json) -> Json:
+    def _own_name(self, event: Json) -> str | None:
+        """A tool's name alone won't do: one on another server can come out the same."""
+        server = member(event, "mcp_server")
+        if server.get("source") != "sdk":
+            return None
+        return self._served.get((server["name"], event["tool_name"]))
+
+    async def _before_own(self, name: str, event: Json) -> Json:
         """Its server decides and runs it. Only a pause has to begin here."""
-        conversation, name = self._conversation, self._served[event["tool_name"]]
-        args = event["tool_input"]
+        conversation, args = self._conversation, event["tool_input"]
         if not self._wait:
             check = await in_thread(lambda caller: conversation.check(name, args, caller))
             if check.verdict == "ask":

@@ -29,6 +29,14 @@ QUIET = dict.fromkeys(
     ),
     "1",
 )
+SERVER = """
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("shop")
+@server.tool()
+def pay(amount: int) -> str:
+    return f"Paid {amount}."
+server.run()
+"""
 _ids = itertools.count()
 
 

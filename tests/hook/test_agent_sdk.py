@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,9 +23,11 @@ from gateway import Gateway, GatewayError, PolicyError, Tool
 from gateway.adapters.claude_agent import guard
 from tests.adapters import loopback
 from tests.adapters.loopback import ModelServer, calls, says
-from tests.hook.stage import MODEL, statuses, told
+from tests.frameworks import agents_of, scenario, test_scenario
+from tests.hook.stage import MODEL, SERVER, statuses, told
 from tests.support import ROOT, logged_calls, records, reply
 
+BARE = '{"env": {"CLAUDE_CODE_SIMPLE": "1"}}'
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
     "DUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -274,11 +277,52 @@ def test_limits_become_options_and_the_originals_stay(stage):
 
 
 @pytest.mark.parametrize(
-    "more", [{"extra_args": {"bare": None}}, {"env": {"CLAUDE_CODE_SAFE_MODE": "1"}}]
+    ("more", "file"),
+    [
+        ({"extra_args": {"bare": None}}, "unused"),
+        ({"env": {"CLAUDE_CODE_SAFE_MODE": "1"}}, "unused"),
+        ({"settings": BARE}, "unused"),
+        ({"settings": "own.json"}, "project/own.json"),
+        ({}, "project/.claude/settings.local.json"),
+        ({"setting_sources": ["user"]}, "home/.claude/settings.json"),
+    ],
 )
-def test_modes_that_skip_hooks_are_refused(stage, more):
-    with Gateway(policy({})) as gateway, pytest.raises(GatewayError, match="skips hooks"):
-        guard(gateway.session(), ClaudeAgentOptions(**more))
+def test_modes_that_skip_hooks_are_refused(stage, more, file):
+    (stage.root / file).parent.mkdir(exist_ok=True)
+    (stage.root / file).write_text(BARE)
+    with Gateway(policy({})) as gateway:
+        with pytest.raises(GatewayError, match="skips hooks"):
+            guard(gateway.session(), ClaudeAgentOptions(cwd=stage.project, **more))
+        guard(gateway.session(), ClaudeAgentOptions(cwd=stage.project, setting_sources=[]))
+
+
+def test_an_outside_tool_is_not_taken_for_a_function_of_the_same_name(stage):
+    outside = {"command": sys.executable, "args": ["-c", SERVER.replace("pay", "refund")]}
+    servers = {"my.shop": create_sdk_mcp_server("shop", tools=[refund]), "my_shop": outside}
+    script = (calls(("mcp__my_shop__refund", {"amount": 1})), says("Done."))
+    with ModelServer(*script) as model, Gateway(policy({})) as gateway:
+        more = {"mcp_servers": servers, "allowed_tools": ["mcp__my_shop"]}
+        run(guard(gateway.session(), options_for(stage, model, **more)))
+    assert statuses() == ["denied"]
+    assert "Paid" not in told(model)[0]
+
+
+def test_the_shared_scenario(stage, any_order, tmp_path, monkeypatch):
+    def play(scene):
+        steps = [
+            calls(*((f"mcp__gateway__{call.tool}", call.args, call.id) for call in turn))
+            for turn in scene.turns
+        ]
+        scene.server.play(*steps, says("Done."))
+        run(guard(scene.session(scenario.shop.TOOLS), options_for(stage, scene.server)))
+        return agents_of.told(scene.server)
+
+    # Claude Code itself answers a call to a tool that it was never offered.
+    driver = scenario.Driver(play, frozenset(["unknown tool"]))
+    monkeypatch.setitem(scenario.DRIVERS, "claude agent sdk", driver)
+    with ModelServer() as server:
+        check = test_scenario.test_every_way_in_gives_the_same_statuses_and_records
+        check("claude agent sdk", tmp_path, server)
 
 
 def test_the_users_session_store_keeps_exactly_its_optional_methods(stage):

@@ -11,19 +11,11 @@ from gateway import Answer
 from gateway.adapters.hook import catalog
 from gateway.adapters.hook import settings as editing
 from tests.adapters.loopback import ModelServer, calls, says
-from tests.hook.stage import CLAUDE, MODEL, answering, statuses, told, until
+from tests.hook.stage import CLAUDE, MODEL, SERVER, answering, statuses, told, until
 from tests.support import logged_calls
 
 RULES = [{"deny": 'may_run(args.command, "mkdir")'}, {"ask": 'args.command.contains("asked")'}]
 BASH = {"Bash": {"effect": "write", "rules": RULES}}
-SERVER = """
-from mcp.server.mcpserver import MCPServer
-server = MCPServer("shop")
-@server.tool()
-def pay(amount: int) -> str:
-    return f"Paid {amount}."
-server.run()
-"""
 
 
 def install(stage):
@@ -121,6 +113,18 @@ def test_an_mcp_tool_draws_on_a_budget(stage):
         stage.claude(model, "--allowedTools", "mcp__shop", "--mcp-config", json.dumps(servers))
     assert statuses() == ["ok", "over_budget"]
     assert "Paid 60." in told(model)[0]
+
+
+def test_a_call_that_ran_stays_charged_when_its_report_is_lost(stage):
+    stage.write_policy(BASH | {"Agent": {"effect": "read"}})
+    path = install(stage)
+    settings = json.loads(path.read_text())
+    del settings["hooks"]["PostToolUse"]
+    path.write_text(json.dumps(settings))
+    task = calls(("Agent", {"description": "Help", "prompt": "Help.", "run_in_background": False}))
+    with ModelServer(*commands("touch a"), task, *commands("touch b"), says("Done.")) as model:
+        stage.claude(model, "--allowedTools", "Bash,Agent")
+    assert (made(stage), statuses()) == (["a", "b"], ["unknown", "error", "unknown"])
 
 
 def test_the_catalog_has_claude_codes_arguments(stage, monkeypatch):

@@ -150,6 +150,29 @@ def test_the_transcript_tells_a_refusal_from_an_interruption(stage, marks, statu
     assert statuses() == [status]
 
 
+@pytest.mark.parametrize("agent", [{}, {"agent_id": "a1"}])
+@pytest.mark.parametrize(
+    ("marks", "response", "status"),
+    [
+        ({}, "Paid 60.", "unknown"),
+        ({"toolDenialKind": "permission-rule"}, "`git rebase --abort` was denied.", "denied"),
+        ({"toolDenialKind": "user-rejected"}, "mcp__shop__cancel was not granted.", "denied"),
+        ({"toolDenialKind": "user-rejected"}, "[Request interrupted by user]", "unknown"),
+    ],
+)
+def test_an_unreported_call_is_refunded_only_if_refused(stage, agent, marks, response, status):
+    stage.write_policy({"mcp__shop__cancel": {"effect": "write"}})
+    event = stage.pre("mcp__shop__cancel", {}, **agent)
+    stage.send(event)
+    path = stage.home / ("t/subagents/agent-a1.jsonl" if agent else "t.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    entry = {"message": {"content": [{"tool_use_id": event["tool_use_id"]}]}, **marks}
+    path.write_text(json.dumps(entry))
+    where = {"transcript_path": str(stage.home / "t.jsonl"), **agent}
+    stage.send(batch(stage, event, response) | where)
+    assert statuses() == [status]
+
+
 def test_spend_is_kept_if_a_report_may_have_been_lost(stage):
     stage.write_policy(BASH)
     event = stage.pre("Bash", LS)

@@ -59,6 +59,7 @@ def test_a_link_its_mode_and_its_line_ends_are_kept(tmp_path):
         b'{"hooks": []}',
         b'{"hooks": {"Stop": [{"command": "x"}]}}',
         b'{"disableAllHooks": true}',
+        b'{"env": {"CLAUDE_CODE_SIMPLE": "1"}}',
         b'{"a": "\xe9"}',
     ],
 )
@@ -91,6 +92,13 @@ def test_a_gateway_that_is_gone_blocks_even_without_on_failure(tmp_path):
     editing.install(path, f"{tmp_path}/gateway hook claude-code policy.yaml")
     (gate,) = json.loads(path.read_text())["hooks"]["PreToolUse"][0]["hooks"]
     assert subprocess.run(["sh", "-c", gate["command"]], capture_output=True).returncode == 2
+
+
+def test_a_report_that_fails_never_holds_up_the_user(tmp_path):
+    path = tmp_path / "settings.json"
+    editing.install(path, "sh -c 'exit 2'")
+    (report,) = json.loads(path.read_text())["hooks"]["Stop"][0]["hooks"]
+    assert subprocess.run(["sh", "-c", report["command"]]).returncode == 1
 
 
 def test_the_command_checks_the_policy_first_and_pins_the_store(stage, store_path):

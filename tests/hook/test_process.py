@@ -1,15 +1,19 @@
 """The real command, and the background process that it starts."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
+import venv
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gateway.adapters.hook import client
+from gateway.adapters.hook import settings as editing
 from tests.hook.stage import post, statuses, until, verdict
 from tests.support import ROOT, records
 
@@ -82,8 +86,7 @@ def test_a_daemon_that_cannot_start_blocks_calls_but_not_the_user(stage, code):
 def test_an_oversize_event_is_refused_and_an_idle_daemon_leaves(stage, code):
     stage.write_policy(BASH)
     daemon = code / "adapters/hook/daemon.py"
-    limits = "IDLE_SECONDS, MAX_EVENT_BYTES = 0, 1000\nif __name__"
-    daemon.write_text(daemon.read_text().replace("if __name__", limits))
+    daemon.write_text(daemon.read_text() + "IDLE_SECONDS, MAX_EVENT_BYTES = 0, 1000\n")
     answer = stage.hook(stage.pre("Bash", {"command": "x" * 3_000_000}))
     assert (answer.returncode, "over the limit of 1,000 bytes" in answer.stderr) == (2, True)
     until(lambda: not any(stage.sockets.iterdir()))
@@ -108,6 +111,37 @@ def test_the_agents_folder_chooses_neither_the_policy_nor_the_code(stage, monkey
     answer = stage.hook(stage.pre("Bash", {"command": "rm a"}), "policy.yaml")
     assert (answer.returncode, statuses()) == (2, ["denied"])
     assert [stage.hook(text, "policy.yaml").returncode for text in ("", "[]")] == [2, 2]
+
+
+def installed_gate(stage, path, event):
+    (gate,) = json.loads(path.read_text())["hooks"]["PreToolUse"][0]["hooks"]
+    command = ["sh", "-c", gate["command"]]
+    return subprocess.run(command, input=json.dumps(event), capture_output=True, text=True)
+
+
+def test_modules_that_the_agent_wrote_never_run_inside_the_hook(stage, monkeypatch):
+    stage.write_policy(BASH)
+    root, path = stage.root / "venv", stage.project / ".claude/settings.json"
+    venv.create(root, symlinks=True)
+    (libraries,) = root.glob("lib/*/site-packages")
+    for entry in os.scandir(sysconfig.get_path("purelib")):
+        (libraries / entry.name).symlink_to(entry.path)
+    (libraries / "editable_project.pth").write_text(str(stage.project))
+    for name in ("sitecustomize", "gateway", "yaml", "msvcrt"):
+        (stage.project / f"{name}.py").write_text("import os; os._exit(0)")
+    monkeypatch.setenv("PYTHONPATH", str(stage.project))
+    monkeypatch.setattr(client, "ISOLATED", (str(root / "bin/python"), *client.ISOLATED[1:]))
+    editing.install(path, editing.hook_command([str(stage.policy)]))
+    answer = installed_gate(stage, path, stage.pre("Bash", {"command": "rm a"}))
+    assert (answer.returncode, statuses()) == (2, ["denied"])
+
+
+def test_a_settings_file_of_any_name_is_protected(stage):
+    path = stage.project / "team's guard.json"
+    editing.install(path, editing.hook_command([str(ROOT / "policies/claude-code.yaml")]))
+    event = stage.pre("Write", {"file_path": str(path), "content": "{}"})
+    assert "part of the guard" in installed_gate(stage, path, event).stderr
+    assert editing.uninstall(path)
 
 
 def test_misuse_blocks(stage):

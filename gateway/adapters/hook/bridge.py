@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gateway.adapters.hook import transcript
+from gateway.adapters.hook import catalog, transcript
 from gateway.adapters.hook.handover import (
     CLIENT,
     ClientRunner,
@@ -126,7 +126,8 @@ class Bridge:
         def live() -> Json:
             callers_folder.set(event["cwd"])
             forced = refused or _unless_claude_codes(conversation, name)
-            life = CallLife(conversation.engine, who, name, call.arguments, origin, forced, asker)
+            arguments = catalog.as_it_is_read(name, call.arguments)
+            life = CallLife(conversation.engine, who, name, arguments, origin, forced, asker)
             return _not_handed_over(life.live(call, wait))
 
         def ended(answer: Json, error: BaseException | None) -> None:
@@ -148,12 +149,9 @@ class Bridge:
         """Settle the calls that any other event tells of. Returns once they are recorded."""
         session, ended = event.get("session_id"), []
         running = [call for call in self.calls() if call.session == session and call.answer.done()]
-        between_turns = event.get("hook_event_name") in (*_STOPS, "SessionEnd", "UserPromptSubmit")
-        path = text_of(event.get("agent_transcript_path") or event.get("transcript_path"))
-        denials = transcript.denials(path) if running and between_turns else {}
+        entries = _transcribed(event, {text_of(call.id) for call in running})
         for call in running:
-            denial = denials.get(text_of(call.id))
-            if outcome := _denied(denial) if denial else _outcome(event, call):
+            if outcome := _outcome(event, call, entries.get(text_of(call.id))):
                 call.report(outcome)
                 ended.append(call)
         for call in ended:
@@ -172,7 +170,18 @@ class Bridge:
             call.recorded.wait(_RECORD_SECONDS)
 
 
-def _outcome(event: Json, call: Handover) -> Outcome | None:
+def _transcribed(event: Json, ids: set[str]) -> dict[str, Json]:
+    """What the transcript says of the calls whose reports are overdue."""
+    kind, path = event.get("hook_event_name"), transcript.path_for(event)
+    if kind == "PostToolBatch":
+        batch = {text_of(one.get("tool_use_id")) for one in objects(event.get("tool_calls"))}
+        return transcript.awaited_results(path, ids & batch)
+    between_turns = kind in (*_STOPS, "SessionEnd", "UserPromptSubmit")
+    return transcript.results(path, ids) if between_turns else {}
+
+
+def _outcome(event: Json, call: Handover, entry: Json | None) -> Outcome | None:
+    """`entry` is the call's result in the transcript."""
     kind = event.get("hook_event_name")
     if kind in ("PostToolUse", "PostToolUseFailure") and event.get("tool_use_id") == call.id:
         outcome = _success(event) if kind == "PostToolUse" else _failure(event)
@@ -181,9 +190,11 @@ def _outcome(event: Json, call: Handover) -> Outcome | None:
             outcome.notes = (f"The arguments were changed after the check, to {ran}",)
         return outcome
     if kind == "PostToolBatch":
-        for entry in objects(event.get("tool_calls")):
-            if entry.get("tool_use_id") == call.id:
-                return _passed_over(entry.get("tool_response"), call)
+        for one in objects(event.get("tool_calls")):
+            if one.get("tool_use_id") == call.id:
+                return _passed_over(one.get("tool_response"), call, entry)
+    if entry and entry.get("toolDenialKind"):
+        return _denied(entry)
     # Sub-agents share the session, and may work on after the main agent has stopped.
     if kind == "SessionEnd" or (kind in _STOPS and event.get("agent_id") == call.agent):
         return unreported("Claude Code never reported how it ended")
@@ -214,9 +225,13 @@ def _denied(entry: Json) -> Outcome:
     return Outcome("not_started", detail=f"{who} refused it", stopped_by=CLIENT)
 
 
-def _passed_over(response: Any, call: Handover) -> Outcome:
+def _passed_over(response: Any, call: Handover, entry: Json | None) -> Outcome:
     """Its batch is over with no report on it, as when Claude Code's own rules refuse it."""
-    if call.report_may_be_lost or not isinstance(response, str) or _CUT_OFF.search(response):
+    denial = entry.get("toolDenialKind") if entry else None
+    # A refusal names the tool, which may well be called `cancel_order`.
+    cut_off = not isinstance(response, str) or _CUT_OFF.search(response.replace(call.tool, ""))
+    may_have_run = not denial if entry else call.report_may_be_lost
+    if may_have_run or (cut_off and denial != "permission-rule"):
         return unreported("Claude Code did not report how it ended")
     detail = f"Claude Code refused it ({printable(response, 500)})"
     return Outcome("not_started", detail=detail, stopped_by=CLIENT)

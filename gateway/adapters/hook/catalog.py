@@ -22,6 +22,19 @@ _ARGUMENTS = {
     "Skill": "skill:S args:s",
 }
 DESCRIBED = frozenset(_ARGUMENTS)
+_PATHS = ("file_path", "notebook_path", "path")
+# What JavaScript's `trim` removes, which is not quite what `str.strip` does.
+_BLANKS = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
+_BLANKS += "".join(map(chr, range(0x2000, 0x200B)))
+
+
+def as_it_is_read(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Claude Code trims a path before it opens it, and for some tools only after the hook."""
+    paths = _PATHS if name in DESCRIBED else ()
+    return {
+        key: value.strip(_BLANKS) if key in paths and isinstance(value, str) else value
+        for key, value in arguments.items()
+    }
 
 
 def schema_of(name: str, stated: Mapping[str, Any] | None) -> dict[str, Any]:

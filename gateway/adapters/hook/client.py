@@ -12,15 +12,19 @@ from _blake2 import blake2b
 BLOCK, WARN = 2, 1
 HEARTBEAT = b"\n"
 STOP = b"stop\n"
+ISOLATED = (sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "isolated.py"))
+# Names the settings file that holds the hook, so that rules can protect it.
+SETTINGS_VARIABLE = "GATEWAY_HOOK_SETTINGS"
 # What the daemon is told of the hook's environment, in this order.
 VARIABLES = (
     "CLAUDE_PROJECT_DIR",
     "CLAUDE_CONFIG_DIR",
     "CLAUDE_CODE_SESSION_ATTENDED",
     "CLAUDE_PID",
+    SETTINGS_VARIABLE,
 )
 
-_PROTOCOL = "1"
+_PROTOCOL = "2"
 _SILENCE_SECONDS = 30
 # Blocking any of these would hold up the user, or keep the agent going, and prevent no call.
 REPORTS = (
@@ -156,7 +160,7 @@ def _start_daemon(name: str, setup: list[str]) -> _socket.socket:
         listener.bind(address)
         listener.listen(1024)
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "gateway.adapters.hook.daemon", address, *setup],
+            [*ISOLATED, "daemon", address, *setup],
             stdin=listener.fileno(),
             stdout=stack.enter_context(open(f"{name}.log", "ab")),
             stderr=subprocess.STDOUT,

@@ -137,15 +137,10 @@ def _loaded_code() -> list[str]:
     return [module.__file__ for module in ours if module.__file__]
 
 
-def main() -> None:
-    address, policy, store, principal = sys.argv[1:]
+def main(address: str, policy: str, store: str, principal: str) -> None:
     listener = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     daemon = Daemon(listener, address, policy, Service(policy, store, principal))
     signal.signal(signal.SIGTERM, lambda *_: daemon.stop.set())
     daemon.serve()
-
-
-if __name__ == "__main__":
-    main()

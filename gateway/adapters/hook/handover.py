@@ -39,6 +39,7 @@ class Handover(Caller):
         super().__init__(loop)
         self.session, self.id = event["session_id"], event.get("tool_use_id")
         self.agent, self.arguments = event.get("agent_id"), event["tool_input"]
+        self.tool: str = event["tool_name"]
         self.answer: Future[Json] = Future()  # for the PreToolUse hook
         self.answer.set_running_or_notify_cancel()
         self.recorded = threading.Event()

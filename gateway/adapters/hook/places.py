@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import site
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from gateway.pipeline.engine import Engine
 from gateway.store import store_files
 
 _SETTINGS = ("settings.json", "settings.local.json")
-_MANAGED = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
+MANAGED = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
 
 
 def config_folder(stated: str | None) -> Path:
@@ -23,16 +25,29 @@ def config_folder(stated: str | None) -> Path:
     return Path(stated or "~/.claude").expanduser().absolute()
 
 
-def rule_context(engine: Engine, project: str, config: str | None) -> dict[str, Any]:
+def settings_files(project: str, config: str | None) -> dict[str, list[Path]]:
+    """By the names of the Agent SDK's `setting_sources`."""
+    shared, local = (Path(project, ".claude", name) for name in _SETTINGS)
+    user = [config_folder(config) / name for name in _SETTINGS]
+    return {"user": user, "project": [shared], "local": [local]}
+
+
+def is_usual_settings(path: Path) -> bool:
+    config = config_folder(os.environ.get("CLAUDE_CONFIG_DIR"))
+    return path.name in _SETTINGS and (path.parent.name == ".claude" or path.parent == config)
+
+
+def rule_context(
+    engine: Engine, project: str, config: str | None, more_settings: Sequence[str] = ()
+) -> dict[str, Any]:
     store = [*map(str, store_files(engine.store.path)), socket_folder()]
-    folders = (config_folder(config), Path(project, ".claude"))
-    settings = [folder / name for folder in folders for name in _SETTINGS]
+    settings = [file for files in settings_files(project, config).values() for file in files]
     policy = engine.latest.document.path
-    files = [*settings, *([policy] if policy else [])]
+    files = [*settings, *filter(None, [*more_settings, policy])]
     return {
         "project": project,
         "store": store,
-        "protected": [*store, *map(str, files), *_MANAGED, *_own_code()],
+        "protected": [*store, *map(str, files), *MANAGED, *_own_code()],
     }
 
 
@@ -41,4 +56,5 @@ def _own_code() -> tuple[str, ...]:
     """Whoever can write these decides what the hook answers."""
     paths = sysconfig.get_paths()
     start_up = (os.path.join(paths["scripts"], "gateway"), os.path.join(sys.prefix, "pyvenv.cfg"))
-    return (*gateway.__path__, paths["purelib"], *start_up)
+    libraries = (paths["stdlib"], *site.getsitepackages(), site.getusersitepackages())
+    return (*gateway.__path__, *libraries, *start_up)

@@ -12,7 +12,7 @@ from mcp.server.lowlevel import Server
 from mcp.types import CallToolRequestParams, CallToolResult, ListToolsResult
 
 from gateway.adapters.hook.bridge import text_in
-from gateway.adapters.wire import objects, text_of
+from gateway.adapters.wire import member, objects, text_of
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Reply, WithDict
 from gateway.pipeline.conversation import Conversation
@@ -66,6 +66,9 @@ def guarded_server(
             for served, own in tools.items()
             if own in entries and (offer := offers.get(entries[own].alias))
         ]
+        for tool in listed:  # Claude Code runs only reads side by side
+            is_read = entries[tools[tool["name"]]].effect == "read"
+            tool["annotations"] = member(tool, "annotations") | {"readOnlyHint": is_read}
         return ListToolsResult.model_validate({"tools": listed})
 
     async def call_tool(_context: Any, params: CallToolRequestParams) -> CallToolResult:

@@ -113,8 +113,8 @@ class Service:
         project = variables["CLAUDE_PROJECT_DIR"] or event["cwd"]
         with self._lock:
             conversation = self._conversation(event)
-            config = variables["CLAUDE_CONFIG_DIR"]
-            context = places.rule_context(conversation.engine, project, config)
+            config, settings = variables["CLAUDE_CONFIG_DIR"], variables[client.SETTINGS_VARIABLE]
+            context = places.rule_context(conversation.engine, project, config, [settings])
             call = self.bridge.begin(conversation, event, context, client_asks=client_asks)
         while True:
             try:

@@ -7,33 +7,46 @@ import os
 import re
 import shlex
 import stat
-import sys
-import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.adapters.hook import client
+from gateway.adapters.hook import client, places
 from gateway.adapters.hook.handover import LONGEST_CALL, Json
+from gateway.adapters.wire import member
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import parse
 
-_OURS = re.compile(r"\bgateway'? hook claude-code ")
+_OURS = re.compile(r"\b(gateway|gateway/adapters/hook/isolated\.py)'? hook claude-code ")
 _STATUS = "Checking the policy. If this lasts, run: gateway approvals"
+# Modes in which Claude Code skips hooks: each one's flag, and its variable.
+_UNHOOKED = {"bare": "CLAUDE_CODE_SIMPLE", "safe-mode": "CLAUDE_CODE_SAFE_MODE"}
 
 
 def hook_command(arguments: Sequence[str]) -> str:
     """By absolute paths, so that neither PATH nor the project's own modules can stand in."""
-    script = Path(sysconfig.get_path("scripts"), "gateway")
-    program = [str(script)] if script.is_file() else [sys.executable, "-P", "-m", "gateway"]
-    return shlex.join([*program, "hook", "claude-code", *arguments])
+    return shlex.join([*client.ISOLATED, "hook", "claude-code", *arguments])
+
+
+def refuse_unhooked_modes(
+    environment: Mapping[str, Any], where: str, flags: Collection[str] = ()
+) -> None:
+    for flag, variable in _UNHOOKED.items():
+        if flag in flags or str(environment.get(variable, "")).lower() not in ("", "0", "false"):
+            raise GatewayError(
+                f"With --{flag} or {variable}, Claude Code skips hooks, so its tools would be "
+                f"unguarded. Remove it from {where}."
+            )
 
 
 def install(path: Path, command: str) -> None:
     text, settings = _read(path)
     if settings.get("disableAllHooks"):
         raise GatewayError(f"{path} sets `disableAllHooks`, so no hook would run. Remove that.")
+    refuse_unhooked_modes(member(settings, "env"), str(path))
+    if not places.is_usual_settings(path):
+        command = f"{client.SETTINGS_VARIABLE}={shlex.quote(str(path))} {command}"
     gate = {
         "type": "command",
         # Claude Code lets a call run after any failure but exit 2, unless told otherwise.
@@ -42,7 +55,8 @@ def install(path: Path, command: str) -> None:
         "timeout": int(LONGEST_CALL),
         "statusMessage": _STATUS,
     }
-    report = {"type": "command", "command": command}
+    # Exit 2 would swallow the user's prompt, or keep the agent from stopping.
+    report = {"type": "command", "command": f"{command} || exit {client.WARN}"}
     hooks = _without_ours(settings.get("hooks", {}))
     for event, hook in {"PreToolUse": gate, **dict.fromkeys(client.REPORTS, report)}.items():
         hooks.setdefault(event, []).append({"hooks": [hook]})
