@@ -1,7 +1,8 @@
 # A coding agent: it works freely in one folder, never opens secret files, and asks before the rest.
 #
 # The folder is `workspace`, beside this file: create it, or replace that word throughout.
-# Keep this file outside the folder, and start the agent inside it so that relative paths work.
+# Keep this file, the agent's script and its virtual environment outside the folder. Start the agent
+# inside it, so that relative paths work.
 version: 1
 name: coding
 sources:
@@ -33,8 +34,12 @@ tools:
       - *inside
       - *secret
       - id: runs-by-itself
-        ask: named(args.path, [".git/**", ".githooks/**", ".husky/**", ".vscode/**"])
-        reason: git or an editor runs what this file says, without asking.
+        ask: >-
+          named(args.path, [
+            ".git/**", ".githooks/**", ".husky/**", ".pre-commit-config.yaml", ".github/workflows/**",
+            ".vscode/**", ".idea/**", ".devcontainer/**", ".claude/**", ".cursor/**", ".mcp.json",
+            ".venv/**"])
+        reason: git, an editor or an agent runs what this file says, without asking.
   edit_file: *change
 
   # As a `write`, a harmless command can be repeated. An `irreversible` one would ask each time.

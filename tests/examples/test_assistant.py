@@ -40,6 +40,8 @@ def test_using_the_examples_leaves_git_clean(examples, open_example):
     git("init", "--quiet")
     before = git("ls-files", "--others", "--exclude-standard")
     assert open_example("assistant").call("add_todo", {"text": "tea"}).ok
-    assert open_example("shop").call("refund", {"order_id": "A7", "amount": 5}).ok
+    shop = open_example("shop")
+    assert shop.call("get_order", {"order_id": "A7"}).ok
+    assert shop.call("refund", {"order_id": "A7", "amount": 5}).ok
     assert git("ls-files", "--others", "--exclude-standard") == before
     assert "tools/state/shop/.gitignore" in before  # so a clone has the granted folder

@@ -8,6 +8,7 @@ from tests.support import logged_calls
 
 
 def refund(session, order_id, amount):
+    session.call("get_order", {"order_id": order_id})
     return session.call("refund", {"order_id": order_id, "amount": amount})
 
 
@@ -25,6 +26,7 @@ def test_reads_run_confined(examples, open_example):
 
 def test_the_amount_decides_who_is_asked(open_example):
     shop = open_example("shop")
+    assert shop.call("get_order", {"order_id": "B4"}).ok
     verdicts = {100: "allow", 100.01: "ask", 500: "ask", 501: "deny", 1001: "deny", 0: "deny"}
     for amount, verdict in verdicts.items():
         assert shop.check("refund", {"order_id": "B4", "amount": amount}).verdict == verdict
@@ -50,12 +52,16 @@ def test_chats_at_once_cannot_refund_the_same_money(examples):
 
 
 @pytest.mark.parametrize(
-    ("order_id", "amount", "why"),
-    [("A8", 5, "not delivered"), ("A7", 0.001, "fraction of a cent"), ("Z1", 5, "no order")],
+    ("order_id", "amount", "status", "why"),
+    [
+        ("A8", 5, "denied", "Only delivered orders"),
+        ("A7", 0.001, "error", "fraction of a cent"),
+        ("Z1", 5, "denied", "Call `get_order` first"),
+    ],
 )
-def test_a_refund_that_makes_no_sense_is_refused(open_example, order_id, amount, why):
+def test_a_refund_that_makes_no_sense_is_refused(open_example, order_id, amount, status, why):
     result = refund(open_example("shop"), order_id, amount)
-    assert result.status == "error" and why in result.content
+    assert result.status == status and why in result.content
 
 
 def test_vouchers_are_one_an_order_and_two_a_chat(open_example):
