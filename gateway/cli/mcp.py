@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import difflib
 import json
 import os
@@ -72,6 +71,10 @@ def serve(
     context: Annotated[
         str | None, typer.Option(metavar="JSON", help="What rules see as `context`.")
     ] = None,
+    cwd: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", exists=True, file_okay=False, help="Work from this folder."),
+    ] = None,
     http: Annotated[bool, typer.Option("--http", help="Serve on loopback, not on stdio.")] = False,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="For --http. 0 picks a free one.")
@@ -95,6 +98,10 @@ def serve(
         fail(f"--context: {error}.")
     if not isinstance(given, dict | None):
         fail("--context must be a JSON object.")
+
+    if cwd:
+        policy, store = policy.absolute(), store and store.absolute()
+        os.chdir(cwd)
 
     @contextlib.contextmanager
     def opened(proxying: Proxying) -> Iterator[Proxy]:
@@ -173,7 +180,7 @@ def install(
             with contextlib.chdir(policy.absolute().parent):
                 _fetch(source.mcp.command, path, upgrade, scripts)
     # A client starts the proxy from a folder, and with variables, of its own choosing.
-    arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute())]
+    arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute()), "--cwd", os.getcwd()]
     if store or os.environ.get("GATEWAY_STORE"):
         arguments += ["--store", str(path)]
     if principal:
@@ -185,7 +192,7 @@ def install(
 
 
 def _fetch(command: list[str], store: Path, upgrade: bool, scripts: bool) -> list[str]:
-    """Returns the command with its version, and with paths that work from any folder."""
+    """Returns the command with its version, or else with the full path of its program."""
     from gateway.upstream import install, packages
 
     try:
@@ -193,19 +200,12 @@ def _fetch(command: list[str], store: Path, upgrade: bool, scripts: bool) -> lis
     except ValueError as error:
         fail(str(error))
     if package is None:
-        program = shutil.which(command[0])
-        return [os.path.abspath(program) if program else command[0], *map(_anchored, command[1:])]
+        return [shutil.which(command[0]) or command[0], *command[1:]]
     home = install.servers_folder(store)
     installed = None if upgrade else install.find(package, home)
     installed = installed or install.install(package, home, scripts=scripts)
     print(visible(f"{package.name} {installed.version} is in {installed.folder}"), file=sys.stderr)
-    pinned = package.pinned(installed.version)
-    return dataclasses.replace(pinned, arguments=tuple(map(_anchored, package.arguments))).command()
-
-
-def _anchored(word: str) -> str:
-    """A bare word stays as it is even if a file has that name, since it may be a subcommand."""
-    return os.path.abspath(word) if ("/" in word or "." in word) and os.path.exists(word) else word
+    return package.pinned(installed.version).command()
 
 
 @app.command()

@@ -13,7 +13,7 @@ from gateway.base import threads
 from gateway.base.running import Caller
 from gateway.base.text import shorten
 from gateway.upstream import protocol
-from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost, Visitor
+from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost, Unanswered, Visitor
 from gateway.upstream.protocol import Message, RpcError, member
 
 _PROBE_PATIENCE = 5.0  # an older server may ignore a request that it does not know
@@ -29,10 +29,12 @@ class Terms(NamedTuple):
     capabilities: Message  # for a handshake, which may come before any client
 
 
-class _Visit(NamedTuple):
-    visitor: Visitor
-    deadline: float
-    over: Caller
+class _Visit:
+    __slots__ = ("deadline", "questions", "visitor")
+
+    def __init__(self, visitor: Visitor, deadline: float) -> None:
+        self.visitor, self.deadline = visitor, deadline
+        self.questions: list[Caller] = []  # to withdraw once the call has its response
 
 
 class Connection:
@@ -118,7 +120,10 @@ class Connection:
                 result = member(reply, "result")
                 if not self.stateless or result.get("resultType") != "input_required":
                     return reply
-                params = self._with_input(params, result, deadline, caller, visitor)
+                try:
+                    params = self._with_input(params, result, deadline, caller, visitor)
+                except GaveUp:
+                    raise Unanswered from None
         except RpcError as error:
             return error.body
         finally:
@@ -209,7 +214,7 @@ class Connection:
         if meta:
             request["params"] = params | {"_meta": meta}
         if visitor:
-            self._visits[id] = _Visit(visitor, deadline, Caller())
+            self._visits[id] = _Visit(visitor, deadline)
         try:
             return self.link.exchange(request, deadline, caller, schema)
         except (GaveUp, KeyboardInterrupt):
@@ -222,7 +227,8 @@ class Connection:
         finally:
             self._progress_tokens.pop(token, None)
             if visitor:
-                self._visits.pop(id).over.cancel()
+                for question in self._visits.pop(id).questions:
+                    question.cancel()
 
     def _with_input(
         self,
@@ -274,8 +280,12 @@ class Connection:
         visit = self._visits.get(related or 0)
         if "id" in message:
             if self._questions.acquire(blocking=False):
+                asker = Caller()
+                if visit:
+                    visit.questions.append(asker)
                 threads.start(
-                    lambda: self._answer(message, visit), lambda *_: self._questions.release()
+                    lambda: self._answer(message, visit, asker),
+                    lambda *_: self._questions.release(),
                 )
         elif method == "notifications/subscriptions/acknowledged":
             self._acknowledged.set()
@@ -284,17 +294,17 @@ class Connection:
         else:
             self._audience.notify(message)
 
-    def _answer(self, request: Message, visit: _Visit | None) -> None:
+    def _answer(self, request: Message, visit: _Visit | None, asker: Caller) -> None:
         asked = {"input": {key: request[key] for key in ("method", "params") if key in request}}
         nobody = RpcError(protocol.INTERNAL_ERROR, "The client did not answer.").body
         try:
             if request["method"] == "ping":
                 answers: dict[str, Message] = {"input": {"result": {}}}
             elif visit:
-                answers = self._ask(visit.visitor, asked, visit.deadline, visit.over)
+                answers = self._ask(visit.visitor, asked, visit.deadline, asker)
             else:
                 deadline = time.monotonic() + _ANSWER_PATIENCE
-                answers = self._ask(self._audience, asked, deadline, Caller())
+                answers = self._ask(self._audience, asked, deadline, asker)
         except RpcError as error:
             answers = {"input": error.body}
         except GaveUp:

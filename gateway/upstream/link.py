@@ -28,6 +28,10 @@ class GaveUp(Exception):
     """The deadline passed, or the caller left."""
 
 
+class Unanswered(GaveUp):
+    """The same, while the server was doing nothing but wait for the client's input."""
+
+
 def never_sent(why: str) -> Lost:
     """The server did not get the request, so the pipeline may try again whatever its effect."""
     return Lost(why, Failure(("builtins.ConnectionError",), why, nothing_changed=True))

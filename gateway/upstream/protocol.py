@@ -120,6 +120,8 @@ class Lines:
 
     def feed(self, data: bytes) -> list[bytes | None]:
         *ends, rest = data.split(b"\n")
+        if not (rest or self._size) and len(data) <= self._limit:
+            return [*ends]
         lines: list[bytes | None] = []
         for line in ends:
             if self._size <= self._limit < self._size + len(line):

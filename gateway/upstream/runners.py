@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Caller, CallInfo, Outcome, Reply
-from gateway.upstream.link import GaveUp, Lost, visitor
+from gateway.upstream.link import GaveUp, Lost, Unanswered, visitor
 from gateway.upstream.protocol import Message, member, objects
 from gateway.upstream.server import Server
 
@@ -53,8 +53,10 @@ def attempt(
         reply = connection.call(method, params, deadline, caller, visitor.get(), schema)
     except Lost as lost:
         outcome = Outcome("raised" if lost.failure else "crashed", None, lost.failure, str(lost))
-    except GaveUp:
-        stopped = not caller.cancelled and server.end_work(connection)
+    except GaveUp as how:
+        stopped = isinstance(how, Unanswered) or (
+            not caller.cancelled and server.end_work(connection)
+        )
         outcome = Outcome("cancelled" if caller.cancelled else "timeout", still_running=not stopped)
     else:
         outcome = returned(reply)
@@ -90,6 +92,10 @@ def is_protocol_error(value: Message) -> bool:
 
 def text_of(value: Message) -> str:
     """What a model that can only read makes of a result."""
+    if type(content := value.get("content")) is list and len(content) == 1:
+        only = content[0]
+        if type(only) is dict and type(text := only.get("text")) is str:
+            return text  # by far the most common
     if is_protocol_error(value):
         return f"The server refused the call: {member(value, 'error').get('message')}"
     for key in _LISTS:

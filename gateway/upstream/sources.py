@@ -46,6 +46,8 @@ class ServedTool(Tool):
         known = {key: definition.get(key) for key in ("name", "description", "inputSchema")}
         if type(known["description"]) is not str:
             del known["description"]
+        if type(known["inputSchema"]) is not dict:
+            del known["inputSchema"]
         super().__init__(known, _runs_elsewhere)
         self.definition, self.runner, self.confinement = definition, runner, confinement
 
@@ -109,7 +111,7 @@ class Upstreams:
             changes = self._compare(file, server.spec, definitions, text)
             held += changes.values()
             instructions.append(load(c.accepted) if (c := changes.get(INSTRUCTIONS)) else text)
-            for tool in self._tools_of(server, definitions, changes):
+            for tool in self._tools_of(server, definitions, changes, file):
                 if tools.setdefault(tool.name, tool) is not tool and tool.name in file.tools:
                     message = f"Another server also has a tool `{tool.name}`."
                     fix = "Give one of them a `prefix`."
@@ -228,13 +230,19 @@ class Upstreams:
         return {change.tool: change for change in self._pins.compare(file.name, spec.name, masked)}
 
     def _tools_of(
-        self, server: Server, definitions: Mapping[str, Message], changes: Mapping[str, Change]
+        self,
+        server: Server,
+        definitions: Mapping[str, Message],
+        changes: Mapping[str, Change],
+        file: PolicyFile,
     ) -> Iterator[Tool]:
         for definition in definitions.values():
             name = server.spec.prefix + definition["name"]
             change = changes.get(name) if name != INSTRUCTIONS else None
             # The policy's rules are checked against what a person accepted.
             shown = load(change.accepted) if change else definition
+            if name not in file.tools:
+                shown = {}  # only its name is of use, and a fault in the rest must not matter
             runner = ToolRunner(server, definition)
             tool = ServedTool(shown | {"name": name}, runner, server.spec.confinement)
             tool.held = self._why_held(change) if change else None

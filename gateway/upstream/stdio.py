@@ -91,7 +91,7 @@ class StdioLink:
     def _write(self, message: Message, deadline: float, caller: Caller, *, lead: bool) -> bool:
         """Whether this thread now has the lead."""
         data = protocol.encode(message) + b"\n"
-        while not self._writing.acquire(timeout=_SLICE):
+        while not (self._writing.acquire(False) or self._writing.acquire(timeout=_SLICE)):
             if caller.cancelled or time.monotonic() > deadline:
                 raise never_sent("its server is not reading")
         sent = 0
@@ -126,7 +126,8 @@ class StdioLink:
         except BlockingIOError:
             return 0
         except OSError:
-            self._lose()
+            if not self._fault:  # while it is being closed, it may still have its say
+                self._lose()
         raise never_sent(self._why_lost())
 
     def _take_lead(self) -> bool:

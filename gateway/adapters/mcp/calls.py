@@ -25,6 +25,7 @@ class Calls:
         self._conversation, self._engine = conversation, conversation.engine
         self._approving = approving.Approving(self._engine.approvals, patience, store_option)
         self._parking = Parking()
+        self._visits: set[Visit] = set()
         self._line = f"mcp {conversation.identity.session}"
 
     def accept(self, request: Request) -> Work | None:
@@ -42,6 +43,10 @@ class Calls:
             fields = catalog.DEFINITIONS[name]["inputSchema"]["properties"]
             args = {key: params[key] for key in fields if params.get(key) is not None}
         return self._in_order(request, name, lambda: self._conversation.begin(name, args, None))
+
+    def cancel_all(self) -> None:
+        for visit in list(self._visits):
+            visit.caller.cancel()
 
     def _in_order(self, request: Request, name: str, begin: Callable[[], CallLife]) -> Work:
         """A pending call gives up its place in the pipeline's line, so it keeps one here."""
@@ -63,6 +68,7 @@ class Calls:
     def _run(self, request: Request, name: str, begin: Callable[[], CallLife]) -> None:
         visit = Visit(request, self._policy, self._parking)
         token = link.visitor.set(visit)
+        self._visits.add(visit)
         try:
             life = begin()
             result = life.live(request.caller, False)
@@ -75,6 +81,7 @@ class Calls:
         except Exception as error:
             body = internal_error(error)
         finally:
+            self._visits.remove(visit)
             link.visitor.reset(token)
         visit.finish(body)
 

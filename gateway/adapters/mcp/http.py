@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import secrets
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,16 +16,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.adapters.mcp import door
-from gateway.adapters.mcp.peer import POLL, Peer
-from gateway.adapters.mcp.proxy import MAX_OPEN_REQUESTS, Proxy, malformed, unreadable
-from gateway.base import threads
+from gateway.adapters.mcp.peer import Peer
+from gateway.adapters.mcp.proxy import (
+    MAX_OPEN_REQUESTS,
+    SETTLE_PATIENCE,
+    Proxy,
+    malformed,
+    unreadable,
+)
 from gateway.upstream import protocol
 from gateway.upstream.protocol import Message, RpcError, member
 
 PATH = "/mcp"
 _MAX_SESSIONS = 1024
 _KEEP_ALIVE = 15.0
-_SETTLE_PATIENCE = 5.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
 _STATUSES = {
     protocol.METHOD_NOT_FOUND: 404,
@@ -71,7 +74,6 @@ class Endpoint:
         self._proxy, self._token = proxy, token
         self._sessions: dict[str, _Session] = {}
         self._passing: set[Peer] = set()
-        self._busy: list[None] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -97,17 +99,11 @@ class Endpoint:
         except ClientDisconnect:
             pass
 
-    def wind_down(self) -> None:
-        """Cancel what is running, and end the streams."""
+    def end_streams(self) -> None:
         for peer in [*self._passing, *(session.peer for session in self._sessions.values())]:
             peer.cancel_all()
         for session in self._sessions.values():
             session.peer.channel(None)
-
-    def settle(self) -> None:
-        give_up = time.monotonic() + _SETTLE_PATIENCE
-        while self._busy and time.monotonic() < give_up:
-            time.sleep(POLL)
 
     async def _post(self, request: Request, send: Send) -> None:
         message = await _message(request)
@@ -126,7 +122,7 @@ class Endpoint:
             self._check_headers(request, message)
         outbox = _Outbox(peer.channel)
         if work := self._proxy.receive(peer, outbox, message):
-            self._start(work)
+            self._proxy.start(work)
         if not expects_reply:
             await Response(status_code=202)(request.scope, request.receive, send)
             return
@@ -185,11 +181,7 @@ class Endpoint:
     def _end_session(self, id: str) -> None:
         peer = self._sessions.pop(id).peer
         peer.channel(None)
-        self._start(lambda: self._proxy.forget(peer))
-
-    def _start(self, work: Callable[[], object]) -> None:
-        self._busy.append(None)
-        threads.start(work, lambda *_: self._busy.pop())
+        self._proxy.start(lambda: self._proxy.forget(peer))
 
 
 async def _message(request: Request) -> Message:
@@ -218,7 +210,7 @@ async def _relay(
     stateless: bool = False,
     stream: bool = False,
 ) -> None:
-    """A response by itself goes as JSON. Anything before it, or a long wait, opens a stream."""
+    """A lone response goes as JSON if it needs a status or headers. All else is a stream."""
     started = False
 
     async def write(data: bytes, more: bool = True) -> None:
@@ -243,7 +235,7 @@ async def _relay(
             if message is None:
                 return await write(b"", more=False)
             final = "method" not in message
-            if final and not started:
+            if final and not started and (stateless or headers):
                 code = member(message, "error").get("code")
                 status = _STATUSES.get(code, 200) if stateless and type(code) is int else 200
                 return await _json(message, status, headers)(request.scope, request.receive, send)
@@ -270,7 +262,7 @@ def serve(proxy: Proxy, listener: socket.socket, token: str | None) -> None:
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            endpoint.wind_down()
+            endpoint.end_streams()
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
@@ -281,9 +273,9 @@ def serve(proxy: Proxy, listener: socket.socket, token: str | None) -> None:
         ws="none",
         proxy_headers=False,  # or a client could name another's address as its own
         limit_concurrency=MAX_OPEN_REQUESTS,
-        timeout_graceful_shutdown=int(_SETTLE_PATIENCE),
+        timeout_graceful_shutdown=SETTLE_PATIENCE,
     )
     try:
         Server(config).run([listener])
     finally:
-        endpoint.settle()
+        proxy.wind_down()

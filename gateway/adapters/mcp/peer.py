@@ -113,14 +113,12 @@ class Request:
         self.caller.cancel()
 
     def respond(self, body: Message) -> None:
-        try:
-            if self.caller.cancelled:
-                self.channel(None)
-            else:
-                self.channel({"jsonrpc": "2.0", "id": self.id, **self._in_its_terms(body)})
-        finally:
-            if self.peer.requests.get(self.id) is self:
-                del self.peer.requests[self.id]
+        if self.peer.requests.get(self.id) is self:
+            self.peer.requests.pop(self.id, None)
+        if self.caller.cancelled:
+            self.channel(None)
+        else:
+            self.channel({"jsonrpc": "2.0", "id": self.id, **self._in_its_terms(body)})
 
     def _in_its_terms(self, body: Message) -> Message:
         result = body.get("result")

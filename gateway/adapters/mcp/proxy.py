@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from gateway.adapters.mcp.calls import Calls, internal_error
 from gateway.adapters.mcp.news import LIST_CHANGES, Listener, News
 from gateway.adapters.mcp.peer import LOG_LEVELS, Channel, Peer, Request
 from gateway.adapters.mcp.visit import Work
+from gateway.base import threads
 from gateway.base.text import shorten
 from gateway.pipeline.conversation import Conversation
 from gateway.policy import decide
@@ -22,6 +24,7 @@ from gateway.upstream.protocol import Message, RpcError, member
 from gateway.upstream.server import Server
 
 MAX_OPEN_REQUESTS = 1024
+SETTLE_PATIENCE = 5
 _DECIDED = frozenset({"tools/call", READ, GET, COMPLETE})
 
 _Handler = Callable[[Request], Message]
@@ -32,6 +35,7 @@ class Proxy:
 
     def __init__(self, conversation: Conversation, patience: float) -> None:
         self._conversation, self._engine = conversation, conversation.engine
+        self.busy: list[None] = []  # one for each piece of work that has not ended
         assert self._engine.upstreams is not None
         self._upstreams = self._engine.upstreams
         self._calls = Calls(conversation, patience, self._upstreams.store_option)
@@ -66,6 +70,18 @@ class Proxy:
             except RpcError as error:
                 request.respond(error.body)
         return None
+
+    def start(self, work: Work) -> None:
+        """Run work on a thread of its own."""
+        self.busy.append(None)
+        threads.start(work, lambda *_: self.busy.pop())
+
+    def wind_down(self) -> None:
+        """Cancel the calls that are running, and give them time to be recorded."""
+        self._calls.cancel_all()
+        give_up = time.monotonic() + SETTLE_PATIENCE
+        while self.busy and time.monotonic() < give_up:
+            time.sleep(0.01)
 
     def forget(self, peer: Peer) -> None:
         peer.cancel_all()

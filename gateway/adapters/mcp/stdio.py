@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from gateway.adapters.mcp.peer import POLL, Peer
 from gateway.adapters.mcp.proxy import unreadable
-from gateway.base import threads
 from gateway.upstream import Proxying, protocol
 from gateway.upstream.protocol import Message, member
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from gateway.adapters.mcp.visit import Work
 
 _FIRST_WORD_PATIENCE = 0.2
-_SETTLE_PATIENCE = 5.0
 _SPARE_THREADS = 2
 
 
@@ -71,7 +69,6 @@ class Stdio:
         self._ended = threading.Event()
         self._peer = Peer(self._send)
         self._waiting: list[None] = []  # one for each thread that wants the turn
-        self._busy: list[None] = []
 
     def proxying(self, command: Sequence[str]) -> Proxying:
         """A server may behave differently in each generation, so it is offered the client's own."""
@@ -93,17 +90,15 @@ class Stdio:
         self._proxy, self._turn = proxy, _Turn(self._input)
         try:
             for work in self._accept(self._early):
-                self._start(work)
+                self._proxy.start(work)
             self._add_reader()
             self._ended.wait()
             self._peer.gone = True
-            while self._busy:
+            while self._proxy.busy:
                 time.sleep(POLL / 5)
         finally:
             self._peer.cancel_all()
-            give_up = time.monotonic() + _SETTLE_PATIENCE
-            while self._busy and time.monotonic() < give_up:
-                time.sleep(POLL / 5)
+            proxy.wind_down()
 
     def _add_reader(self) -> None:
         self._waiting.append(None)
@@ -119,14 +114,14 @@ class Stdio:
             works = self._accept(self._lines.feed(data or b"\n"))
             own = works.pop() if works and data else None
             for work in works:
-                self._start(work)
+                self._proxy.start(work)
             if not data:
                 self._ended.set()
                 return
             if own is None:
                 self._turn.pass_on()
                 continue
-            self._busy.append(None)
+            self._proxy.busy.append(None)
             self._waiting.pop()
             if not self._waiting:
                 self._add_reader()
@@ -134,14 +129,10 @@ class Stdio:
             try:
                 own()
             finally:
-                self._busy.pop()
+                self._proxy.busy.pop()
             if len(self._waiting) >= _SPARE_THREADS:
                 return
             self._waiting.append(None)
-
-    def _start(self, work: Work) -> None:
-        self._busy.append(None)
-        threads.start(work, lambda *_: self._busy.pop())
 
     def _accept(self, lines: list[bytes | None]) -> list[Work]:
         works = []

@@ -77,9 +77,10 @@ def _call_of(request: Request) -> Message:
 class Visit:
     def __init__(self, request: Request, policy: Callable[[], Policy], parking: Parking) -> None:
         self.caller = request.caller
-        self.extras = {
-            k: v for k, v in request.params.items() if k.casefold() not in _NOT_PASSED_ON
-        }
+        self.extras: Message = {}
+        if not request.params.keys() <= _NOT_PASSED_ON:
+            params = request.params.items()
+            self.extras = {k: v for k, v in params if k.casefold() not in _NOT_PASSED_ON}
         self.capabilities, self.log_level = request.capabilities, request.log_level
         self.meta = request.meta
         if self.meta:

@@ -1,0 +1,46 @@
+# The reference git server: it reads, stages, commits and branches in one repository.
+#
+#   gateway mcp install mcp-git.yaml -- uvx mcp-server-git --repository ./workspace
+#
+# The repository is `workspace`, beside this file. To use another, replace that word throughout.
+version: 1
+name: mcp-git
+defaults:
+  # Unless the repository's own settings name you, add `read: [~/.gitconfig]` for your commits.
+  sandbox: {write: [workspace]}
+  rules:
+    - id: outside-the-repository
+      require: inside(args.repo_path, "workspace")
+      reason: Only the repository in the workspace folder can be used.
+
+tools:
+  git_status: {effect: read}
+  git_log: {effect: read}
+  git_branch: {effect: read}
+  git_diff_unstaged: {effect: read}
+  git_diff_staged: {effect: read}
+  git_diff:
+    effect: read
+    rules:
+      - {id: one-revision, deny: args.target.contains(":"), reason: Name a branch or a commit.}
+  git_show:
+    effect: read
+    rules:
+      - id: secret-file
+        deny: args.revision.split(":").exists(part, secret_file("/" + part))
+        reason: This file may hold secrets. Ask the user for what you need from it.
+
+  git_add:
+    effect: write
+    rules:
+      # A staged file shows in diffs. Folders are searched, and patterns always ask.
+      - id: may-stage-a-secret
+        ask: >-
+          args.files.exists(file,
+            (args.repo_path + file).matches("[*?:'\\[\\\\]")
+            || may_touch_secret("cd '" + args.repo_path + "' && grep -r x -- '" + file + "'"))
+        reason: This may stage a file that holds secrets.
+  git_commit: {effect: write}
+  git_create_branch: {effect: write}
+  git_checkout: {effect: write}
+  git_reset: {effect: irreversible}  # a version that was only staged is lost

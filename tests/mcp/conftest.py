@@ -1,0 +1,43 @@
+import contextlib
+
+import pytest
+
+from gateway import Gateway
+from gateway.adapters.mcp.proxy import Proxy
+from gateway.pipeline.conversation import open_conversation
+from gateway.pipeline.engine import Engine
+from gateway.upstream import Proxying
+from tests.mcp.harness import Client, Toy
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path / "toy")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def opened(stack):
+    """A Gateway that is closed after the test."""
+    return lambda policy, **options: stack.enter_context(Gateway(policy, **options))
+
+
+@pytest.fixture
+def proxied(stack):
+    """A client of a proxy in this process."""
+
+    def connect(policy, generation="handshake", capabilities=None, patience=30):
+        engine = Engine(policy, (), (), None, None, proxying=Proxying())
+        stack.callback(engine.close)
+        proxy = Proxy(open_conversation(engine, None, None, None, None), patience)
+        client = Client(generation, capabilities).attach(proxy)
+        client.approvals = engine.approvals
+        stack.callback(client.close)
+        return client
+
+    return connect

@@ -1,0 +1,138 @@
+"""`gateway mcp` as a process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gateway.upstream import packages
+from tests.mcp.harness import (
+    GENERATIONS,
+    READ,
+    TOOLS,
+    WRITE,
+    Client,
+    eventually,
+    is_running,
+    policy_for,
+    save,
+    text_of,
+)
+from tests.support import cli, logged_calls
+
+
+@pytest.fixture
+def path(toy, tmp_path):
+    policy = policy_for(tools={"hang": WRITE}, defaults={"sandbox": {"write": "toy"}})
+    return save(policy, tmp_path / "policy.yaml")
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_the_command_form_is_confined_and_speaks_the_clients_generation(toy, path, generation):
+    client = Client(generation).spawn(path, "--", *toy.command(generation))
+    assert client.tools().keys() == TOOLS.keys()
+    assert client.call("probe", read=str(path))["result"]["isError"]
+    slow = client.start("hang", until="go")
+    pid = text_of(client.call("probe"))
+    assert len(text_of(client.call("echo", text="x" * 90_000))) > 90_000
+    (toy.folder / "go").touch()
+    assert text_of(client.reply(slow)) == "late"
+    client.close()
+    assert client.process.returncode == 0 and not is_running(pid)
+    assert not toy.heard("initialize" if client.stateless else "server/discover")
+
+
+def test_bad_input_gets_an_error_and_the_proxy_goes_on(toy, path):
+    client = Client().spawn(path, "--", *toy.command())
+    call = (
+        b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"echo","arguments":%b}}'
+    )
+    for line in (
+        b"{",
+        b"\xff",
+        b"[]",
+        b"[" * 100_000,
+        b'{"id":{},"method":"ping"}',
+        b" " * 40_000_000,
+    ):
+        client.write(line)
+    faulty = (b'{"n":NaN}', b'{"s":"\\ud800"}', b"[]", b'{"a":' * 300 + b"1" + b"}" * 300)
+    for id, arguments in enumerate(faulty):
+        client.write(call % (id, arguments) + b"\r")
+        assert "Invalid call" in text_of(client.reply(id))
+    assert client.request("tools/call")["error"]["code"] == -32602
+    assert text_of(client.call("echo")) == "{}"
+    client.close()
+    assert len(client.replies(None)) == 6 and len(toy.heard("tools/call")) == 1
+
+
+def test_a_signal_settles_the_running_call_and_ends_the_server(toy, path):
+    client = Client().spawn(path, "--", *toy.command())
+    pid = text_of(client.call("probe"))
+    client.start("hang", until="never")
+    eventually(lambda: toy.heard("tools/call")[1:])
+    client.process.terminate()
+    client.process.wait(30)
+    client.close()
+    assert not is_running(pid) and "cancelled" in logged_calls()[1]["message"]
+
+
+def test_a_killed_proxy_leaves_no_server_and_loses_no_record(toy, path):
+    client = Client().spawn(path, "--", *toy.command())
+    pid = text_of(client.call("probe"))
+    client.start("hang", until="never")
+    eventually(lambda: toy.heard("tools/call")[1:])
+    client.process.kill()
+    client.close()
+    eventually(lambda: not is_running(pid))
+    assert [call["status"] for call in logged_calls()] == ["ok", "unknown"]
+
+
+def test_python_tools_are_served_and_cannot_write_on_the_protocol(tmp_path):
+    code = "print('loading')\ndef add(a: int, b: int):\n    print('adding')\n    return a + b\n"
+    (tmp_path / "sums.py").write_text(code)
+    policy = policy_for() | {"sources": [{"python": "sums.py"}]}
+    policy["tools"] = {"add": READ | {"sandbox": "none", "bind": {"b": "context.b"}}}
+    call = {"id": 1, "method": "tools/call", "params": {"name": "add", "arguments": {"a": 2}}}
+    (tmp_path / "input").write_text(json.dumps(call))
+    with open(tmp_path / "input") as requests:
+        done = cli(
+            "mcp", save(policy, tmp_path / "p.yaml"), "--context", '{"b": 3}', stdin=requests
+        )
+    assert text_of(json.loads(done.stdout)) == "5" and "adding" in done.stderr
+
+
+def test_a_faulty_policy_serves_nothing(toy, tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    done = cli("mcp", tmp_path / "empty.yaml", "--", *toy.command())
+    assert (done.returncode, done.stdout) == (2, "") and "is empty" in done.stderr
+    assert not os.listdir(toy.folder)
+
+
+def test_stdio_needs_none_of_the_http_packages():
+    code = "import sys, gateway.adapters.mcp.stdio; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"mcp", "uvicorn", "starlette", "httpx2"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "pinned"),
+    [
+        ("npx -y @a/b /x -y", "@a/b", "npx -y @a/b@1.2.3 /x -y"),
+        ("/usr/bin/npx b@latest", "b", "npx -y b@1.2.3"),
+        ("npx --package=@a/b@^1 -- run", "@a/b", "npx -y --package @a/b@1.2.3 run"),
+        ("npx github:a/b", "b", "npx -y github:a/b"),
+        ("uvx a[x]>=1 --python x", "a", "uvx a[x]@1.2.3 --python x"),
+        (
+            "uv tool run -p 3.12 --from a --with c run",
+            "a",
+            "uvx --python 3.12 --from a==1.2.3 --with c run",
+        ),
+    ],
+)
+def test_launchers_command_lines_are_read_and_pinned(written, name, pinned):
+    package = packages.parse(written.split())
+    assert (package.name, package.pinned("1.2.3").command()) == (name, pinned.split())
+    assert packages.parse(pinned.split()).key == package.pinned("1.2.3").key
