@@ -33,6 +33,7 @@ CASES = {
         ("Agent", {"prompt": "Help."}),
     ],
     "ask": [
+        bash("cp src/app.py ."),
         ("Read", {"file_path": "{home}/notes.txt"}),
         ("Glob", {"pattern": "../*"}),
         ("Glob", {"pattern": "/etc/*"}),
@@ -58,6 +59,8 @@ CASES = {
         bash("mkdir build"),
     ],
     "deny": [
+        bash("cp src/policy.yaml ."),
+        bash("cp -r src/. ."),
         ("Read", {"file_path": ".env"}),
         ("Read", {"file_path": "{store}"}),
         ("Grep", {"pattern": "x", "path": ".env"}),

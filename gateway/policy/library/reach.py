@@ -138,6 +138,8 @@ class _Survey:
                 raise Unknowable("grep's pattern is not known")
         if not operands and (deep or program in ("ls", "du")):
             operands = [Word(".")]
+        if program in ("cp", "mv"):
+            operands = _with_targets(operands, folder)
         for location in self._located(operands, folder):
             yield location
             if deep and os.path.isdir(location.path):
@@ -239,6 +241,18 @@ class _Survey:
         yield from named
         if git.prints_text(subcommand, found):
             yield from _diffed(top, before.operands[1:], named)
+
+
+def _with_targets(operands: list[Word], folder: str) -> list[Word]:
+    """Copying into a folder reaches only the names that it makes there."""
+    *sources, last = operands
+    names = [os.path.basename(word.text or "") for word in sources if not word.pattern]
+    plain = len(names) == len(sources) > 0 and not {"", ".", ".."} & set(names)
+    if not (plain and last.text and not last.pattern):
+        return operands
+    if not os.path.isdir(locate(last.text, folder).path):
+        return operands
+    return [*sources, *(Word(os.path.join(last.text, name)) for name in names)]
 
 
 def _diffed(top: str, arguments: Sequence[Word], named: list[Location]) -> Iterator[Location]:
