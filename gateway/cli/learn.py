@@ -1,0 +1,62 @@
+"""`gateway learn`: a tighter policy, drafted from the log and printed as a diff."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from gateway.cli.audit import options
+from gateway.cli.audit.display import count
+from gateway.cli.common import JsonOption, StoreOption, print_json
+from gateway.cli.dry_options import (
+    HookOption,
+    PolicyArgument,
+    ServerArgument,
+    ToolsOption,
+    say,
+    supplies_for,
+)
+from gateway.cli.replay import LoggedAs, past_of
+
+_COLOURS = {"+": "green", "-": "red", "@": "bold"}
+
+
+def learn_command(
+    policy: PolicyArgument,
+    server: ServerArgument = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    approvals: Annotated[
+        int, typer.Option(min=1, help="How many approvals, with no objection, make an allow rule.")
+    ] = 5,
+    logged_as: LoggedAs = None,
+    tools: ToolsOption = None,
+    hook: HookOption = None,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+) -> None:
+    """Draft a least-privilege policy from the log. It prints a diff, and changes nothing."""
+    from gateway.workbench.learn import learn
+    from gateway.workbench.learn_diff import diff
+
+    supplies = supplies_for(policy, tools, None, server, hook, store)
+    with past_of(policy, logged_as, store) as (source, past):
+        learnt = learn(policy, past, supplies, options.filter_of(source, since, until), approvals)
+    patch = diff(policy, learnt.before, learnt.draft)
+    if as_json:
+        print_json({"diff": patch, "policy": learnt.policy, "notes": learnt.notes})
+    elif sys.stdout.isatty():
+        for line in patch.splitlines():
+            say((line, _COLOURS.get(line[:1], "")))
+    else:
+        sys.stdout.buffer.write(patch.encode())  # byte for byte, or it would not apply
+        sys.stdout.flush()
+    with contextlib.redirect_stdout(sys.stderr):
+        for note in learnt.notes:
+            say(note)
+        basis = f"{count(learnt.calls, 'call')} to {count(learnt.tools, 'tool')}"
+        ending = "Nothing was changed." if patch else "The policy needs no change."
+        say(f"Learnt from {basis}. {ending}")
