@@ -5,6 +5,8 @@
 # The folder is `workspace`, beside this file. To use another, replace that word throughout.
 version: 1
 name: mcp-filesystem
+# The tools' arguments, for `gateway check` and `test` when they are given no server.
+sources: [{schemas: definitions/mcp-filesystem.json}]
 defaults:
   sandbox: {write: [workspace]}
 
@@ -59,3 +61,28 @@ tools:
         require: '[args.source, args.destination].all(p, p.startsWith("/") && !(p + "/").contains("/../"))'
       - {<<: *inside, require: 'inside([args.source, args.destination], "workspace")'}
       - {<<: *secret, deny: 'secret_file([args.source, args.destination])'}
+
+tests:
+  - name: one file
+    steps:
+      - {call: read_text_file, args: {path: &note "${POLICY_FOLDER}/workspace/note.txt"}, expect: allow}
+      - {call: read_text_file, args: {path: &env "${POLICY_FOLDER}/workspace/.env"}, expect: deny, rule: secret-file}
+      - {call: read_text_file, args: {path: &out /srv/note.txt}, expect: deny, rule: outside-the-folder}
+      - {call: read_text_file, args: {path: &short workspace/note.txt}, expect: deny, rule: plain-path}
+      - {call: write_file, args: {path: *note, content: ""}, expect: allow}
+      - call: write_file
+        args: {path: "${POLICY_FOLDER}/workspace/.git/config", content: ""}
+        expect: ask
+        rule: runs-by-itself
+  - name: several files
+    steps:
+      - {call: read_multiple_files, args: {paths: [*note]}, expect: allow}
+      - {call: read_multiple_files, args: {paths: [*note, *env]}, expect: deny, rule: secret-file}
+      - {call: read_multiple_files, args: {paths: [*note, *out]}, expect: deny, rule: outside-the-folder}
+      - {call: read_multiple_files, args: {paths: [*note, *short]}, expect: deny, rule: plain-path}
+  - name: moving
+    steps:
+      - {call: move_file, args: {source: *note, destination: *note}, expect: ask}
+      - {call: move_file, args: {source: *env, destination: *note}, expect: deny, rule: secret-file}
+      - {call: move_file, args: {source: *note, destination: *out}, expect: deny, rule: outside-the-folder}
+      - {call: move_file, args: {source: *short, destination: *note}, expect: deny, rule: plain-path}

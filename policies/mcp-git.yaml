@@ -5,6 +5,8 @@
 # The repository is `workspace`, beside this file. To use another, replace that word throughout.
 version: 1
 name: mcp-git
+# The tools' arguments, for `gateway check` and `test` when they are given no server.
+sources: [{schemas: definitions/mcp-git.json}]
 defaults:
   # Unless the repository's own settings name you, add `read: [~/.gitconfig]` for your commits.
   sandbox: {write: [workspace]}
@@ -44,3 +46,14 @@ tools:
   git_create_branch: {effect: write}
   git_checkout: {effect: write}
   git_reset: {effect: irreversible}  # a version that was only staged is lost
+
+tests:
+  - {call: git_status, args: {repo_path: &repo "${POLICY_FOLDER}/workspace"}, expect: allow}
+  - {call: git_status, args: {repo_path: /srv/other}, expect: deny, rule: outside-the-repository}
+  - {call: git_diff, args: {repo_path: *repo, target: main}, expect: allow}
+  - {call: git_diff, args: {repo_path: *repo, target: "main:.env"}, expect: deny, rule: one-revision}
+  - {call: git_show, args: {repo_path: *repo, revision: HEAD}, expect: allow}
+  - {call: git_show, args: {repo_path: *repo, revision: "HEAD:.env"}, expect: deny, rule: secret-file}
+  - {call: git_add, args: {repo_path: *repo, files: [note.txt]}, expect: allow}
+  - {call: git_add, args: {repo_path: *repo, files: [.env]}, expect: ask, rule: may-stage-a-secret}
+  - {call: git_reset, args: {repo_path: *repo}, expect: ask}

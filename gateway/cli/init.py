@@ -73,6 +73,8 @@ def init_command(
         fail("Name one file or URL. An MCP server's command goes after `--`.")
     if (grants and not is_command) or (header and not is_url):
         fail("--read, --write, --network and --env go with a command, and --header with a URL.")
+    if is_url and re.match(r"\w+://[^/@]*:(?!\$\{)[^/@]*@", first):
+        fail("That would save a password in the policy. Write ${VARIABLE} for it, in quotes.")
     if is_url:
         settings = {"url": first} | ({"headers": dict(map(_header, header))} if header else {})
         survey = init_survey.survey_server(settings, output, store)
@@ -105,13 +107,13 @@ def _header(text: str) -> tuple[str, str]:
 
 def _command(words: list[str], folder: Path, store: Path | None) -> list[str]:
     """With its package fetched and pinned, and with paths that work from the policy's folder."""
-    from gateway.cli.mcp import _fetch
+    from gateway.cli.mcp import fetch_server
     from gateway.store import store_path
 
     if os.path.basename(words[0]) not in ("npx", "uvx") and folder == Path.cwd():
         return words
     with contextlib.redirect_stdout(sys.stderr):
-        return _fetch(words, store_path(store), upgrade=False, scripts=False)
+        return fetch_server(words, store_path(store), upgrade=False, scripts=False)
 
 
 def _name(stem: str, folder: Path) -> str:

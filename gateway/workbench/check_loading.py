@@ -19,7 +19,7 @@ from gateway.workbench.dry import Supplies, dry_engine
 
 _ROUNDS = 12
 _MEANT = re.compile(r"Did you mean `(\w+)`\?")
-_STAND_INS = {"version": 1, "name": "policy", "effect": "irreversible"}
+_MISSING = object()
 # An error that may only follow from setting aside something under one of these keys.
 _CONSEQUENCES = {
     "No principal holds": {"principals"},
@@ -93,7 +93,7 @@ class _Draft:
         healed = {(*place[:-1], new) for place, new in renamed.items()}
         problems = [problem for problem in problems if problem.place not in healed]
         self.note(p for p in problems if whole or p.place not in self._emptied)
-        places = {p.place[:whole] for p in problems if p.place not in renamed}
+        places = {self._removable(p.place[:whole]) for p in problems if p.place not in renamed}
         # From the end, so that taking an item out of a list moves none that is still to go.
         for place in sorted(places, key=_in_order, reverse=True):
             self._remove(place)
@@ -109,26 +109,24 @@ class _Draft:
         self._move_lines(place[:-1], {place[-1]: meant[1]})
         return meant[1]
 
+    def _removable(self, place: Place) -> Place:
+        """The place itself or, if the fault is that it is missing, what can't do without it."""
+        while place[1:] and _stand_in(place) is None and self._at(place) is _MISSING:
+            place = place[:-1]
+        return place
+
     def _remove(self, place: Place) -> None:
         *above, last = place
         parent = self._at(above)
         self._emptied.update(place[:length] for length in range(1, len(place) + 1))
         self._keys.update(place)
-        is_tool = above == ["tools"] and isinstance(parent, dict) and parent.get(last) != {}
-        if isinstance(parent, list) and isinstance(last, int) and last < len(parent):
+        if isinstance(parent, list) and isinstance(last, int):
             self._move_lines(above, {at: at - 1 for at in range(last + 1, len(parent))})
             del parent[last]
-        elif not isinstance(parent, dict):
-            if above:
-                self._remove(tuple(above))
-        elif is_tool and not isinstance(parent.get(last), dict):
-            parent[last] = {"effect": "read"}
-        elif last in _STAND_INS and len(place) == (3 if last == "effect" else 1):
-            parent[last] = _STAND_INS[str(last)]
-        elif last in parent:
-            del parent[last]
-        else:  # it can't do without what is missing
-            self._remove(tuple(above))
+        elif (stand_in := _stand_in(place)) is not None and parent.get(last) != stand_in:
+            parent[last] = stand_in
+        else:
+            parent.pop(last, None)
 
     def _at(self, place: Iterable[str | int]) -> Any:
         value = self.text.data
@@ -136,7 +134,7 @@ class _Draft:
             try:
                 value = value[step]
             except (LookupError, TypeError):
-                return None
+                return _MISSING
         return value
 
     def _move_lines(self, above: Iterable[str | int], moves: dict[Any, Any]) -> None:
@@ -145,6 +143,20 @@ class _Draft:
         moving = [p for p in self._lines if p[:depth] == start and p[depth:] and p[depth] in moves]
         moved = {(*start, moves[p[depth]], *p[depth + 1 :]): self._lines.pop(p) for p in moving}
         self._lines.update(moved)
+
+
+def _stand_in(place: Place) -> Any:
+    """A valid value for what a policy must have."""
+    match place:
+        case ("version",):
+            return 1
+        case ("name",):
+            return "policy"
+        case ("tools", _):
+            return {"effect": "read"}
+        case ("tools", _, "effect"):
+            return "irreversible"
+    return None
 
 
 def _in_order(place: Place) -> list[tuple[bool, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -139,7 +140,8 @@ class DryEngine(Engine):
         return functools.wraps(real)(answer) if real else of_any_arity
 
     def _build(self, replacement: Mapping[str, Any] | None = None) -> Policy:
-        return self._checked(self._document) if self._document else super()._build(replacement)
+        with contextlib.redirect_stdout(sys.stderr):  # a source may print as it is imported
+            return self._checked(self._document) if self._document else super()._build(replacement)
 
     def _follow_file(self) -> None:
         """One run judges one policy, even if its file is saved meanwhile."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gateway.base.jsonvalue import dump_text
@@ -57,7 +57,8 @@ def explain(player: Player, trial: Trial) -> Explanation:
     steps = []
     with player.in_place():
         for step in _steps(player, trial):
-            steps.append(StepAccount(step.step, step.outcome, masker.text(step.detail), step.rules))
+            passed = step.outcome == "pass"
+            steps.append(step if passed else replace(step, detail=masker.text(step.detail)))
             if step.outcome == "stop":
                 break
     reason = masker.text(decision.reason)
@@ -118,7 +119,7 @@ def _arguments(call: Assessment) -> str:
     if call.frozen is None or call.tool is None:
         return ""
     final, sent = call.frozen.json, call.sent or {}
-    masked = call.tool.masker.knowing(final).for_record(final)
+    masked = call.tool.masker.for_record(final)
     groups = {
         "Bound by the host": [name for name in final if name in call.tool.bind],
         "By default": [name for name in final if name not in sent and name not in call.tool.bind],

@@ -30,7 +30,7 @@ def values_seen(call: Assessment, rule: Rule) -> tuple[dict[str, Any], dict[str,
     tool, policy = call.tool, call.policy
     assert tool is not None and call.frozen is not None
     args = call.frozen.json
-    masker = tool.masker.knowing(args).knowing(dict(call.identity.context))
+    masker = tool.masker
     values, missing = {}, {}
     for term in dict.fromkeys(_terms(rule.expression.text, policy.compiler.is_host_function)):
         try:
@@ -44,7 +44,7 @@ def values_seen(call: Assessment, rule: Rule) -> tuple[dict[str, Any], dict[str,
         try:
             value = expression.evaluate_as_json(seen)
         except RuleError as error:
-            missing[label] = masker.text(str(error))
+            missing[label] = masker.knowing(args).text(str(error))
             continue
         # Under its own name, since that is how a secret is known.
         secret = next(filter(masker.is_secret, re.findall(r"\w+", term)), "")

@@ -38,7 +38,7 @@ _ABOUT_DEFAULTS = {
 _ABOUT_SOURCES = {
     "python": "paths are relative to this file",
     "schemas": "for check and test; pass the handlers to Gateway(tools=[…])",
-    "mcp": "a local server can use only what its `sandbox` grants",
+    "mcp": "a server that the gateway starts can use only what its `sandbox` grants",
 }
 
 
@@ -110,7 +110,7 @@ def _text(survey: Survey, name: str, tests: Sequence[dict[str, Any]]) -> str:
     policy: dict[str, Any] = {
         "version": 1,
         "name": Noted(name, "budgets, sessions and approvals are kept under it"),
-        "sources": [Noted(survey.source, _ABOUT_SOURCES[kind])],
+        "sources": Noted([Noted(survey.source)], _ABOUT_SOURCES[kind]),
         "budgets": Noted(
             {"model_usd": budget},
             above=("A local model needs a price, as in `prices: {NAME: {input: 0, output: 0}}`.",),

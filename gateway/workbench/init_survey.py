@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
 from gateway.policy import granting
 from gateway.policy.document import Document
@@ -17,7 +18,7 @@ from gateway.store import Location, store_files, store_path
 from gateway.tooling.tool import Tool
 from gateway.workbench import init_effects, supplying
 from gateway.workbench.dry import Supplies, dry_engine
-from gateway.workbench.init_needs import Needs, Source
+from gateway.workbench.init_needs import Needs, Source, tool_called_on_import
 
 _GROUPS = {
     ("hint", "read"): "The server says that these only read",
@@ -59,6 +60,13 @@ class Survey:
 
 def survey_python(path: Path, policy: Path, store: Location) -> Survey:
     """The file is imported. None of its tools is called."""
+    if called := tool_called_on_import(path):
+        line, name = called
+        raise GatewayError(
+            f"{path}:{line}: Importing the file would call `{name}`. Move that under "
+            '`if __name__ == "__main__":`. If it is a helper, start its name with `_`, or list '
+            "the tools in TOOLS."
+        )
     module, left_out = supplying.module_of(path), {}
     tools = {tool.name: tool for tool in supplying.tools_in(path, ())}
     handlers = [tool.handler for tool in tools.values()]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -53,7 +55,8 @@ def public_functions(module: ModuleType) -> dict[str, Callable[..., Any]]:
 def module_of(path: Path) -> ModuleType:
     _require_file(path)
     try:
-        return sources.import_source(path.resolve())
+        with contextlib.redirect_stdout(sys.stderr):
+            return sources.import_source(path.resolve())
     except (Exception, SystemExit) as error:
         raise GatewayError(f"{path} can't be imported. {type(error).__name__}: {error}") from error
 
