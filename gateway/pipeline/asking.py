@@ -183,7 +183,7 @@ def announce(stored: StoredRequest, call: Assessment) -> None:
 def _preview(call: Assessment) -> str | None:
     assert call.tool is not None and call.frozen is not None
     handler, grants = call.tool.tool.handler, call.tool.grants
-    if not getattr(handler, "__module__", "").startswith("gateway.builtin"):
+    if not str(getattr(handler, "__module__", "")).startswith("gateway.builtin"):
         return None
     from gateway.builtin import preview
 

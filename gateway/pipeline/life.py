@@ -25,6 +25,7 @@ from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result, Status
 from gateway.pipeline.order import Ticket
 from gateway.policy.decide import Refusal
+from gateway.policy.library.paths import callers_folder
 from gateway.policy.values import Identity
 from gateway.store.log import new_id
 from gateway.store.requests import StoredRequest
@@ -384,6 +385,9 @@ class CallLife:
     def _record(self, decision: dict[str, Any], continues: bool) -> None:
         if continues:
             decision["continues"] = True
+        if folder := callers_folder.get():  # a replay needs them to judge a hooked call's paths
+            places = {"folder": folder, "project": self._identity.context.get("project")}
+            decision |= self._call.policy.masker.for_record(places)
         self._store.log.append("decision", self._id, decision)
 
     def _preface(self) -> str:
