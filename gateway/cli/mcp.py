@@ -32,6 +32,7 @@ from gateway.cli.common import (
 
 if TYPE_CHECKING:
     from gateway.adapters.mcp.proxy import Proxy
+    from gateway.policy.model import PolicyFile
     from gateway.store.pins import Change
     from gateway.upstream import Proxying
 
@@ -110,7 +111,7 @@ def serve(
         from gateway.pipeline.engine import Engine
 
         with contextlib.closing(Engine(policy, (), (), store, None, proxying=proxying)) as engine:
-            if not (command or engine.latest.file.sources):
+            if not (command or _has_runnable_source(engine.latest.file)):
                 fail("Nothing to serve. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
             yield Proxy(open_conversation(engine, principal, None, None, given), seconds)
 
@@ -124,6 +125,10 @@ def serve(
     stdio = Stdio()
     with opened(stdio.proxying(command or [])) as proxy:
         stdio.serve(proxy)
+
+
+def _has_runnable_source(file: PolicyFile) -> bool:
+    return any(not source.schemas for source in file.sources)
 
 
 def _stop(number: int, _frame: object) -> None:
@@ -172,13 +177,13 @@ def install(
     if policy.name in ("npx", "uvx"):
         fail("Name the policy first: gateway mcp install POLICY -- SERVER COMMAND…")
     file = read_policy(document.from_file(policy.absolute(), str(policy)))
-    if not (command or file.sources):
+    if not (command or _has_runnable_source(file)):
         fail("Nothing to install. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
     path = store_path(store)
     for source in file.sources:
         if source.mcp and source.mcp.command:
             with contextlib.chdir(policy.absolute().parent):
-                _fetch(source.mcp.command, path, upgrade, scripts)
+                fetch_server(source.mcp.command, path, upgrade, scripts)
     # A client starts the proxy from a folder, and with variables, of its own choosing.
     arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute()), "--cwd", os.getcwd()]
     if store or os.environ.get("GATEWAY_STORE"):
@@ -186,12 +191,12 @@ def install(
     if principal:
         arguments += ["--as", principal]
     if command:
-        arguments += ["--", *_fetch(command, path, upgrade, scripts)]
+        arguments += ["--", *fetch_server(command, path, upgrade, scripts)]
     entry = {"command": sys.executable, "args": arguments}
     print(json_text({"mcpServers": {file.name: entry}}, indent=2))
 
 
-def _fetch(command: list[str], store: Path, upgrade: bool, scripts: bool) -> list[str]:
+def fetch_server(command: list[str], store: Path, upgrade: bool, scripts: bool) -> list[str]:
     """Returns the command with its version, or else with the full path of its program."""
     from gateway.upstream import install, packages
 
