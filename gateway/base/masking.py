@@ -9,13 +9,14 @@ import base64
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-MASK = "[masked]"
+from gateway.base import sparing
+from gateway.base.sparing import Span
 
-Span = tuple[int, int]
+MASK = "[masked]"
 
 # Shorter values would match ordinary words all over the log.
 _SHORTEST_SECRET = 4
@@ -23,6 +24,8 @@ _SHORTEST_SECRET = 4
 _MOST_LEARNT = 256
 _MOST_WRITTEN = 256  # names that are looked for in text too, each at a cost for each character
 _MOST_PLAIN = 4096
+_LONGEST_NAME = 100
+_VALUES = ("value", "Value")
 
 # Patterns are listed by the text that they start with, which is quick to look for.
 _SECRET_WORDS = {
@@ -45,6 +48,7 @@ _WRITTEN_NAMES = [
     for start, rest in _SECRET_WORDS.items()
 ]
 _WORD = r"""[^\s"'`&;,|<>(){}\[\]\\]"""
+_PAIR = rf"[\w.-]++={_WORD}*+"
 # What follows a secret's name, by how it is written. The group `value` is masked.
 _AFTER_NAME = tuple(
     re.compile(pattern)
@@ -56,9 +60,14 @@ _AFTER_NAME = tuple(
         r"""[ \t]*+[=:][ \t]*+b?(?P<quote>['"])"""  # in quotes, unless a shell would run part of it
         r"""(?P<value>(?:[^'"`$\n;&|]|[$;&|](?![ (]))++)(?P=quote)""",
         rf"=(?![$=])(?P<value>{_WORD}++)",  # a query, a variable or an option
-        rf":[ \t]++(?:(?:Bearer|Basic|Token) )?+(?P<value>{_WORD}{{6,}}+)",  # a header, or YAML
+        r":[ \t]++(?:(?:Bearer|Basic|Token) )?+"  # a header, cookies, or YAML
+        rf"(?P<value>(?:{_PAIR}; (?={_PAIR}))++{_WORD}++|{_WORD}{{6,}}+)",
+        # A settings file. Code looks the same, but its names seldom have digits or capitals.
+        rf"[ \t]++=[ \t]++(?![a-z_.]++(?!{_WORD}))(?P<value>{_WORD}{{6,}}+)(?=[\r\n]|\\[rn]|\Z)",
     )
 )
+_OPTION = re.compile(r"(?<![\w-])--(?!no-)[\w-]++\Z")
+_AFTER_OPTION = re.compile(rf"""[ \t]++['"]?+(?![-$/~.]|\w++://)(?P<value>{_WORD}++)""")
 _BRACKET_OR_TEXT = re.compile(r"""[{}\[\]]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""")
 _GAP = r"(?:\s|\\+[nr])"
 # The whole match is masked, or the group `value` if there is one.
@@ -85,6 +94,7 @@ _FORMATS = {
     rf"(?:(?:{_GAP}*+[A-Za-z0-9+/=]++){{0,2}}+{_GAP}*+-----END [A-Z ]{{0,40}}-----)?",
     "://": r"(?P<value>[^\s:/@]{0,256}+:[^\s/@]{1,256}+)@",  # a password in a URL
 }
+_NEVER_ESCAPED = re.compile(r"[\w.~-]+", re.ASCII)
 _ANY_FORMAT = re.compile("|".join(map(re.escape, _FORMATS)))
 _SHORT = 60  # up to this length, one search for them all is quicker than one for each
 
@@ -98,35 +108,45 @@ def is_secret_name(name: str) -> bool:
 class Masker:
     """Masks known secret values and, for records, credential formats and secret fields too."""
 
-    __slots__ = ("_plain", "_spellings", "_written_names", "names")
+    __slots__ = ("_plain", "_sparing", "_spellings", "_twin", "_written_names", "names")
 
     def __init__(self, secrets: Iterable[str] = (), names: Iterable[str] = ()) -> None:
         global _granted
         self._spellings = tuple(_spellings_of(secrets))
         self._plain: set[str] = set()  # names of fields that need no second look
         self.names = self._written_names = frozenset(names)
+        self._sparing = False
+        self._twin: Masker | None = None
         if self._spellings and not set(self._spellings) <= set(_granted):
             _granted = tuple({*_granted, *self._spellings})
 
-    def knowing(self, arguments: Any, by: Masker | None = None) -> Masker:
-        """A masker that also hides the values of these secret fields wherever they turn up.
-
-        Which fields are secret is for this masker to say, or else for the one given as `by`.
-        """
+    def knowing(self, arguments: Any) -> Masker:
+        """A masker that also hides the values of these secret fields wherever they turn up."""
         found: list[str] = []
-        (by or self)._collect(arguments, found, False)
-        if not found:
-            return self
+        self._collect(arguments, found, False)
+        return self._hiding(found) if found else self
+
+    def knowing_all(self, calls: Iterable[tuple[Masker, Any]]) -> Masker:
+        """Likewise for many arguments, each with the masker that says which fields are secret."""
+        secrets: set[str] = set()
+        for masker, arguments in calls:
+            found: list[str] = []
+            masker._collect(arguments, found, False)
+            secrets.update(found)
+        return self._hiding(secrets) if secrets else self
+
+    def _hiding(self, secrets: Iterable[str]) -> Masker:
         masker = self.naming(())
-        masker._spellings = tuple({*self._spellings, *_spellings_of(found)})
+        masker._spellings = tuple({*self._spellings, *_spellings_of(secrets)})
         return masker
 
     def naming(self, names: Iterable[str]) -> Masker:
         """A masker for which these fields are secret too."""
         masker = Masker(names=self.names.union(names))
         masker._spellings = self._spellings
-        if len(masker.names) > _MOST_WRITTEN:
-            masker._written_names = self._written_names
+        masker._written_names = self._written_names
+        if names and len(masker.names) <= _MOST_WRITTEN:
+            masker._written_names |= {name for name in masker.names if len(name) < _LONGEST_NAME}
         return masker
 
     def for_model(self, value: Any) -> Any:
@@ -153,6 +173,14 @@ class Masker:
         if kind is list:
             return self._items(value)
         return self.for_model(value) if self._spellings else value
+
+    def for_arguments(self, value: Any) -> Any:
+        """Like `for_record`, for what a model wrote, which may pass a command off as a secret."""
+        if self._twin is None:
+            twin = self.naming(())
+            twin._sparing, twin._plain = True, self._plain
+            self._twin = twin
+        return self._twin.for_record(value)
 
     def for_policy(self, value: Any) -> Any:
         """Like `for_record`, but a tool named `reset_password` keeps its settings."""
@@ -183,19 +211,21 @@ class Masker:
             for start in _FORMATS:
                 if start in text:
                     for found in _format(start).finditer(text):
-                        spans.append(found.span(found.lastindex or 0))
-        if assigns:
-            spans += self._named_values(text)
+                        span = found.span(found.lastindex or 0)
+                        in_url = self._sparing and start == "://"
+                        spans += sparing.in_url(text, *span) if in_url else (span,)
+        if (assigns or "--" in text) and (named := self._named_values(text)):
+            spans += sparing.in_values(text, named) if self._sparing else named
         return _covered(text, spans) if spans else text
 
     def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         masked: dict[str, Any] = {}
         for key, item in fields.items():
             shown, secret = self.text(key), self.is_secret(key)
-            if key in ("value", "Value"):  # as in {"name": "Authorization", "value": …}
-                labels = (fields.get(label) for label in ("name", "key", "Name", "Key"))
-                secret |= any(type(label) is str and self.is_secret(label) for label in labels)
-            elif shown == key and not secret and len(key) < 100 and len(self._plain) < _MOST_PLAIN:
+            has_room = len(self._plain) < _MOST_PLAIN
+            if key in _VALUES:
+                secret |= self._is_labelled(fields)
+            elif shown == key and not secret and len(key) < _LONGEST_NAME and has_room:
                 self._plain.add(key)
             if shown in masked:
                 shown = f"{shown} {len(masked)}"
@@ -213,7 +243,12 @@ class Masker:
 
     def _is_label(self, item: Any, start: str = "") -> bool:
         is_word = type(item) is str and item.startswith(start) and " " not in item
-        return is_word and self.is_secret(item)
+        return is_word and "=" not in item and self.is_secret(item)
+
+    def _is_labelled(self, fields: dict[str, Any]) -> bool:
+        """As in {"name": "Authorization", "value": …}."""
+        labels = (fields.get(label) for label in ("name", "key", "Name", "Key"))
+        return any(type(label) is str and self.is_secret(label) for label in labels)
 
     def _named_values(self, text: str) -> list[Span]:
         """What follows a secret's name, as in `password=…` and in JSON text."""
@@ -235,6 +270,10 @@ class Masker:
                     start, end = found.span("value")
                     spans.append((start, end if end > start else _end_of_brackets(text, start)))
                     break
+            else:
+                found = _AFTER_OPTION.match(text, name_end)
+                if found and _OPTION.search(text, max(name_end - _LONGEST_NAME, 0), name_end):
+                    spans.append(found.span("value"))
         return spans
 
     def is_secret(self, name: str) -> bool:
@@ -245,7 +284,10 @@ class Masker:
         if kind is dict:
             plain = self._plain
             for key, item in value.items():
-                if secret or (key not in plain and self.is_secret(key)):
+                if secret or (
+                    key not in plain
+                    and (self.is_secret(key) or (key in _VALUES and self._is_labelled(value)))
+                ):
                     self._collect(item, found, True)
                 elif type(item) is dict or type(item) is list:
                     self._collect(item, found, False)
@@ -264,11 +306,19 @@ def _spellings_of(secrets: Iterable[str]) -> set[str]:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             data = secret.encode(errors="backslashreplace")
-            once = {secret, secret.strip(), repr(data)[2:-1], *_escaped(secret)}
-            spellings |= once.union(*map(_escaped, once))
-            spellings |= {quote(data), quote(data, safe=""), quote_plus(data)}
-            spellings.add(base64.b64encode(data).decode().rstrip("="))
+            spellings |= {secret, *_in_base64(data)}
+            if not _NEVER_ESCAPED.fullmatch(secret):
+                once = {secret, secret.strip(), repr(data)[2:-1], *_escaped(secret)}
+                spellings |= once.union(*map(_escaped, once))
+                spellings |= {quote(data), quote(data, safe=""), quote_plus(data)}
     return {spelling for spelling in spellings if len(spelling) >= _SHORTEST_SECRET}
+
+
+def _in_base64(data: bytes) -> Iterator[str]:
+    """The characters that depend on nothing else, for each offset at which it may be encoded."""
+    for offset in range(3 if len(data) >= 2 * _SHORTEST_SECRET else 1):
+        encoded = base64.b64encode(bytes(offset) + data).decode()
+        yield encoded[offset + bool(offset) : (offset + len(data)) * 8 // 6]
 
 
 def _escaped(text: str) -> set[str]:
@@ -280,10 +330,10 @@ def _escaped(text: str) -> set[str]:
 def _places_of(spellings: Iterable[str], text: str) -> list[Span]:
     spans = []
     for spelling in spellings:
-        start = text.find(spelling)
-        while start >= 0:
-            spans.append((start, end := start + len(spelling)))
-            start = text.find(spelling, end)
+        if spelling in text:  # far quicker than `find`, and seldom true
+            end = 0
+            while (start := text.find(spelling, end)) >= 0:
+                spans.append((start, end := start + len(spelling)))
     return spans
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 RECORDED_LENGTH = 4000
 
 _SPARE = 8192
+_DEEPEST = 150  # the parser that reads the log gives up at 200 levels
 
 
 def decision(
@@ -36,9 +37,9 @@ def decision(
     # The arguments get a masker that doesn't, or a model could blank one by sending it twice.
     own = call.tool.masker if call.tool and frozen else _cautious(call)
     if frozen:
-        args = own.for_record(frozen.json)
+        args = own.for_arguments(frozen.json)
     elif not isinstance(sent, str):
-        args = own.for_record(sent)
+        args = own.for_arguments(sent)
     else:
         args = MASK if _has_secret_fields(call) else recorded_text(own, sent)
     fields: dict[str, Any] = {
@@ -55,7 +56,7 @@ def decision(
     if call.tool:
         fields["effect"] = call.tool.effect
     if frozen and frozen.json != sent:
-        fields["sent"] = own.for_record(sent)
+        fields["sent"] = own.for_arguments(sent)
     if frozen and frozen.repairs:
         fields["repairs"] = list(map(masker.knowing(sent).text, frozen.repairs))
     if origin:
@@ -95,7 +96,7 @@ def outcome(
     result = ending.content if ending.as_text else ending.value
     if last.kind != "returned" or ending.status == "unknown":
         fields["message"] = recorded_text(masker, ending.content)
-    elif len(ending.content) <= RECORDED_LENGTH:
+    elif len(ending.content) <= RECORDED_LENGTH and not _is_too_deep(result, ending.content):
         fields["result"] = masker.for_record(result)
     else:
         start = masker.for_record(_start_of(result))
@@ -127,13 +128,8 @@ def outcome(
 def turn(store: Store, policy: Policy, identity: Identity, reply: Turn) -> None:
     """What the model said, so that a session can be read as a story."""
     if reply.text or not reply.calls:
-        masker = policy.masker
-        for call in reply.calls:  # it may say aloud the password that it is about to send
-            named = policy.by_any_name.get(call.name) if isinstance(call.name, str) else None
-            with contextlib.suppress(Refusal):
-                masker = masker.knowing(
-                    parse_arguments(policy, call.args), named.masker if named else None
-                )
+        # It may say aloud the password that it is about to send.
+        masker = policy.masker.knowing_all(_arguments_in(policy, reply))
         fields = {
             "policy": policy.name,
             "session": identity.session,
@@ -152,6 +148,24 @@ def repeat(store: Store, id: str, call: Assessment, how: str) -> None:
 def recorded_text(masker: Masker, text: str, length: int = RECORDED_LENGTH) -> str:
     # Masked before it is cut, and with room to spare, so that no secret is left in half.
     return shorten(masker.text(text[: length + _SPARE]), length)
+
+
+def _arguments_in(policy: Policy, reply: Turn) -> Iterator[tuple[Masker, Any]]:
+    for call in reply.calls:
+        named = policy.by_any_name.get(call.name) if isinstance(call.name, str) else None
+        with contextlib.suppress(Refusal):
+            yield (named or policy).masker, parse_arguments(policy, call.args)
+
+
+def _is_too_deep(value: Any, text: str) -> bool:
+    if len(text) < 2 * _DEEPEST or text.count("[") + text.count("{") < _DEEPEST:
+        return False
+    level = [value]
+    for _ in range(_DEEPEST):
+        members = (x.values() if type(x) is dict else x for x in level if type(x) in (dict, list))
+        if not (level := list(itertools.chain.from_iterable(members))):
+            return False
+    return True
 
 
 def _start_of(value: Any) -> Any:
