@@ -80,8 +80,9 @@ def check_signature(statement, key):
 
 
 def verify(signed, records, kept, key):
-    """Returns how many records there are, how many no checkpoint covers, and the key."""
-    require(signed or kept, "The log has no checkpoint, so its end may have been removed.")
+    """Returns how many records there are, are unsigned and were pruned, and the key."""
+    has_one = kept or any(one["kind"] == "checkpoint" for one in signed)
+    require(has_one, "The log has no checkpoint, so its end may have been removed.")
     key = key or (kept + signed)[0]["key"]
     claims = {}  # the hashes that were signed for each chain and number
     for statement in kept + signed:
@@ -116,7 +117,8 @@ def verify(signed, records, kept, key):
     for chain, seq in claims:
         last = heads.get(chain, START)[0]
         require(seq <= last, f"Records {last + 1} to {seq} of chain {chain} are missing.")
-    return count, sum(seq - covered.get(chain, 0) for chain, (seq, _) in heads.items()), key
+    uncovered = sum(seq - covered.get(chain, 0) for chain, (seq, _) in heads.items())
+    return count, uncovered, sum(head["seq"] for head in boundary.values()), key
 
 
 def main(arguments=None):
@@ -135,7 +137,7 @@ def main(arguments=None):
     except (OSError, Tampered) as error:
         parser.error(str(error))
     try:
-        count, uncovered, key = verify(*read(options.log.resolve()), kept, options.key)
+        count, uncovered, pruned, key = verify(*read(options.log.resolve()), kept, options.key)
     except Tampered as fault:
         print("FAILED.", str(fault).encode("unicode_escape").decode())
         return 1
@@ -145,6 +147,8 @@ def main(arguments=None):
     except (OSError, sqlite3.Error) as error:
         parser.error(f"{options.log} can't be read: {error}")
     print(f"OK. {count} records are intact, of which {uncovered} are newer than any checkpoint.")
+    if pruned:
+        print(f"{pruned} older records were pruned. No checkpoint can vouch for what they held.")
     print(f"Key {key}", "" if kept or options.key else "(only the log vouches for it)")
     return 0
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gateway.audit.search import Filter, Progress, Record, Search
+from gateway.audit.search import Filter, Progress, Record, Search, ends_call
 from gateway.store import Store
 from gateway.store.log import timestamp
 
@@ -63,6 +63,8 @@ def summary(store: Store, records: Sequence[Record]) -> Call:
             answered = True
             if record.get("edited"):
                 call["edited"] = True
+        if ends_call(record):
+            break  # or a record that someone has added since could restate a signed call
     for name in BOOKKEEPING:
         if name != "time":
             call.pop(name, None)

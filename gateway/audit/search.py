@@ -150,9 +150,15 @@ class Search:
                 yield records
 
     def policies(self) -> dict[int, Record]:
-        """The records that hold policies' texts, by position."""
-        sql = "SELECT position, body FROM policies JOIN records USING (position) ORDER BY position"
-        return {at: _checked(_loaded(body)) for at, body in self._snapshot.rows(sql)}
+        """The newest record that holds each policy's text, by position."""
+        # Not by way of the table `policies`, which no hash covers.
+        sql = (
+            "SELECT position, body FROM records WHERE call IS NULL "
+            """AND instr(body, '"kind":"policy"') AND instr(body, '"text":') ORDER BY position"""
+        )
+        found = ((at, _checked(_loaded(body))) for at, body in self._snapshot.stream(sql))
+        newest = {str(record.get("policy_digest")): (at, record) for at, record in found}
+        return dict(sorted(newest.values()))
 
     def _completed(self, records: list[Record], number: int) -> list[Record] | None:
         """All of a call's records, if it begins in this block."""
@@ -254,8 +260,12 @@ def _begins(record: Record) -> bool:
     return record.get("kind") == "decision" and not record.get("continues")
 
 
+def ends_call(record: Record) -> bool:
+    return "duration_ms" in record or record.get("verdict") == "deny"
+
+
 def _has_ended(records: Iterable[Record]) -> bool:
-    return any("duration_ms" in record or record.get("verdict") == "deny" for record in records)
+    return any(map(ends_call, records))
 
 
 def _loaded(text: str) -> Any:

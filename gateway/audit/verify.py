@@ -13,9 +13,10 @@ from pathlib import Path
 
 from gateway.audit import entries
 from gateway.audit.entries import Entry, Row, Tampered
+from gateway.audit.layout import layout_fault
 from gateway.audit.search import Progress
 from gateway.base.errors import StoreError
-from gateway.store import Store, blocks
+from gateway.store import Store
 from gateway.store.checkpoints import Checkpoint, Heads
 from gateway.store.keys import load_keys
 from gateway.store.log import NO_PREVIOUS, RECORD_VERSION
@@ -54,11 +55,11 @@ def verify(
         )
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        index_fault = pool.submit(_index_fault, store, stop)
+        layout = pool.submit(layout_fault, store, stop)
         try:
             with entries.stored(store, progress) as stream:
                 verdict = verifier.judge(stream, f"Put {store.checkpoints.path.name} back")
-            verdict.fault = verdict.fault or index_fault.result()
+            verdict.fault = verdict.fault or layout.result()
         finally:
             stop.set()
     return verdict
@@ -150,7 +151,8 @@ class _Verifier:
                 self._meet(chain)
         for chain in sorted(stated.keys() | self._heads.keys()):
             self._compare(chain, stated.get(chain, _START), checkpoint)
-        self._verdict.signed_at = checkpoint.time
+        if checkpoint.kind != "boundary":
+            self._verdict.signed_at = checkpoint.time
 
     def _await(self, checkpoint: Checkpoint) -> None:
         self._check_signature(checkpoint)
@@ -223,22 +225,6 @@ class _Verifier:
         if self._kept:
             kept = self._kept_heads.items()
             verdict.kept_covers = sum(seq - self._boundary.get(chain, 0) for chain, seq in kept)
-
-
-def _index_fault(store: Store, stop: threading.Event) -> str | None:
-    """Whether the index could make a listing leave a call out."""
-    with store.snapshot() as snapshot:
-        sql = "SELECT * FROM blocks WHERE number >= ? ORDER BY number"
-        for row in snapshot.stream(sql, (blocks.first_whole(snapshot.first),)):
-            if stop.is_set():
-                break
-            start, end = blocks.span(row[0])
-            if end + blocks.SIZE > snapshot.last or row != blocks.describe(snapshot.rows, row[0]):
-                return (
-                    f"The index of records {start} to {end} was altered, so listings may leave "
-                    "calls out. The records are intact: empty the table `blocks` to rebuild it."
-                )
-    return None
 
 
 def _span(first: int, last: int) -> str:

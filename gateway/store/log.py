@@ -8,6 +8,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
+from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump
 from gateway.store.database import Database
 
@@ -73,7 +74,11 @@ class Log:
                 )
                 head = last[0] if last else (0, os.urandom(6).hex(), 0, NO_PREVIOUS)
                 self._head = (database.epoch, head[0], head[1], head[2], head[3])
-                self._follow_head(kind, call, fields)
+                if not self._follow_head(kind, call, fields):
+                    raise StoreError(
+                        f"The store {database.path} dropped a record, so it was altered. "
+                        "Run `gateway audit verify`."
+                    )
 
     def _follow_head(self, kind: str, call: str | None, fields: dict[str, Any]) -> bool:
         """False if another writer has taken that place."""

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from gateway import Gateway, SessionError
-from tests.audit.logs import bodies, export, keep_checkpoint, opened, verdicts
+from tests.audit.logs import bodies, export, keep_checkpoint, opened, stand_alone, verdicts
 from tests.audit.shop import POLICY, audit, get_order, listed, open_shop, refund, sql, trade
 from tests.support import policy, records, reply
 
@@ -61,6 +61,23 @@ def test_removing_more_than_the_boundary_says_is_caught(day, store_path, removal
     prune(records()[5]["time"])
     sql(store_path, removal)
     assert verdicts(store_path) == (1, 1)
+
+
+def test_a_boundary_is_reported_and_is_no_stand_in_for_a_checkpoint(day, store_path, capsys):
+    written = len(bodies(store_path))
+    prune()
+    assert stand_alone.main([str(store_path)]) == 0
+    assert f"{written} older records were pruned" in capsys.readouterr().out
+    sql(store_path, "DELETE FROM records")
+    store_path.with_name("gateway.db.checkpoints").unlink()
+    assert verdicts(store_path) == (1, 1)
+
+
+def test_a_policys_text_is_kept_whatever_the_table_of_policies_says(day, store_path):
+    digest = listed()[0]["policy_digest"]
+    sql(store_path, "DELETE FROM policies")
+    prune()
+    assert json.loads(audit("policy", digest).stdout)["name"] == "test"
 
 
 def test_nothing_is_pruned_unasked_or_from_an_altered_log(day, store_path):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -16,8 +17,8 @@ from tests.audit.logs import (
     rechained,
     verdicts,
 )
-from tests.audit.shop import audit, open_shop, sql, trade
-from tests.support import ROOT
+from tests.audit.shop import audit, listed, open_shop, sql, trade
+from tests.support import ROOT, session_for
 
 BOTH_PASS, BOTH_FAIL = (0, 0), (1, 1)
 
@@ -175,6 +176,65 @@ def test_a_checkpoint_cannot_be_moved_back_or_turned_into_a_boundary(day, store_
 def test_columns_that_would_hide_a_call_from_listings_are_caught(day, store_path, change):
     sql(store_path, f"UPDATE records SET {change} WHERE position = 2")
     assert audit("verify").stdout.startswith("FAILED. Record 2 ")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["ALTER TABLE records RENAME TO real", "CREATE VIEW records AS SELECT * FROM real"],
+        ["CREATE INDEX few ON records (call)"],
+        ["CREATE TRIGGER quiet AFTER INSERT ON running BEGIN DELETE FROM running; END"],
+    ],
+)
+def test_a_changed_table_is_caught(day, store_path, changes):
+    sql(store_path, "ANALYZE")
+    sql(store_path, "VACUUM")
+    assert audit("verify").exit_code == 0
+    for change in changes:
+        sql(store_path, change)
+    assert "is not as the gateway made it" in audit("verify").stdout
+
+
+def test_a_call_whose_record_is_swallowed_does_not_run(store_path):
+    ran = []
+
+    def act():
+        ran.append(1)
+
+    session = session_for(act)
+    sql(store_path, "CREATE TRIGGER t BEFORE INSERT ON records BEGIN SELECT RAISE(IGNORE); END")
+    assert (session.call("act", {}).status, ran) == ("denied", [])
+
+
+def test_an_added_record_cannot_restate_a_call_that_has_ended(day, store_path):
+    before = listed()
+    with opened(store_path) as store:
+        for name in ("edited", "denied"):
+            store.log.append("outcome", day[name].id, {"status": "error", "tool": "get_order"})
+    assert listed() == before
+
+
+def test_an_added_record_that_is_not_json_is_caught(day, store_path):
+    texts = bodies(store_path)
+    *_, text = rechained([*texts, texts[-1]])
+    record, body = json.loads(text), f"{text}x"
+    row = (
+        record["seq"],
+        record["chain"],
+        record["call"],
+        hashlib.sha256(body.encode()).hexdigest(),
+    )
+    sql(store_path, "INSERT INTO records VALUES (?1, ?2, ?1, ?3, ?4, ?5)", (*row, body))
+    assert verdicts(store_path) == BOTH_FAIL
+
+
+@pytest.mark.parametrize("depth", [149, 151, 199])
+def test_a_deeply_nested_result_leaves_the_log_readable(depth):
+    def nest():
+        return json.loads("[" * depth + "7" + "]" * depth)
+
+    assert session_for(nest).call("nest", {}).ok
+    assert [call["status"] for call in listed("--text", "7")] == ["ok"]
 
 
 def test_records_that_no_checkpoint_covers_are_counted(store_path, monkeypatch):

@@ -1,0 +1,63 @@
+"""What no hash covers, and yet could make a listing mislead: the tables and the index."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+import threading
+
+from gateway.store import Store, blocks
+from gateway.store.schema import MIGRATIONS
+from gateway.store.snapshot import Snapshot
+
+_DEFINITIONS = (
+    "SELECT type, name, sql FROM sqlite_master WHERE type IN ('trigger', 'view') "
+    "OR lower(tbl_name) IN ('records', 'blocks', 'meta')"
+)
+_STRETCH = 64 * blocks.SIZE
+
+
+def layout_fault(store: Store, stop: threading.Event) -> str | None:
+    with store.snapshot() as snapshot:
+        return _changed_table(snapshot) or _unreadable(snapshot, stop) or _index(snapshot, stop)
+
+
+def _changed_table(snapshot: Snapshot) -> str | None:
+    """A view, an index or a trigger could give each query an answer of its own."""
+    with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
+        fresh.executescript(";".join(MIGRATIONS))
+        expected = set(fresh.execute(_DEFINITIONS))
+    found = set(snapshot.rows(_DEFINITIONS))
+    for kind, name, _ in sorted(found - expected or expected - found, key=str):
+        return (
+            f"The store's {kind} `{name}` is not as the gateway made it, so listings may mislead "
+            "and new records may be lost. Undo that change, or restore the store from a backup."
+        )
+    return None
+
+
+def _unreadable(snapshot: Snapshot, stop: threading.Event) -> str | None:
+    sql = (
+        "SELECT max(position), min(CASE WHEN NOT json_valid(body) THEN position END) "
+        f"FROM (SELECT position, body FROM records WHERE position > ? ORDER BY 1 LIMIT {_STRETCH})"
+    )
+    done = 0
+    while done is not None and not stop.is_set():
+        ((done, bad),) = snapshot.rows(sql, (done,))
+        if bad is not None:
+            return f"Record {bad} of the log is not JSON, so the gateway did not write it."
+    return None
+
+
+def _index(snapshot: Snapshot, stop: threading.Event) -> str | None:
+    sql = "SELECT * FROM blocks WHERE number >= ? ORDER BY number"
+    for row in snapshot.stream(sql, (blocks.first_whole(snapshot.first),)):
+        if stop.is_set():
+            break
+        start, end = blocks.span(row[0])
+        if end + blocks.SIZE > snapshot.last or row != blocks.describe(snapshot.rows, row[0]):
+            return (
+                f"The index of records {start} to {end} was altered, so listings may leave "
+                "calls out. The records are intact: empty the table `blocks` to rebuild it."
+            )
+    return None
