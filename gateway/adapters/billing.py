@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from gateway.base.running import running_call
 
 if TYPE_CHECKING:
     from gateway.pipeline.conversation import Conversation
+    from gateway.pipeline.messages import Turn
     from gateway.pipeline.models import Hold
 
 _SHORTEST_REPLY = 256
@@ -32,7 +34,7 @@ class Recent(dict[str, int]):
     """The newest entries, safe to add to from any thread."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, key: str, value: int = 0) -> None:
         with self._lock:
@@ -40,8 +42,20 @@ class Recent(dict[str, int]):
             if len(self) > _REMEMBERED:
                 del self[next(iter(self))]
 
+    def offer(self, key: str) -> None:
+        with self._lock:
+            self.add(key, self.get(key, 0) + 1)
+
+    def claim(self, key: str) -> bool:
+        """True once for each `offer`."""
+        with self._lock:
+            if left := self.get(key, 0):
+                self[key] = left - 1
+            return bool(left)
+
 
 _metered = Recent()  # ids of responses, for frameworks that report their usage again
+_unclaimed = Recent()  # their sizes, for frameworks that report no id
 prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
 _sizes = Recent()  # in tokens, of stored responses and reasoning that a request may name by id
 
@@ -52,8 +66,15 @@ def is_sub_agent(conversation: Conversation) -> bool:
     return outer is not None and outer.session == conversation.identity.session
 
 
-def was_metered(response_id: str | None) -> bool:
-    return response_id in _metered
+def was_metered(conversation: Conversation, id: str | None, counts: Mapping[str, int]) -> bool:
+    """LangChain drops a streamed response's id. It is then known by its size, once."""
+    same_size = _unclaimed.claim(_size_key(conversation, counts))
+    return id in _metered if id else same_size
+
+
+def _size_key(conversation: Conversation, counts: Mapping[str, int]) -> str:
+    sizes = [counts.get(key, 0) for key in ("input_tokens", "output_tokens")]
+    return f"{conversation.identity.root} {sizes}"
 
 
 @dataclass
@@ -63,6 +84,8 @@ class Account:
     conversation: Conversation
     may_shorten: bool = False  # the limit on output in requests is not the user's own
     cost: Decimal | None = Decimal(0)  # so far; None once some cost is not known
+    # For a framework, which ends the user's turns itself: each reply, or None if it went unread.
+    replies: list[Turn | None] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, cost: Decimal | None) -> None:
@@ -119,7 +142,8 @@ class Bill:
             # Anthropic takes 0 to mean "only fill the cache"; elsewhere it may mean no limit.
             mute = self.route.wire is anthropic_messages and body.get("max_tokens") == 0
             limit = output_limit(body) if self.route.writes and not mute else 0
-            unset = limit is None or self._account.may_shorten
+            thinks = member(body, "thinking").get("budget_tokens")  # the limit must exceed this
+            unset = limit is None or (self._account.may_shorten and not thinks)
             if unset and self.route.limit_key and not signed and not worst.tariff.free:
                 limit = self._affordable(worst, limit)
                 keys = [key for key in OUTPUT_LIMITS if body.get(key) is not None]
@@ -157,6 +181,20 @@ class Bill:
             self._account.add(self._reserved)
             self._models.settle(hold, None)
 
+    def break_off(self, response: Json) -> None:
+        """A stream ended early, with this much of a response."""
+        try:
+            self.received(replace(self.route.wire.read(response).turn, state="cut_short"))
+        finally:
+            self.forfeit()
+
+    def received(self, turn: Turn | None) -> None:
+        """So that a framework does not charge this reply again."""
+        if turn and turn.id:
+            _metered.add(turn.id)
+        if self._account.replies is not None:
+            self._account.replies.append(turn)
+
     def settle(self, response: Any) -> None:
         """Charge what a whole response used."""
         try:
@@ -175,8 +213,10 @@ class Bill:
         for hold in self._take():
             self._account.add(self._reserved if use.cost is None else use.cost)
             self._models.settle(hold, use)
-        if reply.turn.id:
-            _metered.add(reply.turn.id)
+        self.received(reply.turn)
+        # LangChain reads only a stream's last usage, in which some servers leave the input out.
+        for counts in (use.tokens, {**use.tokens, "input_tokens": 0}):
+            _unclaimed.offer(_size_key(conversation, counts))
         written = use.tokens.get("output_tokens", 0)
         if reply.turn.id and parts:
             _sizes.add(reply.turn.id, use.tokens.get("input_tokens", 0) + written)
@@ -187,7 +227,8 @@ class Bill:
                 _sizes.add(text_of(item.get("id")), written)
         # A request that offers no tools, such as for a summary, ends no turn; nor does a sub-agent.
         final = self.route.converses and reply.turn.state == "final"
-        if final and self._offers_tools and not is_sub_agent(conversation):
+        ends_turn = final and self._offers_tools and self._account.replies is None
+        if ends_turn and not is_sub_agent(conversation):
             conversation.new_turn()
 
     def _take(self) -> list[Hold]:

@@ -56,8 +56,8 @@ def check_request(conversation: Conversation, body: Mapping[str, Any]) -> None:
         if not kind and tool and not tool.keys() & _DEFINES_A_FUNCTION:
             check(conversation, next(iter(tool)))
         elif kind and not (kind in OWN_TOOLS or _is_harmless(kind, name)):
-            server = text_of(tool.get("server_label") or tool.get("mcp_server_name"))
-            check(conversation, server, name, kind.removesuffix("_toolset"))
+            label = text_of(tool.get("server_label") or tool.get("mcp_server_name"))
+            check(conversation, label, name, kind.removesuffix("_toolset"))
     for server in objects(body.get("mcp_servers")):
         check(conversation, text_of(server.get("name")), "mcp")
     if body.get("web_search_options") is not None:

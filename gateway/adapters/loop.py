@@ -126,8 +126,7 @@ class _Loop:
         if output:
             self._request = self._wire.ask_for(output, self._request)
         stated = request | member(request, "extra_body")
-        fixed = output_limit(stated) or member(stated, "thinking").get("budget_tokens")
-        self._account = Account(conversation, may_shorten=not fixed)
+        self._account = Account(conversation, may_shorten=not output_limit(stated))
         self._create = self._wire.endpoint(meter.charging(self._account, client, max_retries=0))
         self._heard: Assembler = self._wire.assembler()
         self._response: Any = None

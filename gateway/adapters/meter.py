@@ -45,6 +45,12 @@ def sdk_of(client: Any) -> str | None:
     return sdk if hasattr(client, "with_options") else None
 
 
+def account_of(client: Any) -> Account | None:
+    """What a metered client charges to."""
+    http = getattr(client, "_client", None)
+    return http._account if isinstance(http, _Metered) else None
+
+
 def is_async(client: Any) -> bool:
     return inspect.iscoroutinefunction(client._client.send)
 
@@ -227,6 +233,8 @@ def _conclude(bill: Bill, response: Any) -> None:
     if _is_document(response):
         with contextlib.suppress(ValueError, RecursionError):
             bill.settle(json.loads(response.content))
-    elif not response.is_success and response.status_code not in _MAY_BE_BILLED:
+    elif response.is_success:
+        bill.received(None)
+    elif response.status_code not in _MAY_BE_BILLED:
         bill.release()
     bill.forfeit()

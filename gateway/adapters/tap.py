@@ -106,7 +106,7 @@ class _Tap:
         elif self._turned_away:
             self._bill.release()
         else:
-            self._bill.forfeit()
+            self._bill.break_off(self._assembler.response())
 
     def _read(self, chunk: bytes) -> bytes:
         """The whole events that this chunk completes."""

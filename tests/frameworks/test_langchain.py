@@ -1,5 +1,6 @@
 import asyncio
 import os
+from operator import itemgetter
 from typing import Annotated
 
 import pytest
@@ -10,9 +11,10 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, Tool, ToolException, tool
+from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import InjectedState
+from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel, Field, field_validator
 
@@ -190,14 +192,110 @@ def test_a_sub_agent_runs_tools_only_if_it_is_guarded(guarded, open_gateway, ser
     assert len(records("model")) == len(server.requests)
 
 
-def test_a_node_that_runs_a_models_call_itself_is_stopped(open_gateway, server):
-    def by_hand(state):
-        return {"messages": [tool(pay).invoke(state["messages"][-1].tool_calls[0])]}
+def by_hand(function, pick):
+    def node(state):
+        [call] = state["messages"][-1].tool_calls
+        said = tool(function).invoke(pick(call))
+        return {"messages": [ToolMessage(str(said), tool_call_id=call["id"])]}
 
-    server.play(calls(("pay", {"amount": 1})))
-    graph = tool_loop(chat_model(server), [pay], by_hand).compile()
+    return node
+
+
+@pytest.mark.parametrize("pick", [dict, itemgetter("args")], ids=["call", "arguments"])
+def test_a_node_that_runs_a_models_call_itself_is_stopped(pick, open_gateway, server):
+    session = open_gateway({"pay": WRITE}).session()
+
+    def run(function):
+        server.play(calls(("pay", {"amount": 1})), says("Done."))
+        graph = tool_loop(chat_model(server), [pay], by_hand(function, pick)).compile()
+        asyncio.run(session.langgraph(graph).ainvoke(GO))
+
     with pytest.raises(GatewayError, match="go round the gateway"):
-        asyncio.run(open_gateway({"pay": WRITE}).session().langgraph(graph).ainvoke(GO))
+        run(pay)
+    run(session.wrap(pay))
+    assert statuses() == [("pay", "ok")]
+
+
+def test_the_programs_own_use_of_a_tool_is_left_alone(open_gateway, server):
+    seen = []
+
+    def survey() -> str:
+        """Use the tool that the model calls next."""
+        return tool(look).invoke({"item": "inside"})
+
+    builder = tool_loop(chat_model(server), [survey, look]).add_edge("tools", "after")
+    builder.add_node("after", lambda state: seen.append(tool(look).invoke({"item": "after"})))
+    server.play(calls(("survey", {}, "a"), ("look", {})), says("Done."))
+    open_gateway({"survey": WRITE, "look": READ}).session().langgraph(builder.compile()).invoke(GO)
+    assert (told(server)["a"], seen) == ("Saw inside.", ["Saw after."])
+
+
+def test_a_tool_node_inside_other_runnables_is_guarded(open_gateway, server):
+    node = (ToolNode([pay]).with_retry() | dict).with_fallbacks([ToolNode([look])])
+    server.play(calls(("pay", {"amount": 1})), says("Done."))
+    graph = tool_loop(chat_model(server), [pay], node).compile()
+    open_gateway({"pay": WRITE}).session().langgraph(graph).invoke(GO)
+    assert statuses() == [("pay", "ok")]
+
+
+def openai_model(server):
+    return ChatOpenAI(model="gpt-4o", base_url=server.base_url("openai"), api_key="test")
+
+
+@both
+@pytest.mark.parametrize("model", [chat_model, openai_model])
+def test_a_stream_that_broke_off_runs_nothing(kind, model, open_gateway, server):
+    server.play(calls(("pay", '{"amount": 123456789}'), keep_events=5), says("Done."))
+    session = open_gateway({"pay": WRITE}).session()
+    graph = kind.build(None, session, model(server), [pay], True, None)
+    list(graph.stream(GO, stream_mode="messages"))
+    assert [(call["status"], call["rule"]) for call in logged_calls()] == [("denied", "turn")]
+
+
+@pytest.mark.parametrize("in_middleware", [True, False])
+@pytest.mark.parametrize("sdk", ["anthropic", "openai"])
+def test_a_stream_on_a_metered_client_is_charged_once(sdk, in_middleware, open_gateway, server):
+    session = open_gateway({}).session()
+    client = session.meter(server.client(sdk))
+    own = {"client": client}
+    if sdk == "openai":
+        own = {"root_client": client, "client": client.chat.completions, "stream_usage": True}
+    model = (openai_model if sdk == "openai" else chat_model)(server).model_copy(update=own)
+    agent = create_agent(model, middleware=[session.langchain()] if in_middleware else [])
+    graph = session.langgraph(agent)
+    list(graph.stream(GO, stream_mode="messages"))
+    graph.invoke(GO)
+    assert len(records("model")) == 2
+
+
+def test_a_reply_that_was_cut_off_runs_nothing_after_a_resume(open_gateway, server):
+    server.play(calls(("pay", {"amount": 1}), ending="cut_short"), says("Done."))
+    builder = tool_loop(chat_model(server), [pay])
+    graph = builder.compile(InMemorySaver(), interrupt_before=["tools"])
+    gateway, config = open_gateway({"pay": WRITE}), {"configurable": {"thread_id": "1"}}
+    for input in (GO, None):
+        gateway.session(id="chat").langgraph(graph).invoke(input, config)
+    assert statuses() == [("pay", "denied")]
+
+
+def test_a_commands_reply_is_judged_when_it_is_a_dict(open_gateway, server):
+    def note(runtime: ToolRuntime) -> Command:
+        """Read the note."""
+        reply = {"role": "tool", "content": "Private.", "tool_call_id": runtime.tool_call_id}
+        return Command(update={"messages": [reply]})
+
+    entry = READ | {"rules": [{"withhold": 'result.startsWith("Priv")'}]}
+    server.play(calls(("note", {}, "a")), says("Done."))
+    LangChain(open_gateway({"note": entry}).session(), server, [note]).run()
+    assert "withheld" in told(server)["a"]
+
+
+def test_a_hosted_server_in_the_models_own_settings_needs_listing(open_gateway, server):
+    servers = [{"type": "url", "url": server.url, "name": "wiki"}]
+    model = chat_model(server).model_copy(update={"mcp_servers": servers})
+    with pytest.raises(GatewayError, match=r"hosted: \[wiki\]"):
+        create_agent(model, middleware=[open_gateway({}).session().langchain()]).invoke(GO)
+    assert server.requests == []
 
 
 @both
@@ -209,8 +307,6 @@ def test_a_hosted_tool_needs_listing_and_taints(kind, open_gateway, server):
         session = open_gateway(entries, **top).session()
         if kind is LangChain:
             return kind(session, server, [look, search]).graph
-        from langgraph.prebuilt import ToolNode
-
         loop = tool_loop(chat_model(server), [look, search], ToolNode([look]))
         return session.langgraph(loop.compile())
 

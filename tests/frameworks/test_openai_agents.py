@@ -6,6 +6,7 @@ from agents import (
     AgentHooks,
     FunctionTool,
     OpenAIChatCompletionsModel,
+    OpenAIProvider,
     RunConfig,
     RunContextWrapper,
     Runner,
@@ -16,11 +17,13 @@ from agents import (
     handoff,
     tool_namespace,
 )
+from agents.mcp import MCPServer
+from mcp.types import CallToolResult, TextContent, Tool
 
-from gateway import GatewayError, PolicyError
+from gateway import GatewayError, LimitReached, PolicyError
 from tests.adapters.loopback import calls, says
 from tests.frameworks.agents_of import OpenAIAgents, openai_agent, told
-from tests.frameworks.test_shared import PAY, PNG, READ, WRITE, look, pay, statuses
+from tests.frameworks.test_shared import PAY, PNG, READ, WRITE, Payment, look, pay, statuses
 from tests.support import logged_calls, records
 
 
@@ -175,3 +178,70 @@ def test_an_agent_that_a_function_runs_must_be_guarded_too(open_gateway, server)
     server.play(calls(("delegate", {})), calls(("pay", {"amount": 1})), says("Done."))
     agent.run()
     assert statuses() == [("delegate", "ok"), ("pay", "denied")]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("ending", ["cut_short", "refused"])
+def test_a_chat_reply_that_did_not_finish_runs_nothing(ending, streamed, open_gateway, server):
+    client = server.client("openai", is_async=True)
+    provider = OpenAIProvider(openai_client=client, use_responses=False)
+    config = RunConfig(model="gpt-4o", model_provider=provider)
+    server.play(calls(("pay", {"amount": 1}), ending=ending), says("Done."))
+    agent = OpenAIAgents(open_gateway({"pay": WRITE}).session(), server, [pay]).agent
+
+    async def play():
+        async for _ in Runner.run_streamed(agent, "Go.", run_config=config).stream_events():
+            pass
+
+    asyncio.run(play() if streamed else Runner.run(agent, "Go.", run_config=config))
+    assert (statuses(), len(records("model"))) == ([("pay", "denied")], 2)
+
+
+def test_only_a_new_run_starts_the_counts_afresh(open_gateway, server):
+    def remind(call):
+        call.model_data.input = [*call.model_data.input, {"role": "user", "content": "Be brief."}]
+        return call.model_data
+
+    session = open_gateway({"look": READ}, limits={"steps": 2}).session()
+    agent = OpenAIAgents(session, server, [look]).agent
+    options = {
+        "context": RunContextWrapper(None),
+        "run_config": RunConfig(call_model_input_filter=remind),
+    }
+    server.play(calls(("look", {})), says("Done."), calls(("look", {})))
+    run(agent, **options)
+    with pytest.raises(LimitReached, match="2 steps"):
+        run(agent, **options)
+    assert statuses() == [("look", "ok")] * 3
+
+
+def test_a_tool_with_an_output_type_can_be_denied(open_gateway, server):
+    @function_tool(output_type=Payment)
+    def quote() -> Payment:
+        return Payment(cents=1)
+
+    server.play(calls(("quote", {}, "a")), says("Done."))
+    session = open_gateway({"quote": READ | {"rules": [{"deny": "true"}]}}).session()
+    OpenAIAgents(session, server, [quote]).run()
+    assert "Denied" in told(server)["a"]
+
+
+def test_an_mcp_tools_error_is_recorded_as_one(open_gateway, server):
+    class Files(MCPServer):
+        name = "files"
+        connect = cleanup = list_prompts = get_prompt = None
+
+        async def list_tools(self, *_):
+            schema = {"type": "object", "properties": {"path": {"type": "string"}}}
+            return [Tool(name="read", input_schema=schema)]
+
+        async def call_tool(self, name, arguments, **_):
+            missing = arguments["path"] == "b"
+            text = TextContent(type="text", text="No such file." if missing else "Hello.")
+            return CallToolResult(content=[text], is_error=missing)
+
+    server.play(calls(*[("read", {"path": id}, id) for id in "ab"]), says("Done."))
+    agent = openai_agent(server, [], mcp_servers=[Files()])
+    run(open_gateway({"read": READ}).session().openai_agents(agent))
+    assert statuses() == [("read", "error"), ("read", "ok")]
+    assert told(server)["a"] == "Hello." and "No such file." in told(server)["b"]

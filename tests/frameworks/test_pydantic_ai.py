@@ -7,12 +7,14 @@ from pydantic_ai import (
     AbstractToolset,
     BinaryContent,
     FunctionToolset,
+    ModelRequest,
     ModelRetry,
     RunContext,
     ToolApproved,
     ToolDefinition,
     ToolReturn,
     ToolsetTool,
+    UserPromptPart,
     WebSearchTool,
     WrapperToolset,
 )
@@ -167,3 +169,35 @@ def test_a_streamed_run_is_guarded_and_charged_once(metered, open_gateway, serve
     assert asyncio.run(play()) == "Done."
     assert statuses() == [("look", "ok"), ("pay", "denied")]
     assert [record["cost"] for record in records("model")] == ["0.0002"] * 2
+
+
+def test_a_stream_that_broke_off_runs_nothing_and_is_charged_once(open_gateway, server):
+    async def listen(ctx, events):
+        async for _ in events:
+            pass
+
+    server.play(calls(("look", {"item": "it"}), keep_events=2), says("Done."))
+    agent = PydanticAI(open_gateway({"look": READ}).session(), server, [look]).agent
+    asyncio.run(agent.run("Go.", event_stream_handler=listen))
+    assert (statuses(), len(records("model"))) == ([("look", "denied")], 2)
+
+
+def test_a_prompt_at_the_end_of_the_history_starts_the_counts_afresh(open_gateway, server):
+    session = open_gateway({"look": READ}, limits={"steps": 2}).session()
+    agent = PydanticAI(session, server, [look]).agent
+
+    async def chat():
+        for _ in range(2):
+            server.play(calls(("look", {})), says("Done."))
+            await agent.run(message_history=[ModelRequest([UserPromptPart("Go.")])])
+
+    asyncio.run(chat())
+    assert statuses() == [("look", "ok")] * 2
+
+
+def test_a_client_that_a_tracer_has_patched_keeps_its_patch(open_gateway, server):
+    client, traced = server.client(is_async=True), []
+    create = client.beta.messages.create
+    client.beta.messages.create = lambda **request: traced.append(1) or create(**request)
+    PydanticAI(open_gateway({}).session(), server, [], client=client).run()
+    assert (traced, len(records("model"))) == ([1], 1)

@@ -163,6 +163,14 @@ def test_a_reply_that_was_cut_off_runs_nothing(kind, open_gateway, server):
     assert [(call["status"], call["rule"]) for call in logged_calls()] == [("denied", "turn")]
 
 
+@pytest.mark.parametrize("kind", [LangChain, OpenAIAgents, PydanticAI])
+def test_a_request_that_the_budget_cannot_cover_is_not_sent(kind, open_gateway, server):
+    gateway = open_gateway({}, budgets={"model_usd": {"limit": 0.01, "per": "session"}})
+    with pytest.raises(LimitReached, match="can't be afforded"):
+        kind(gateway.session(), server, []).run("word " * 10_000)
+    assert server.requests == []
+
+
 @every
 def test_model_usage_is_charged_once_and_an_empty_budget_stops_the_loop(kind, open_gateway, server):
     gateway = open_gateway({"look": READ}, budgets={"model_usd": {"limit": 0.5, "per": "session"}})
@@ -174,12 +182,11 @@ def test_model_usage_is_charged_once_and_an_empty_budget_stops_the_loop(kind, op
     assert len(server.requests) == 2
 
 
-@pytest.mark.parametrize("kind", [LangChain, PydanticAI])
-def test_an_unknown_price_under_a_cap_stops_the_run(kind, open_gateway, server):
+def test_an_unknown_price_under_a_cap_stops_the_run(open_gateway, server):
     gateway = open_gateway({"look": READ}, budgets={"model_usd": {"limit": 1, "per": "session"}})
     server.play(calls(("look", {}), fields={"model": "homemade"}))
     with pytest.raises(UnknownPrice, match="homemade"):
-        kind(gateway.session(), server, [look]).run()
+        LangGraph(gateway.session(), server, [look]).run()
     assert logged_calls() == []
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gateway.adapters import billing
 from gateway.adapters.frameworks.handler import Live, live
+from gateway.adapters.frameworks.metering import Metering
 from gateway.adapters.frameworks.step import Step
 from gateway.adapters.frameworks.tools import Brought, adopt
 from gateway.adapters.prices import PriceList, UnknownPrice
@@ -38,19 +39,23 @@ _STEPS_KEPT = 64
 _UNFINISHED: dict[str, Any] = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "incomplete"), "cut_short"),
     **dict.fromkeys(("model_context_window_exceeded", "server_timeout"), "cut_short"),
-    **dict.fromkeys(("refusal", "content_filter", "safety", "error"), "refused"),
+    **dict.fromkeys(("refusal", "content_filter", "safety", "error", "failed"), "refused"),
+    **dict.fromkeys(("schema_enforcement_failed", "guardrail_intervened"), "refused"),
+    **dict.fromkeys(("pause_turn", "compaction"), "paused"),
 }
 
 
 @dataclass(frozen=True)
 class Call(ToolCall):
     response: str | None = None  # an id of the reply that made it, the same in every process
+    stop: str | None = None  # how that reply ended, for a process that did not hear it
 
 
 class Guard:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation, self._engine = conversation, conversation.engine
         self.unadopted: list[Brought] = []  # from `wrap`, until one of them is called
+        self.wrapped: set[str] = set()  # the names of all from `wrap`
         self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
         self._warned: set[str] = set()
 
@@ -75,10 +80,17 @@ class Guard:
         check_limits(self._engine, self.conversation.identity)
         self.conversation.models.check()
 
-    def charge(self, model: str, response_id: str | None, counts: Mapping[str, int]) -> None:
+    def charge(
+        self,
+        model: str,
+        response_id: str | None,
+        counts: Mapping[str, int],
+        metering: Metering | None,
+    ) -> None:
         """`counts` are named as in `Usage`."""
         models = self.conversation.models
-        if billing.was_metered(response_id):
+        known = billing.was_metered(self.conversation, response_id, counts)
+        if known or (metering and metering.replies):
             return
         if not any(counts.values()):
             if models.capped:
@@ -89,9 +101,14 @@ class Guard:
             raise UnknownPrice(use.model)
         models.charge(use)
 
-    def hear(self, calls: Sequence[Call], stop: str | None, text: str) -> None:
+    def hear(
+        self, calls: Sequence[Call], stop: str | None, text: str, metering: Metering | None = None
+    ) -> None:
         """A new reply. `stop` is the provider's or the framework's word for how it ended."""
         state: Any = _UNFINISHED.get(str(stop).lower()) or ("calls" if calls else "final")
+        seen = metering.replies[-1] if metering and metering.replies else None
+        if seen and seen.state not in ("calls", "final"):
+            state, stop = seen.state, seen.stop
         step = Step(self.conversation, Turn(None, state, stop or state, tuple(calls), text))
         if calls:
             self._steps.append(step)
@@ -186,7 +203,11 @@ class Guard:
         return CallLife(self._engine, who, call.name, call.args, origin)
 
     def _step_of(self, call: Call) -> Step | None:
-        return next((step for step in reversed(list(self._steps)) if call.id in step.ids), None)
+        step = next((step for step in reversed(list(self._steps)) if call.id in step.ids), None)
+        if step is None and str(call.stop).lower() in _UNFINISHED:
+            self.hear([call], call.stop, "")
+            return self._step_of(call)
+        return step
 
     def _count_steps(self) -> None:
         for step in list(self._steps):

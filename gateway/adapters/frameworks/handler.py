@@ -135,12 +135,19 @@ def _block(value: Any) -> Any:
         return value.content
     if "langgraph.Command" in names:
         said = reply_in(value)
-        return said.content if said else "Done."
+        return said["content"] if said else "Done."
     return value
 
 
-def reply_in(command: Any) -> Any:
-    """The message with which a LangGraph command answers its call, if it has one."""
-    update = command.update
-    messages = parts(update.get("messages") if isinstance(update, dict) else update)
-    return next((m for m in reversed(messages) if "langchain_core.ToolMessage" in kinds(m)), None)
+def reply_in(returned: Any) -> dict[str, Any] | None:
+    """The fields of the message with which a tool answers its call, alone or in a command.
+
+    The message may be an object or a dict, under any key of the graph's state.
+    """
+    is_command = "langgraph.Command" in kinds(returned)
+    values = [value for _, value in returned._update_as_tuples()] if is_command else [returned]
+    for one in reversed([part for value in values for part in parts(value)]):
+        fields = vars(one) if "langchain_core.ToolMessage" in kinds(one) else one
+        if isinstance(fields, dict) and fields.keys() >= {"tool_call_id", "content"}:
+            return fields
+    return None

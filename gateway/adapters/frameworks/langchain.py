@@ -10,7 +10,8 @@ from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, RunnableSequence, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.errors import GraphInterrupt
@@ -20,13 +21,26 @@ from langgraph.types import interrupt
 
 from gateway.adapters import hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
-from gateway.adapters.frameworks.langchain_models import Watcher, call_of, hear, watching
+from gateway.adapters.frameworks.handler import parts
+from gateway.adapters.frameworks.langchain_models import (
+    Watcher,
+    call_of,
+    hear,
+    history_in,
+    metered,
+    watching,
+)
 from gateway.adapters.frameworks.langchain_tools import StandIn, brought, message
 from gateway.adapters.wire import member, objects
 from gateway.approval.request import Answer, Request
 from gateway.base.diagnostics import log
 
 _BY = "LangGraph resume"
+_COMBINATIONS = (
+    (RunnableBindingBase, ("bound",)),
+    (RunnableWithFallbacks, ("runnable", "fallbacks")),
+    (RunnableSequence, ("first", "middle", "last")),
+)
 
 
 class GatewayMiddleware(AgentMiddleware[Any, Any]):
@@ -40,11 +54,14 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
         await aside(self._guard.begin_run)
 
     def wrap_model_call(self, request: Any, handler: Any) -> Any:
-        return self._heard(request, handler(self._narrowed(request)))
+        with metered(self._guard, request.model) as model:
+            return self._heard(request, handler(self._narrowed(request.override(model=model))))
 
     async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-        response = await handler(await aside(lambda: self._narrowed(request)))
-        return await aside(lambda: self._heard(request, response))
+        with metered(self._guard, request.model) as model:
+            narrow = await aside(lambda: self._narrowed(request.override(model=model)))
+            response = await handler(narrow)
+            return await aside(lambda: self._heard(request, response))
 
     def wrap_tool_call(self, request: Any, handler: Any) -> Any:
         self.pause([request.tool_call], [request.tool], request.state)
@@ -120,12 +137,9 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
 
 
 def _call(tool_call: Any, state: Any) -> Call:
-    history = (
-        state.get("messages") if isinstance(state, dict) else getattr(state, "messages", state)
-    )
     replies = (
         one
-        for one in reversed(history if isinstance(history, list) else [])
+        for one in reversed(history_in(state))
         if isinstance(one, AIMessage) and any(c["id"] == tool_call["id"] for c in one.tool_calls)
     )
     return call_of(tool_call, next(replies, None))
@@ -187,17 +201,33 @@ def _tool_nodes(runnable: Any) -> Iterator[ToolNode]:
     elif isinstance(runnable, Pregel):
         for node in runnable.nodes.values():
             yield from _tool_nodes(node.bound)
+    for inner in _inside(runnable).values():
+        for part in parts(inner):
+            yield from _tool_nodes(part)
+
+
+def _inside(runnable: Any) -> dict[str, Any]:
+    """The fields in which a combination of runnables holds them, one or a list in each."""
+    names = next((names for kind, names in _COMBINATIONS if isinstance(runnable, kind)), ())
+    return {name: getattr(runnable, name) for name in names}
 
 
 def _guarded(runnable: Any, middleware: GatewayMiddleware) -> Any:
     """A copy, since the graph may serve other sessions too."""
     if isinstance(runnable, ToolNode):
         return _guarded_node(runnable, middleware)
+    if not any(_tool_nodes(runnable)):
+        return runnable
+    if fields := _inside(runnable):
+        for name, inner in fields.items():
+            each = [_guarded(part, middleware) for part in parts(inner)]
+            fields[name] = each if isinstance(inner, list | tuple) else each[0]
+        return runnable.model_copy(update=fields)
     nodes = dict(runnable.nodes)
     for name, node in nodes.items():
         if any(_tool_nodes(node.bound)):
             bound = _guarded(node.bound, middleware)
-            subgraphs = [bound] if isinstance(bound, Pregel) else []
+            subgraphs = [bound] if isinstance(bound, Pregel) else node.subgraphs
             nodes[name] = node.copy({"bound": bound, "subgraphs": subgraphs})
     return runnable.copy({"nodes": nodes})
 

@@ -9,44 +9,94 @@ from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage
+from langchain_core.messages import LC_AUTO_PREFIX, AIMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.types import Command
 
 from gateway.adapters import hosted
+from gateway.adapters.billing import Recent
 from gateway.adapters.frameworks.guard import Call, Guard
+from gateway.adapters.frameworks.metering import Metering, changed
 from gateway.adapters.wire import count, member, objects
 from gateway.base.errors import GatewayError
+from gateway.base.running import running_call
 
 GUARDED = "gateway_guarded"  # in the metadata of a tool run that goes through the gateway
 
 # The middleware and a watcher may both see one reply.
 _charged: weakref.WeakValueDictionary[int, AIMessage] = weakref.WeakValueDictionary()
 _heard: weakref.WeakValueDictionary[tuple[int, int], AIMessage] = weakref.WeakValueDictionary()
+_metering: ContextVar[Metering | None] = ContextVar("gateway_metering", default=None)
 
 
 def hear(guard: Guard, reply: AIMessage, model: str | None) -> None:
     """`model` is the name that was asked for."""
     about: dict[str, Any] = reply.response_metadata
+    metering = _metering.get()
     if _charged.get(id(reply)) is not reply:
         _charged[id(reply)] = reply
         name = about.get("model_name") or about.get("model") or model or "unknown"
-        guard.charge(name, about.get("id") or reply.id, _counts(dict(reply.usage_metadata or {})))
+        counts = _counts(dict(reply.usage_metadata or {}))
+        providers_id = None if str(reply.id).startswith(LC_AUTO_PREFIX) else reply.id
+        guard.charge(name, about.get("id") or providers_id, counts, metering)
     if _heard.get((id(guard), id(reply))) is reply:
         return
     _heard[id(guard), id(reply)] = reply
     hosted.note_blocks(guard.conversation, objects(reply.content))
     broken = [call_of(call, reply) for call in reply.invalid_tool_calls]
     calls = [call_of(call, reply) for call in reply.tool_calls]
-    keys = ("stop_reason", "finish_reason", "done_reason", "status")
-    guard.hear([*calls, *broken], next(filter(None, map(about.get, keys)), None), str(reply.text))
+    guard.hear([*calls, *broken], _stop(reply), str(reply.text), metering)
     for call in broken:
         guard.refuse(call)
 
 
 def call_of(call: Any, reply: AIMessage | None) -> Call:
-    return Call(call.get("id") or "", call["name"] or "", call["args"], reply.id if reply else None)
+    origin = (reply.id, _stop(reply)) if reply else (None, None)
+    return Call(call.get("id") or "", call["name"] or "", call["args"], *origin)
+
+
+def _stop(reply: AIMessage) -> str | None:
+    about: dict[str, Any] = reply.response_metadata
+    if reply.additional_kwargs.get("refusal"):
+        return "refusal"
+    keys = ("stop_reason", "stopReason", "finish_reason", "done_reason", "status")
+    # These always say why they stopped. LangChain makes whole arguments of a broken stream.
+    unsaid = "incomplete" if about.get("model_provider") in ("anthropic", "openai") else None
+    return next(filter(None, map(about.get, keys)), unsaid)
+
+
+def history_in(state: Any) -> list[Any]:
+    found = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", state)
+    return found if isinstance(found, list) else []
+
+
+@contextlib.contextmanager
+def metered(guard: Guard, model: Any) -> Iterator[Any]:
+    """The model to send one request with."""
+    metering = Metering(guard.conversation)
+    token = _metering.set(metering)
+    try:
+        yield _on_metered_clients(metering, model)
+    finally:
+        _metering.reset(token)
+
+
+def _on_metered_clients(metering: Metering, model: Any) -> Any:
+    # A class of the user's own may keep state, which a copy would lose.
+    package = type(model).__module__.partition(".")[0]
+    if package == "langchain_anthropic":
+        return metering.holder(model, "_client", "_async_client")
+    if package != "langchain_openai":
+        return model
+    chats = {"root_client": "client", "root_async_client": "async_client"}
+    for root, chat in chats.items():
+        # With a key that only async code can fetch, there is no sync client.
+        client = getattr(model, root, None)
+        if client is not None and getattr(getattr(model, chat), "_client", None) is client:
+            model = metering.holder(model, root)
+            model = changed(model, **{chat: getattr(model, root).chat.completions})
+    return model
 
 
 def _counts(usage: dict[str, Any]) -> dict[str, int]:
@@ -69,35 +119,52 @@ class Watcher(BaseCallbackHandler):
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._models: dict[Any, str | None] = {}
+        self._requests: dict[Any, dict[str, Any]] = {}  # their metadata
+        self._asked = Recent()  # 1 for each tool that a model has called, until the gateway has it
 
     def on_chain_start(self, serialized: Any, inputs: Any, **run: Any) -> None:
         resumed = inputs is None or isinstance(inputs, Command)
         if run.get("parent_run_id") is None and not resumed:
             self._guard.begin_run()
+        # A resumed graph has its model's calls only in its state.
+        for message in history_in(inputs)[-1:]:
+            self._note_calls(message, run)
+
+    def _note_calls(self, message: Any, run: dict[str, Any]) -> None:
+        for call in message.tool_calls if isinstance(message, AIMessage) else ():
+            self._asked.add(_place(call["name"], run), 1)
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **run: Any) -> None:
         hosted.check_request(self._guard.conversation, run.get("invocation_params") or {})
         self._guard.before_request()
-        self._models[run["run_id"]] = member(run, "metadata").get("ls_model_name")
+        self._requests[run["run_id"]] = member(run, "metadata")
 
     def on_llm_end(self, response: LLMResult, **run: Any) -> None:
-        model = self._models.pop(run["run_id"], None)
+        metadata = self._requests.pop(run["run_id"], {})
         for choices in response.generations:
             if choices and isinstance(reply := getattr(choices[0], "message", None), AIMessage):
-                hear(self._guard, reply, model)
+                self._note_calls(reply, {"metadata": metadata})
+                hear(self._guard, reply, metadata.get("ls_model_name"))
 
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
-        self._models.pop(run["run_id"], None)
+        self._requests.pop(run["run_id"], None)
 
     def on_tool_start(self, serialized: Any, input_str: str, **run: Any) -> None:
-        # With no call id, it is the program's own use of a tool and not a model's.
-        if run.get("tool_call_id") and not member(run, "metadata").get(GUARDED):
+        name = serialized.get("name")
+        if member(run, "metadata").get(GUARDED) or name in self._guard.wrapped:
+            self._asked.add(_place(name, run), 0)
+        # Otherwise it is the program's own use of a tool and not a model's.
+        elif run.get("tool_call_id") or self._asked.get(_place(name, run)):
             raise GatewayError(
-                f"A model's call to `{serialized.get('name')}` would go round the gateway, so it "
-                "did not run. Run it in a ToolNode, and guard its sub-agent or graph too: "
-                "`session.langchain()`, listed last, or `session.langgraph(graph)`."
+                f"A model's call to `{name}` would go round the gateway, so it did not run. Run "
+                "it in a ToolNode, or make the tool of `session.wrap(function)`. Guard a "
+                "sub-agent too: `session.langchain()`, listed last, or `session.langgraph(graph)`."
             )
+
+
+def _place(tool: str, run: dict[str, Any]) -> str:
+    """A tool, in one thread of the graph and at one depth: what a guarded tool uses is its own."""
+    return f"{member(run, 'metadata').get('thread_id')} {id(running_call.get(None))} {tool}"
 
 
 _watcher: ContextVar[Watcher | None] = ContextVar("gateway_watcher", default=None)

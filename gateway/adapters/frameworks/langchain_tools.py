@@ -193,7 +193,6 @@ class StandIn(BaseTool):
             return answer
         # It steers the graph, and so goes on whole, but with the gateway's text for the model.
         for part in parts(returned):
-            said = reply_in(part) if isinstance(part, Command) else part
-            if isinstance(said, ToolMessage) and said.tool_call_id == self.call.id:
-                said.content = answer.content
+            if (said := reply_in(part)) and said["tool_call_id"] == self.call.id:
+                said["content"] = answer.content
         return returned

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,30 +12,27 @@ from typing import Any
 
 from agents import (
     Agent,
-    AgentHooks,
     FunctionTool,
     Handoff,
     RunConfig,
-    ToolApprovalItem,
     ToolSearchTool,
 )
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
-from agents.models import get_default_model
+from agents.mcp.util import MCPUtil
 from agents.tool_context import ToolContext
 
-from gateway.adapters import hosted, openai_responses
+from gateway.adapters import hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
 from gateway.adapters.frameworks.handler import Live
+from gateway.adapters.frameworks.openai_agents_models import BY, Hooks, decision
 from gateway.adapters.frameworks.tools import Brought, mentioned
 from gateway.adapters.frameworks.wrap import unwrapped
-from gateway.adapters.wire import Json, count, images_of, member, plain, qualified
+from gateway.adapters.wire import Json, images_of, member
 from gateway.approval.request import Answer
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
 from gateway.policy.compiled import ToolPolicy
 from gateway.tooling.signature import type_hints
-
-_BY = "OpenAI Agents resume"
 
 
 def guard_agent(guard: Guard, agent: Any, wait: bool) -> Any:
@@ -108,13 +104,14 @@ class _Guarded:
     handoffs, tools = _GuardedList("handoffs"), _GuardedList("tools")
 
     @property
-    def hooks(self) -> _Hooks:
-        hooks: _Hooks = vars(self)["hooks"]
+    def hooks(self) -> Hooks:
+        hooks: Hooks = vars(self)["hooks"]
         return hooks
 
     @hooks.setter
     def hooks(self, own: Any) -> None:
-        vars(self)["hooks"] = _Hooks(self._team, own.own if isinstance(own, _Hooks) else own)
+        own = own.own if isinstance(own, Hooks) else own
+        vars(self)["hooks"] = Hooks(self._team.guard, self._team.wait, own)
 
     async def get_all_tools(self, run_context: Any) -> list[Any]:
         config = _run_config()
@@ -181,19 +178,16 @@ class _Team:
     def _agent_tool(self, original: FunctionTool) -> FunctionTool:
         """`as_tool` keeps its agent in a closure."""
         tool: Any = copy.copy(original)
-        agent, run = tool._agent_instance, _invoker(tool)
+        agent = tool._agent_instance
         if isinstance(agent, _Guarded):
             return original
-        cells = getattr(run, "__closure__", None) or ()
-        if types.CellType(agent) not in cells:
+        tool._agent_instance = self.guarded(agent)
+        run = _holding(_invoker(tool), agent, tool._agent_instance)
+        if run is None:
             raise GatewayError(
                 f"The agent behind `{tool.name}` can't be guarded from outside. Guard it first: "
                 "`session.openai_agents(agent).as_tool(…)`."
             )
-        tool._agent_instance = self.guarded(agent)
-        theirs, ours = types.CellType(agent), types.CellType(tool._agent_instance)
-        closure = tuple(ours if cell == theirs else cell for cell in cells)
-        run = types.FunctionType(run.__code__, run.__globals__, closure=closure)
         tool.on_invoke_tool._invoke_tool_impl = run
         guarded: FunctionTool = tool
         return guarded
@@ -223,13 +217,13 @@ class _Team:
                     "gateway. Guard it too: `agent = session.openai_agents(agent)`."
                 )
         guard, brought, tool = self.guard, _brought(original), copy.copy(original)
-        invoke_original = _invoker(original)
+        invoke_original = _holding(_invoker(original), MCPUtil, _MCPUtil) or _invoker(original)
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
             function = brought.function or functools.partial(_as_json, invoke_original, context)
             own = Live(functools.partial(function, **dict.fromkeys(brought.filled, context)))
             call = Call(context.tool_call_id, brought.name, arguments)
-            if not self.wait and _decision(context, context.agent, context.tool_call)[0]:
+            if not self.wait and decision(context, context.agent, context.tool_call)[0]:
                 await aside(lambda: self._approve(call))
             if tool._is_agent_tool and _is_paused(context):
                 call = Call("", call.name, call.args)  # it goes on, as a call of its own
@@ -248,6 +242,8 @@ class _Team:
             return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
         tool.on_invoke_tool = invoke
+        # A denial fits no schema, and the SDK would end the run over it.
+        tool.output_json_schema = tool._output_type_adapter = None
         if not self.wait:
             tool.needs_approval = needs_approval
         if schema := narrowed(policy, tool.params_json_schema):
@@ -262,12 +258,31 @@ class _Team:
             request = self.guard.request(id)
             id = id if request and request.grantable else None
         if id:
-            self.guard.answer(id, Answer(True, by=_BY))
+            self.guard.answer(id, Answer(True, by=BY))
 
 
 def _invoker(tool: FunctionTool) -> Any:
     """What the SDK would run, without the layer that turns its failures into text."""
     return getattr(tool.on_invoke_tool, "_invoke_tool_impl", tool.on_invoke_tool)
+
+
+def _holding(function: Any, old: Any, new: Any) -> Any:
+    """A copy of a closure with `new` in the place of `old`; None if it does not hold that."""
+    cells, theirs = getattr(function, "__closure__", None) or (), types.CellType(old)
+    if theirs not in cells:
+        return None
+    closure = tuple(types.CellType(new) if cell == theirs else cell for cell in cells)
+    return types.FunctionType(function.__code__, function.__globals__, closure=closure)
+
+
+class _MCPUtil(MCPUtil):
+    """The SDK drops a result's error flag, and shows the whole result only to this method."""
+
+    @classmethod
+    async def _extract_custom_data(cls, **call: Any) -> dict[str, Any] | None:
+        if (result := call["result"]).is_error:
+            raise RuntimeError("\n".join(b.text for b in result.content if b.type == "text"))
+        return await super()._extract_custom_data(**call)
 
 
 def _as_json(invoke: Callable[..., Any], context: Any, /, **arguments: Any) -> Any:
@@ -279,109 +294,3 @@ def _is_paused(context: ToolContext[Any]) -> bool:
     scope = get_agent_tool_state_scope(context)
     call = context.tool_call
     return call is not None and peek_agent_tool_run_result(call, scope_id=scope) is not None
-
-
-def _decision(context: Any, agent: Any, raw: Any) -> tuple[bool | None, str | None]:
-    """What a person said of this call in the run's state, if anything, and why."""
-    item = ToolApprovalItem(agent=agent, raw_item=raw)
-    if not item.call_id:
-        return None, None
-    names = (item.tool_name, item.call_id)
-    said = context.get_approval_status(
-        *names, tool_lookup_key=item.tool_lookup_key, current_invocation=item
-    )
-    refused = said is False
-    return said, context.get_rejection_message(*names, existing_pending=item) if refused else None
-
-
-class _Hooks(AgentHooks[Any]):
-    """Counts an agent's requests and replies, then calls the agent's own hooks."""
-
-    def __init__(self, team: _Team, own: AgentHooks[Any] | None) -> None:
-        self._guard, self._wait, self.own = team.guard, team.wait, own
-        self._runs: dict[int, tuple[dict[str, FunctionTool], Any]] = {}
-        for name in ("on_start", "on_end", "on_handoff", "on_tool_start", "on_tool_end"):
-            if own is not None:
-                setattr(self, name, getattr(own, name))
-
-    def expect(self, context: Any, tools: list[Any], model: Any) -> None:
-        if id(context) not in self._runs:
-            weakref.finalize(context, self._runs.pop, id(context), None)
-        functions = {t.qualified_name: t for t in tools if isinstance(t, FunctionTool)}
-        self._runs[id(context)] = (functions, model)
-
-    async def on_llm_start(
-        self, context: Any, agent: Any, system_prompt: str | None, input_items: list[Any]
-    ) -> None:
-        await aside(lambda: self._before(context, agent, plain(input_items)))
-        if self.own:
-            await self.own.on_llm_start(context, agent, system_prompt, input_items)
-
-    async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
-        await aside(lambda: self._after(context, agent, response))
-        if self.own:
-            await self.own.on_llm_end(context, agent, response)
-
-    def _before(self, context: Any, agent: Any, items: list[Json]) -> None:
-        for item in [] if self._wait else _latest_calls(items):
-            call = _call(item)
-            if (id := self._guard.park(call, ask=False)) and self._guard.request(id):
-                said, reason = _decision(context, agent, item)
-                if said is False:
-                    self._guard.decline(call, reason, _BY)
-        if items and items[-1].get("role") == "user":
-            self._guard.begin_run()
-        self._guard.before_request()
-
-    def _after(self, context: Any, agent: Any, response: Any) -> None:
-        tools, model = self._runs[id(context)]
-        model = model or agent.model or get_default_model()
-        name = model if isinstance(model, str) else getattr(model, "model", type(model).__name__)
-        items, usage = plain(response.output), response.usage
-        origin: Json = next(
-            (item["provider_data"] for item in items if "provider_data" in item), {}
-        )
-        cached = usage.input_tokens_details
-        self._guard.charge(
-            str(name).removeprefix("openai/"),
-            response.response_id or origin.get("response_id"),
-            {
-                "input_tokens": usage.input_tokens,
-                "output_tokens": usage.output_tokens,
-                "cache_read_tokens": count(cached.cached_tokens),
-                "cache_write_tokens": count(getattr(cached, "cache_write_tokens", 0)),
-                "web_searches": sum(item.get("type") == "web_search_call" for item in items),
-            },
-        )
-        hosted.note_blocks(self._guard.conversation, items)
-        for item in items:
-            if item.get("type") == "custom_tool_call":
-                hosted.note(self._guard.conversation, item["name"], item)
-        turn = openai_responses.read({"output": items, "status": "completed"}).turn
-        calls = [_call(item) for item in items if item.get("type") == "function_call"]
-        self._guard.hear(calls, turn.stop, turn.text)
-        handoffs = {
-            target.tool_name if isinstance(target, Handoff) else Handoff.default_tool_name(target)
-            for target in agent.handoffs
-        }
-        for call in calls:
-            if call.name not in tools and call.name not in handoffs:
-                self._guard.refuse(call)
-
-
-def _latest_calls(items: list[Json]) -> list[Json]:
-    """Those of the last reply."""
-    backwards = itertools.dropwhile(_is_output, reversed(items))
-    reply = itertools.takewhile(lambda i: not _is_output(i) and i.get("role") != "user", backwards)
-    return [item for item in reply if item.get("type") == "function_call"][::-1]
-
-
-def _is_output(item: Json) -> bool:
-    return str(item.get("type")).endswith("_output")
-
-
-def _call(item: Json) -> Call:
-    name, group = item.get("name", ""), item.get("namespace")
-    # A deferred tool is called in a namespace of its own name.
-    name = qualified(None if group == name else group, name)
-    return Call(item.get("call_id", ""), name, item.get("arguments"))

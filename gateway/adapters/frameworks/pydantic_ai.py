@@ -22,14 +22,19 @@ from pydantic_ai import (
     ToolFailed,
     ToolReturn,
     ToolReturnPart,
+    UserPromptPart,
 )
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
 from gateway.adapters import hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, data_or_text, narrowed
 from gateway.adapters.frameworks.handler import Extra, Live
+from gateway.adapters.frameworks.metering import Metering, changed
 from gateway.adapters.frameworks.tools import Brought, mentioned, sent_name, uses
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
@@ -58,6 +63,7 @@ class GatewayCapability(AbstractCapability[Any]):
     offered: set[str] = field(default_factory=set, init=False)
     sent: dict[str | None, Any] = field(default_factory=dict, init=False)  # arguments, by call id
     answered: set[str | None] = field(default_factory=set, init=False)
+    metering: Metering | None = field(default=None, init=False)  # of the request under way
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -68,11 +74,19 @@ class GatewayCapability(AbstractCapability[Any]):
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _Toolset(toolset, self)
 
+    def get_wrapper_model(self, model: Model) -> Model:
+        self.metering = self.metering or Metering(self.guard.conversation)
+        metered: Model = _on_metered_client(self.metering, model)
+        return metered
+
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        if ctx.prompt is not None:
+        # A chat front end sends its prompt as the end of the history.
+        last = [part for message in ctx.messages[-1:] for part in message.parts]
+        if ctx.prompt is not None or any(isinstance(part, UserPromptPart) for part in last):
             await aside(self.guard.begin_run)
 
     async def prepare_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
+        self.metering = None
         await aside(lambda: self._before(request_context))
         return request_context
 
@@ -111,7 +125,7 @@ class GatewayCapability(AbstractCapability[Any]):
     def _after(self, request: Any, reply: ModelResponse) -> None:
         counts = {key: getattr(reply.usage, key) for key in _COUNTS}
         model = reply.model_name or request.model.model_name
-        self.guard.charge(model, reply.provider_response_id, counts)
+        self.guard.charge(model, reply.provider_response_id, counts, self.metering)
         parameters, calls = request.model_request_parameters, _calls(reply)
         unchecked = {tool.name for tool in parameters.function_tools} - self.offered
         for part in reply.parts:
@@ -119,7 +133,7 @@ class GatewayCapability(AbstractCapability[Any]):
             name, kind = getattr(part, "tool_name", ""), getattr(part, "tool_kind", None)
             if (native or name in unchecked) and kind not in _DISCOVERY:
                 hosted.note(self.guard.conversation, name, getattr(part, "content", ""))
-        self.guard.hear(calls, reply.finish_reason, reply.text or "")
+        self.guard.hear(calls, reply.finish_reason, reply.text or "", self.metering)
         known = {tool.name for tool in [*parameters.function_tools, *parameters.output_tools]}
         for call in calls:
             if call.name not in known and call.name not in self.offered:
@@ -143,7 +157,8 @@ class GatewayCapability(AbstractCapability[Any]):
         self.answered.add(ctx.tool_call_id)
         reply, id = _last_reply(ctx.messages), ctx.tool_call_id or ""
         sent = await aside(lambda: self._unconverted(name, args, id))
-        call = Call(id, name, sent, _reply_id(reply) if reply else None)
+        origin = (_reply_id(reply), reply.finish_reason) if reply else (None, None)
+        call = Call(id, name, sent, *origin)
         if not self.wait:
             call = await aside(lambda: self._pause(call, reply, ctx.tool_call_approved))
         own = Live(function)
@@ -278,6 +293,20 @@ class _Foreign(ToolsetTool[Any]):
     """A tool that only its toolset can run, such as an MCP server's."""
 
     original: ToolsetTool[Any]
+
+
+def _on_metered_client(metering: Metering, model: Any) -> Any:
+    # A class of the user's own may keep state, which a copy would lose.
+    if not type(model).__module__.startswith("pydantic_ai."):
+        return model
+    if isinstance(model, FallbackModel):
+        return changed(model, models=[_on_metered_client(metering, one) for one in model.models])
+    if isinstance(model, WrapperModel):
+        inner = _on_metered_client(metering, model.wrapped)
+        return model if inner is model.wrapped else changed(model, wrapped=inner)
+    own = getattr(model, "_provider", None)
+    provider = metering.holder(own, "_client")
+    return model if provider is own else changed(model, _provider=provider)
 
 
 def _is_ours(tool: ToolsetTool[Any]) -> bool:

@@ -38,6 +38,7 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     # Not yet: as a decorator this runs before the rest of the function's module exists.
     guard.unadopted.append(brought)
+    guard.wrapped.add(tool.name)
 
     def call(values: tuple[Any, ...], keywords: dict[str, Any], caller: Caller) -> Any:
         signature.bind_partial(*values, **{k: v for k, v in keywords.items() if k in positional})
