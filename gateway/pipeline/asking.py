@@ -173,7 +173,7 @@ def announce(stored: StoredRequest, call: Assessment) -> None:
         "principal": request.principal,
         "session": request.session,
         "tool": request.tool,
-        "args": call.tool.masker.for_record(request.args),
+        "args": call.tool.masker.for_arguments(request.args),
         "reason": request.reason,
         "expires": timestamp(request.expires),
     }
