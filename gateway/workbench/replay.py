@@ -29,7 +29,7 @@ from gateway.store.sessions import StoredSession
 from gateway.workbench.dry import going_by
 from gateway.workbench.replay_ending import Ending, outcome_of
 from gateway.workbench.replay_gaps import MemoryGaps, gone
-from gateway.workbench.replay_judging import LoggedCall
+from gateway.workbench.replay_judging import LoggedCall, stated
 from gateway.workbench.replay_log import Past, seconds_of
 from gateway.workbench.replay_setting import Setting
 
@@ -111,7 +111,7 @@ class Replay:
     def _decision(self, record: Record) -> None:
         id, continues = record["call"], record.get("continues")
         earlier = self._waiting.pop(id, None)
-        aside = record["verdict"] == "deny" and record["rule"] in _CIRCUMSTANCES
+        aside = record["verdict"] == "deny" and self._is_circumstance(record)
         if not continues and self._only.admits(record, [record]):
             self.calls += 1
             self.passed_over += aside
@@ -119,6 +119,16 @@ class Replay:
             self._unanswered(earlier, record)
         elif not aside and (earlier or not continues):
             self._judge(record, earlier)
+
+    def _is_circumstance(self, record: Record) -> bool:
+        if record["rule"] not in _CIRCUMSTANCES:
+            return False
+        # A policy may give one of its own rules such a name.
+        then = self._past.policies.get(record["policy_digest"], {})
+        rules = (rule for some in stated(then, record["tool"], "rules") for rule in some)
+        return not any(
+            isinstance(rule, dict) and rule.get("id") == record["rule"] for rule in rules
+        )
 
     def _judge(self, record: Record, earlier: LoggedCall | None) -> None:
         call = self._logged_call(record)
@@ -179,10 +189,10 @@ class Replay:
         assert call.tool is not None
         was = "withhold" if record.get("withheld") else "allow"
         rule = next((rule for rule in call.tool.withholds if rule.id == result.rule), None)
-        stated = dump_text(call.was_stated("rules"))
+        rules_then = dump_text(stated(call.then, call.tool_name, "rules"))
         for unchecked, missing in ending.unchecked:
             # A rule that was there at the time has shown what it makes of the whole result.
-            if rule is None and dump_text(unchecked.expression.text) not in stated:
+            if rule is None and dump_text(unchecked.expression.text) not in rules_then:
                 reason = f"The rule `{unchecked.id}` needs {missing}."
                 self._report(call, was, None, None, reason, record.get("rule"))
         if (rule is not None) != (was == "withhold"):
@@ -287,6 +297,10 @@ class Replay:
         context = self._sessions[id][1]
         if record["time"] < past.context_set.get(id, ""):
             context = gone("was replaced later in the session")
+        if self._engine.is_hook or "project" in record:
+            supplied = self._setting.hook_context(record.get("project"))
+            who = replace(who, context=supplied | dict(who.context))
+            context = supplied | context if isinstance(context, dict) else context
         if who.root not in self._gaps:
             start = "the start of the session, which may have been pruned"
             self._gaps[who.root] = MemoryGaps(start if past.may_be_partial(who.root) else "")

@@ -20,6 +20,12 @@ from gateway.workbench.replay_gaps import MemoryGaps, Needs, hidden
 from gateway.workbench.replay_setting import Setting
 
 
+def stated(policy: Mapping[str, Any], tool: str, key: str) -> list[Any]:
+    """What a logged policy has under this key: for this tool, and then by default."""
+    owners = (policy.get("tools", {}).get(tool), policy.get("defaults"))
+    return [owner[key] for owner in owners if isinstance(owner, dict) and key in owner]
+
+
 class LoggedCall(Assessment):
     """`verdict` is None where the log does not hold enough, and `doubt` says why."""
 
@@ -59,11 +65,6 @@ class LoggedCall(Assessment):
             context=self._context,
             **more,
         )
-
-    def was_stated(self, key: str) -> list[Any]:
-        """What the policy of the time had under this key, for this tool and by default."""
-        owners = (self.then.get("tools", {}).get(self.tool_name), self.then.get("defaults"))
-        return [owner[key] for owner in owners if isinstance(owner, dict) and key in owner]
 
     def start(self) -> Admitted | None:
         """Reserve its spend, whatever the verdict: it may be going on only because it did then."""
@@ -125,7 +126,7 @@ class LoggedCall(Assessment):
 
     def _schema_doubts(self, tool: ToolPolicy) -> Iterator[str]:
         masked, added = hidden(self.raw), tool.entry.schema_ or {}
-        as_then = added == next(iter(self.was_stated("schema")), {})
+        as_then = added == next(iter(stated(self.then, tool.name, "schema")), {})
         if self.record["rule"] == "schema":
             if self.made.verdict == "deny" or not (masked or tool.name in self._setting.undefined):
                 return

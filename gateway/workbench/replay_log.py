@@ -36,7 +36,7 @@ class Past:
     """It only reads, and from one snapshot, so agents may carry on meanwhile."""
 
     def __init__(self, store: Store, snapshot: Snapshot, name: str) -> None:
-        self.name, self._snapshot = name, snapshot
+        self.name, self.path, self._snapshot = name, store.path, snapshot
         self.fields: dict[str, dict[str, Any]] = defaultdict(dict)  # each tool's, as a schema has
         self.shared: set[str] = set()  # calls whose results were handed out again
         self.context_set: dict[str, str] = {}  # when each session last got another context

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from gateway.adapters.hook import places
 from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import dump_text
 from gateway.pipeline.engine import PolicySource
 from gateway.policy.document import Document
+from gateway.store import store_files
 from gateway.tooling.tool import Tool
 from gateway.workbench.dry import DryEngine, Supplies, dry_engine
+from gateway.workbench.replay_gaps import gone
 from gateway.workbench.replay_log import Past
 
 _NO_FUNCTION = re.compile(r"There is no function `(\w+)`")
@@ -28,6 +33,22 @@ class Setting:
     functions: Collection[str]  # the host's
     pruned_before: float | None
     unsure_spend: dict[tuple[str, str], str]  # by budget and period
+    store: Path  # the log's
+
+    def hook_context(self, project: str | None) -> dict[str, Any]:
+        """What a hook adds to each call's context. Only the project is logged; the rest follows."""
+        config = os.environ.get("CLAUDE_CONFIG_DIR")
+        context = places.rule_context(self.engine, project or "/", config)
+        if project is None:
+            return dict.fromkeys(context, gone("the hook did not record"))
+        ours, theirs = (
+            map(str, store_files(path)) for path in (self.engine.store.path, self.store)
+        )
+        real = dict(zip(ours, theirs, strict=True))
+        return {
+            key: [real.get(path, path) for path in value] if isinstance(value, list) else value
+            for key, value in context.items()
+        }
 
 
 @contextlib.contextmanager
@@ -51,7 +72,8 @@ def setting_for(
         engine.add_tools(_as_logged(name, engine, past) for name in undefined)
         cases = engine.latest.file.tests
         named = {name for case in cases for step in case.sequence for name in step.functions}
-        yield Setting(engine, undefined, named | set(functions), past.pruned_before, {})
+        unavailable = named | set(functions)
+        yield Setting(engine, undefined, unavailable, past.pruned_before, {}, past.path)
 
 
 def _hosts_functions(error: PolicyError, past: Past) -> set[str]:

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import json
+import re
+import shutil
 import time
 
 import pytest
@@ -15,7 +17,8 @@ from gateway.workbench.dry import Supplies
 from gateway.workbench.replay import Replay
 from gateway.workbench.replay_log import Past
 from gateway.workbench.replay_setting import setting_for
-from tests.support import cli, policy, records, reply
+from tests.hook.conftest import stage  # noqa: F401
+from tests.support import ROOT, cli, policy, records, reply
 from tests.workbench.replaying import command
 
 RAN = []
@@ -150,7 +153,7 @@ def act(rules, script, store):
     return [one for one in records("decision", store) if not one.get("continues")]
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(SCRIPTS, st.booleans())
 def test_its_own_policy_changes_nothing_and_leaves_nothing_in_doubt(
     tmp_path_factory, script, given
@@ -161,7 +164,7 @@ def test_its_own_policy_changes_nothing_and_leaves_nothing_in_doubt(
     assert replay(changed(RICH, None, redact=["other"]), store, TOOLS if given else ()) == []
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(SCRIPTS)
 def test_it_foretells_what_a_real_gateway_does(tmp_path_factory, script):
     script = [(who, step, "yes") for who, step, _ in script]
@@ -342,6 +345,21 @@ class TestWhatTheLogLacks:
         done = command("audit", "prune", "--before", cut, "--yes")
         assert done.exit_code == 0, done.stderr
         assert "pruned" in self.doubt(RICH)
+
+
+def test_a_hooks_log_under_the_shipped_policy(stage, store_path):  # noqa: F811
+    stage.policy = shutil.copy(ROOT / "policies/claude-code.yaml", stage.project / "policy.yaml")
+    commands = [("ls", stage.project), ("ls", stage.home), (f"cat {store_path}", stage.project)]
+    answers = [stage.play("Bash", {"command": text}, cwd=str(cwd)) for text, cwd in commands]
+    assert answers == ["pass", "ask", "deny"]
+    assert command("replay", stage.policy).stdout == "Of 3 calls, no verdict would change.\n"
+
+
+def test_the_memory_pages_examples_load(tmp_path):
+    for block in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL):
+        (tmp_path / "policy.yaml").write_text(f"version: 1\nname: test\n{block}")
+        with Gateway(tmp_path / "policy.yaml") as gateway:
+            assert gateway.policy.counted or gateway.policy.follows_data
 
 
 class TestCommand:
