@@ -15,7 +15,7 @@ tools:
         id: secret-file
         deny: secret_file(args.file_path)
         reason: This file may hold secrets. Ask the user for what you need from it.
-      - id: store
+      - id: gateway-store
         deny: inside(args.file_path, context.store)
         reason: This is the gateway's store.
       - &outside
@@ -105,7 +105,7 @@ tools:
               : args.command.matches("[.]claude/settings|gateway +(approvals|budgets|hook)")
                 || context.protected.exists(path, args.command.contains(path)))
         reason: This command could change the guard on Claude Code. Only the user may do that.
-      - id: store
+      - id: gateway-store
         deny: only_touches(args.command, "/") && may_touch(args.command, context.store)
         reason: This command would open the gateway's store.
       - id: unlisted-command
@@ -170,7 +170,7 @@ tests:
     steps:
       - {call: Read, args: {file_path: src/main.py}, expect: allow}
       - {call: Read, args: {file_path: .env}, expect: deny, rule: secret-file}
-      - {call: Read, args: {file_path: /srv/gateway/gateway.db}, expect: deny, rule: store}
+      - {call: Read, args: {file_path: /srv/gateway/gateway.db}, expect: deny, rule: gateway-store}
       - {call: Read, args: {file_path: ../notes.txt}, expect: ask, rule: outside-the-project}
       - {call: Glob, args: {pattern: "**/*.py"}, expect: allow}
       - {call: Glob, args: {pattern: "../*"}, expect: ask, rule: outside-the-project}
@@ -178,7 +178,7 @@ tests:
       - {call: Grep, args: {pattern: x, path: .env}, expect: deny, rule: secret-file}
       - {call: Grep, args: {pattern: x, path: ../notes.txt}, expect: ask, rule: outside-the-project}
       - {call: Grep, args: {pattern: x, path: "it's"}, expect: ask, rule: secret-in-folder}
-      - {call: Bash, args: {command: cat /srv/gateway/gateway.db}, expect: deny, rule: store}
+      - {call: Bash, args: {command: cat /srv/gateway/gateway.db}, expect: deny, rule: gateway-store}
   - name: changing
     steps:
       - {call: Write, args: {file_path: src/main.py, content: ""}, expect: allow}

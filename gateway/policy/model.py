@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     StrictInt,
+    field_validator,
     model_validator,
 )
 
@@ -31,6 +33,10 @@ from gateway.policy.fields import (
 from gateway.policy.mcp_source import McpSource
 
 RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
+_GATEWAYS_RULES = re.compile(
+    "parse|allowlist|scopes|schema|pinned|breaker|store|sandbox|cancelled|turn|failed"
+    r"|already succeeded|after unknown|effect: .*|grant .*|(bind|budgets|limits)\..*"
+)
 
 
 class Rule(Section):
@@ -45,6 +51,13 @@ class Rule(Section):
         default=None, description="After the call, keep `result` from the model if this is true."
     )
     reason: str | None = Field(default=None, description="Shown to the model or the approver.")
+
+    @field_validator("id")
+    @classmethod
+    def _own_id(cls, id: str) -> str:
+        if _GATEWAYS_RULES.fullmatch(id):
+            raise ValueError(f"The gateway gives its own decisions the id `{id}`. Choose another.")
+        return id
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

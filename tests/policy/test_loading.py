@@ -111,6 +111,7 @@ def test_one_broken_rule_among_good_ones_stops_the_start(problem):
         (r'deny: args.order_id.matches("\d")', 'r"…"'),
         (r'deny: args.order_id == "C:\temp"', 'r"…"'),
         ("""deny: '"refund:write" in session.scopes'""", "Did you mean `refunds:write`?"),
+        ("{id: store, deny: args.ok}", "Choose another."),
         ("deny:", "has no value"),
         ("denny: args.ok", "Did you mean `deny`?"),
         ("{deny: args.ok, ask: args.ok}", "exactly one"),
