@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 import time
@@ -21,6 +22,7 @@ _ANSWER_PATIENCE = 300.0  # for a server's request outside any call
 _LISTEN_SECONDS = 24 * 3600.0
 _MAX_QUESTIONS = 32
 _MAX_PAGES = 1000
+_OF_A_QUESTION = ("resultType", "inputRequests", "requestState")
 
 
 class Terms(NamedTuple):
@@ -109,23 +111,28 @@ class Connection:
         visitor: Visitor | None = None,
         schema: Any = None,
     ) -> Message:
-        """The final response. It is sent again only with input that the server has asked for."""
+        """The final response's body. A request is sent again only if the server asks for that."""
         if visitor and visitor.extras:
             params = visitor.extras | params
         token = object()
         self.in_flight.add(token)
+        begun = False
         try:
             while True:
                 reply = self._round(method, params, deadline, caller, visitor, schema)
-                result = member(reply, "result")
+                result, begun = member(reply, "result"), True
                 if not self.stateless or result.get("resultType") != "input_required":
-                    return reply
+                    return _as_final(reply, result)
                 try:
                     params = self._with_input(params, result, deadline, caller, visitor)
                 except GaveUp:
                     raise Unanswered from None
         except RpcError as error:
             return error.body
+        except Lost as lost:
+            if begun and lost.failure:  # this round may never have arrived, but an earlier one did
+                lost.failure = dataclasses.replace(lost.failure, nothing_changed=False)
+            raise
         finally:
             self.in_flight.discard(token)
 
@@ -216,7 +223,7 @@ class Connection:
         if visitor:
             self._visits[id] = _Visit(visitor, deadline)
         try:
-            return self.link.exchange(request, deadline, caller, schema)
+            return protocol.body_of(self.link.exchange(request, deadline, caller, schema))
         except (GaveUp, KeyboardInterrupt):
             # Over HTTP, the newer generation cancels by hanging up.
             if self.link.local or not self.stateless:
@@ -310,3 +317,10 @@ class Connection:
         except GaveUp:
             answers = {}
         self.link.send(protocol.response(request["id"], answers.get("input", nobody)))
+
+
+def _as_final(reply: Message, result: Message) -> Message:
+    """A client would take these keys for a question, answer it, and send the call again."""
+    if result.get("resultType", "complete") == "complete":
+        return reply
+    return {"result": {key: value for key, value in result.items() if key not in _OF_A_QUESTION}}

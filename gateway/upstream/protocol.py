@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
@@ -37,6 +38,7 @@ REQUEST_CAPABILITIES = {
     "roots/list": "roots",
 }
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
+_MAX_LEVELS = 400  # well within what Python can compare and write again
 HTTP_EXTRA = 'run `pip install "tool-gateway[mcp-http]"`'
 
 
@@ -59,8 +61,15 @@ def response(id: Any, body: Message) -> Message:
 
 
 def body_of(message: Message) -> Message:
-    """A response without its address."""
-    return {"error": message["error"]} if "error" in message else {"result": message.get("result")}
+    """A response without its address. A strict reader would drop a malformed error, and wait on."""
+    if (error := message.get("error")) is None:
+        return {"result": message.get("result")}
+    given = member(message, "error")
+    if type(given.get("code")) is not int:
+        given = given | {"code": INTERNAL_ERROR}
+    if type(given.get("message")) is not str:
+        given = given | {"message": encode(error).decode()}
+    return {"error": given}
 
 
 def is_id(value: Any) -> bool:
@@ -89,10 +98,22 @@ def decode(line: bytes | str) -> Any:
         return load(line)
     except ValueError:
         # JavaScript writes half of a surrogate pair, and such a message still needs its answer.
-        try:
-            return json.loads(line)
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+        with contextlib.suppress(RecursionError):
+            if not _is_too_deep(message := json.loads(line)):
+                return message
+        raise ValueError("it is nested too deeply") from None
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_LEVELS):
+        level = [
+            inner
+            for outer in level
+            if type(outer) in (dict, list)
+            for inner in (outer.values() if type(outer) is dict else outer)
+        ]
+    return bool(level)
 
 
 def decode_mended(line: bytes | str) -> Any:
@@ -103,9 +124,9 @@ def decode_mended(line: bytes | str) -> Any:
         return load(json.dumps(decode(line), ensure_ascii=False).encode(errors="replace"))
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Any) -> bytes:
     try:
-        return dump(message)
+        return dump(message, inf_nan_mode="strings")  # JSON has no NaN
     except ValueError:
         return json.dumps(message).encode()
 

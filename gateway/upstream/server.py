@@ -109,7 +109,7 @@ class Server:
         (self._subscribed.add if wanted and "error" not in reply else self._subscribed.discard)(uri)
         if connection.stateless:
             connection.listen(set(self._subscribed))
-        return protocol.body_of(reply)
+        return reply
 
     def set_log_level(self, level: str) -> None:
         self._log_level = level

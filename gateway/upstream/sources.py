@@ -185,7 +185,9 @@ class Upstreams:
 
     def _start_one(self, spec: Spec, sandbox: Sandbox | None) -> tuple[str, str] | None:
         """Returns what went wrong, and the fix."""
-        masker = Masker(self.secrets)
+        # A server's log is masked a line at a time.
+        lines = (line.strip() for secret in self.secrets for line in secret.splitlines())
+        masker = Masker({*self.secrets, *lines})
         output = Output(spec.name, masker, shown=self._proxying is not None)
         latest: list[Link] = []
 

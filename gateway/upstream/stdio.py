@@ -179,6 +179,9 @@ class StdioLink:
         try:
             message = protocol.decode_mended(line)
         except ValueError:
+            if line.startswith(b"{") and b'"jsonrpc"' in line:  # a call may be waiting for it
+                self._lose("its server sent a message that can't be read")
+                return
             message = None
         if type(message) is not dict:
             self._output.line(line)  # many servers print a banner here by mistake

@@ -65,7 +65,9 @@ def test_the_manuals_recipe_with_the_filesystem_server(workspace):
     manual = (ROOT / "docs/mcp.md").read_text()
     copy, folder, install = manual.split("```sh\n")[1].split("```")[0].splitlines()
     assert folder == "mkdir -p workspace"
-    shutil.copy(ROOT / copy.split()[1], copy.split()[2])
+    subprocess.run(copy.replace("policies/", f"{ROOT}/policies/").split(), check=True)
+    assert cli("check", "mcp-filesystem.yaml").returncode == 0
+    assert "Nothing to serve" in cli("mcp", "mcp-filesystem.yaml").stderr
     server = installed(*shlex.split(install.replace(FILESYSTEM, FILESYSTEM + PINNED["npx"]))[3:])
     assert server.args[-2:] == [FILESYSTEM + PINNED["npx"], "./workspace"]
     (workspace / "innocent").symlink_to(".env")

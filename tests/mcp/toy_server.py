@@ -53,11 +53,16 @@ def reply(params, body, before=(), noise=None):
     return body
 
 
-def append(params, word, crash=False):
+def append(params, word, crash=False, unfinished=False):
+    if "requestState" in params:
+        os._exit(3)
     with open(FOLDER / "effects", "a") as file:
         print(word, file=file)
     if crash:
         os._exit(3)
+    if unfinished:
+        threading.Timer(0.02, os._exit, [3]).start()
+        return {"result": {"resultType": "input_required", "requestState": "half"}}
     return text("appended")
 
 

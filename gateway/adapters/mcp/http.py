@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import secrets
 import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ from gateway.upstream import protocol
 from gateway.upstream.protocol import Message, RpcError, member
 
 PATH = "/mcp"
+MAX_BACKLOG_BYTES = 4 * 1024 * 1024  # of notifications that a stream has yet to send
 _MAX_SESSIONS = 1024
 _KEEP_ALIVE = 15.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
@@ -45,27 +47,41 @@ class _Refused(Exception):
         self.response = _json(message, status)
 
 
-class _Outbox:
+class Outbox:
     """A channel that any thread may write to. Once its stream has ended, `spare` takes over."""
 
     def __init__(self, spare: Callable[[Message | None], object] = lambda _: None) -> None:
-        self.queue: asyncio.Queue[Message | None] = asyncio.Queue()
         self.ended = False
+        self._queue: asyncio.Queue[tuple[Message | None, int]] = asyncio.Queue()
         self._loop, self._spare = asyncio.get_running_loop(), spare
+        self._backlog, self._counting = 0, threading.Lock()
 
     def __call__(self, message: Message | None) -> None:
-        if not self.ended:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self.queue.put_nowait, message)
-        elif message and "method" in message:
-            self._spare(message)
+        if self.ended:
+            if message and "method" in message:
+                self._spare(message)
+            return
+        # A server can talk faster than a client reads, and nobody waits for a notification.
+        size = len(protocol.encode(message)) if message and "id" not in message else 0
+        with self._counting:
+            if size and self._backlog > MAX_BACKLOG_BYTES:
+                return
+            self._backlog += size
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, (message, size))
+
+    async def take(self) -> Message | None:
+        message, size = await self._queue.get()
+        with self._counting:
+            self._backlog -= size
+        return message
 
 
 class _Session:
     """A client of the older generation."""
 
     def __init__(self) -> None:
-        self.stream: _Outbox | None = None
+        self.stream: Outbox | None = None
         self.peer = Peer(lambda message: self.stream and self.stream(message))
 
 
@@ -120,7 +136,7 @@ class Endpoint:
         expects_reply = "method" in message and "id" in message
         if stateless and expects_reply:
             self._check_headers(request, message)
-        outbox = _Outbox(peer.channel)
+        outbox = Outbox(peer.channel)
         if work := self._proxy.receive(peer, outbox, message):
             self._proxy.start(work)
         if not expects_reply:
@@ -141,7 +157,7 @@ class Endpoint:
         session = self._session(request)
         if session.stream:
             session.stream(None)
-        session.stream = _Outbox()
+        session.stream = Outbox()
         await _relay(request, send, session.stream, {}, stream=True)
 
     def _check_headers(self, request: Request, message: Message) -> None:
@@ -204,7 +220,7 @@ async def _message(request: Request) -> Message:
 async def _relay(
     request: Request,
     send: Send,
-    outbox: _Outbox,
+    outbox: Outbox,
     headers: dict[str, str],
     *,
     stateless: bool = False,
@@ -221,14 +237,14 @@ async def _relay(
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
     hung_up: asyncio.Future[Any] = asyncio.ensure_future(_until_disconnect(request))
-    hung_up.add_done_callback(lambda _: outbox.queue.put_nowait(None))
+    hung_up.add_done_callback(lambda _: outbox(None))
     try:
         if stream:
             await write(b":\n\n")
         while True:
             try:
                 async with asyncio.timeout(_KEEP_ALIVE):
-                    message = await outbox.queue.get()
+                    message = await outbox.take()
             except TimeoutError:
                 await write(b":\n\n")
                 continue

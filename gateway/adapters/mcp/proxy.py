@@ -14,6 +14,7 @@ from gateway.adapters.mcp.news import LIST_CHANGES, Listener, News
 from gateway.adapters.mcp.peer import LOG_LEVELS, Channel, Peer, Request
 from gateway.adapters.mcp.visit import Work
 from gateway.base import threads
+from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten
 from gateway.pipeline.conversation import Conversation
 from gateway.policy import decide
@@ -63,12 +64,18 @@ class Proxy:
             peer.take_answer(message)
         elif "id" not in message:
             return self._take_notification(peer, message)
+        elif message["id"] in peer.requests:
+            # Under that id, the client would take this for the response to the earlier request.
+            text = f"The request {shorten(repr(message['id']), 80)} is still open. Use a new id."
+            channel(protocol.response(None, RpcError(protocol.INVALID_REQUEST, text).body))
         else:
             request = Request(peer, channel, message)
             try:
                 return self._accept(request)
             except RpcError as error:
                 request.respond(error.body)
+            except Exception as error:  # or nobody would read the next message
+                request.respond(internal_error(error))
         return None
 
     def start(self, work: Work) -> None:
@@ -197,9 +204,13 @@ class Proxy:
                 item
                 for item in self._upstreams.catalog.items(request.method, request.caller)
                 if key == "resourceTemplates"
-                or not self._denies(tool, argument, item.get(argument))
+                or self._conversation.check(tool, {argument: item.get(argument)}).verdict != "deny"
             ]
-        return {"result": {key: self._masked(items)}}
+        items = self._masked(items)
+        # Unlike a tool's definition, these words are not pinned.
+        if items and not self._engine.latest.tools[tool].trusted:
+            self._conversation.taint(f"the result of `{request.method}`", dump_text(items))
+        return {"result": {key: items}}
 
     def _set_log_level(self, request: Request) -> Message:
         if (level := request.text("level")) not in LOG_LEVELS:
@@ -221,8 +232,10 @@ class Proxy:
         return {"result": {}}
 
     def _watch(self, listener: Listener, uri: str, request: Request) -> Message:
-        if reason := self._denies(READ, "uri", uri):
-            raise RpcError(results.NOT_DELIVERED, reason)
+        decision = self._conversation.check(READ, {"uri": uri})
+        if decision.verdict != "allow":  # the address reaches the server, and nobody is asked
+            reason = f"Only a resource that can be read unasked is watched. {decision.reason or ''}"
+            raise RpcError(results.NOT_DELIVERED, reason.strip())
         server = self._upstreams.catalog.resource_owner(uri, request.caller)
         return self._news.subscribe(listener, uri, server)
 
@@ -254,10 +267,6 @@ class Proxy:
     def _callable(self) -> set[str]:
         tools = decide.callable_tools(self._engine.latest, self._conversation.identity)
         return {tool.name for tool in tools}
-
-    def _denies(self, tool: str, argument: str, value: Any) -> str | None:
-        decision = self._conversation.check(tool, {argument: value})
-        return decision.reason or "Denied." if decision.verdict == "deny" else None
 
     def _masked(self, value: Any) -> Any:
         return self._engine.latest.masker.for_model(value)

@@ -37,6 +37,8 @@ def for_tool(policy: Policy, result: Result) -> Message:
     value = result.value if tool and type(result.value) is dict else None
     if value is not None and is_protocol_error(value):
         return {"error": value["error"]}
+    if value is not None and STATUS_KEY in (meta := member(value, "_meta")):  # only ours to say
+        value = value | {"_meta": {key: meta[key] for key in meta if key != STATUS_KEY}}
     if value is not None and result.content == (text_of(value) or wording.NO_OUTPUT):
         limit = policy.file.limits.result_length
         if "structuredContent" not in value or not _is_too_long(value["structuredContent"], limit):

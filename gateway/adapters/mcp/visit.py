@@ -21,7 +21,7 @@ Work = Callable[[], object]
 
 # Some servers read keys without regard to case, and would take `Name` in place of the checked one.
 _CHECKED = frozenset({"name", "arguments", "uri", "ref", "argument", "context"})
-_NOT_PASSED_ON = _CHECKED | {"_meta", "task", "requeststate"}
+_NOT_PASSED_ON = _CHECKED | {"_meta", "task", "requeststate", "inputresponses"}
 _ENVELOPE = frozenset(
     {protocol.VERSION_KEY, protocol.CAPABILITIES_KEY, protocol.CLIENT_KEY, protocol.LOG_LEVEL_KEY}
 )
@@ -88,6 +88,8 @@ class Visit:
             if not protocol.is_id(self.meta.get("progressToken", 0)):
                 del self.meta["progressToken"]
         self.first = request
+        # Answers that came with the call go only to questions that the policy lets the server ask.
+        self._answered_early = member(request.params, "inputResponses")
         self._policy, self._parking = policy, parking
         self._open: Request | None = request  # None while the client is away with a question
         self._final: Message | None = None
@@ -103,20 +105,21 @@ class Visit:
         request, policy = self._open, self._policy()
         if request is None or self.caller.cancelled or withholds(policy):
             return
-        if message["method"] == "notifications/progress":
+        method, params = message["method"], member(masked(policy, message), "params")
+        if method == "notifications/progress":
             if (token := request.meta.get("progressToken")) is None:
                 return
-            message = masked(policy, message)
-            message["params"] = member(message, "params") | {"progressToken": token}
-            request.channel(message)
-        elif message["method"] != "notifications/message" or is_loud_enough(
-            message, request.log_level
-        ):
-            request.channel(masked(policy, message))
+            params = params | {"progressToken": token}
+        elif method == "notifications/message" and not is_loud_enough(message, request.log_level):
+            return
+        request.channel(protocol.notification(method, params))
 
     def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
+        early, self._answered_early = self._answered_early, {}
+        if requests.keys() <= early.keys():
+            return {key: {"result": early[key]} for key in requests}
         check_capabilities(self.capabilities, requests)
         questions = {key: masked(self._policy(), one) for key, one in requests.items()}
         if not self.first.stateless:
@@ -145,9 +148,12 @@ class Visit:
 
 
 def masked(policy: Policy, message: Message) -> Message:
-    if "params" not in message:
-        return dict(message)
-    return message | {"params": policy.masker.for_model(message["params"])}
+    """Its method and parameters alone: with an `id` or a `result`, it could pose as a response."""
+    return {
+        key: policy.masker.for_model(message[key]) if key == "params" else message[key]
+        for key in ("method", "params")
+        if key in message
+    }
 
 
 def withholds(policy: Policy) -> bool:
