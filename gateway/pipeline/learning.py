@@ -7,34 +7,72 @@ from functools import partial
 from typing import Any
 
 from gateway.pipeline.admission import Admitted
+from gateway.pipeline.assessment import Assessment
 from gateway.pipeline.ending import Ending, warn
 from gateway.pipeline.engine import Engine
+from gateway.pipeline.memory import SessionMemory
+from gateway.pipeline.messages import Result
 from gateway.policy import afterwards, trust
+from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.values import Values, parsed_result
 
 
 def lessons(
     engine: Engine, call: Admitted, ending: Ending, values: Values, result: Any, told: str
-) -> list[Callable[[], None]]:
+) -> list[Callable[[], object]]:
     """The writes to make, in the transaction that records the outcome."""
     policy, tool, memory, args = call.policy, call.tool, call.memory, call.frozen.json
-    writes: list[Callable[[], None]] = []
+    writes: list[Callable[[], object]] = []
+    may_have_changed = tool.effect != "read" and not ending.released
+    given = trust.supplied(args, tool.arguments.shape) if policy.follows_data else set()
+    if given and may_have_changed:
+        writes.append(partial(memory.plant, given))
     # Kept under any policy, since a later one may ask.
     if ending.taints and call.identity.root not in engine.tainted:
         writes.append(memory.taint)
-    if tool.remember and (ending.succeeded or (tool.effect != "read" and not ending.released)):
+    if tool.remember and (ending.succeeded or may_have_changed):
+        keep = memory.observe if tool.effect == "read" else memory.change
         for change in afterwards.fact_changes(tool, values, succeeded=ending.succeeded):
             if change.trouble:
                 warn(call, f"the fact `{change.name}` can't be remembered, as {change.trouble}.")
-            writes.append(partial(memory.change, change))
+            writes.append(partial(keep, change))
     if ending.succeeded and tool.name in policy.counted:
-        keys = [(name, args.get(name)) for name in policy.counted[tool.name]]
-        writes += [partial(memory.count, tool.name, key) for key in ((), *keys)]
+        writes.append(partial(_count, memory, policy, tool, args))
+    if call.expected and _leaves_a_mark(policy, tool):
+        writes.append(partial(memory.note_call, call.id))
     if policy.follows_data and ending.taints:
         source = f"the result of `{tool.name}` (call {call.id[-8:]})"
         text = "\n".join(trust.leaves(parsed_result(result))) or told
         writes.append(partial(memory.trace, source, text))
     elif policy.follows_data and ending.succeeded and tool.trusted and not ending.withheld:
-        findings = trust.own_findings(parsed_result(result), args)
+        findings = trust.own_findings(parsed_result(result), given, memory.trusted)
         writes.append(partial(memory.trust_findings, findings))
     return writes
+
+
+def receive(engine: Engine, root: str, call: Assessment, result: Result) -> None:
+    """Inside a transaction. A session that gets the result of another's call has had it too."""
+    policy, memory = call.policy, SessionMemory(engine.store, engine.name, root)
+    tool = policy.tools.get(result.tool)
+    if not (tool and tool.trusted and result.ok):
+        memory.taint()
+    if tool is None:
+        return
+    if tool.effect == "irreversible" and result.ok:
+        engine.store.effects.mark(root, call.digest, "succeeded")
+    if not (_leaves_a_mark(policy, tool) and memory.note_call(result.id)):
+        return
+    if result.ok and tool.name in policy.counted:
+        _count(memory, policy, tool, call.frozen.json if call.frozen else call.sent or {})
+    # A stored result is of any age, so it sets no fact.
+    for memo in tool.remember if tool.effect != "read" else ():
+        memory.change(afterwards.FactChange(memo.fact, None, (), memo.once, None))
+
+
+def _leaves_a_mark(policy: Policy, tool: ToolPolicy) -> bool:
+    return tool.name in policy.counted or (bool(tool.remember) and tool.effect != "read")
+
+
+def _count(memory: SessionMemory, policy: Policy, tool: ToolPolicy, args: dict[str, Any]) -> None:
+    for key in ((), *((name, args.get(name)) for name in policy.counted[tool.name])):
+        memory.count(tool.name, key)

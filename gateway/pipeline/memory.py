@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from gateway.base import clock
@@ -17,11 +19,13 @@ USER = "the user's own words"
 
 # A fact's name is printable, so these can't be taken.
 _TAINT, _HISTORY, _FINDING = "\ttaint", "\thistory", "\tfinding"
+_CHANGED, _PLANTED, _HAD = "\tchanged", "\tplanted", "\thad"
 # These bound the cost of a decision, however long the session. Passing one only means asking.
 _TEXTS_SEARCHED = 64
 _TEXTS_TRACED = 500
 _TRACED_LENGTH = 100_000
 _SHORTEST_TRACED = 3
+_MOST_PLANTED = 10_000
 
 
 class SessionMemory:
@@ -29,6 +33,7 @@ class SessionMemory:
 
     def __init__(self, store: Store, policy: str, root: str) -> None:
         self._store, self._policy, self._root = store, policy, root
+        self._made = time.time()
 
     @cached_property
     def _notes(self) -> Notes:
@@ -53,7 +58,9 @@ class SessionMemory:
         return bool(self.fact(_TAINT, ()))
 
     def trusted(self, value: Any) -> bool:
-        return all(map(self._is_trusted, trust.leaves(value)))
+        return all(
+            any(map(self._is_trusted, trust.spellings(scalar))) for scalar in trust.scalars(value)
+        )
 
     def still_stands(self) -> bool:
         return all(
@@ -66,8 +73,9 @@ class SessionMemory:
         texts = list(self._notes.earliest_texts(_TEXTS_TRACED))
         found = {}
         for name, value in arguments.items():
-            leaves = [leaf for leaf in trust.leaves(value) if len(leaf) >= _SHORTEST_TRACED][:20]
-            doubtful = [leaf for leaf in leaves if not self._is_trusted(leaf)]
+            doubts = (one for one in trust.scalars(value) if not self.trusted(one))
+            leaves = trust.leaves(list(islice(doubts, 20)))
+            doubtful = [leaf for leaf in leaves if len(leaf) >= _SHORTEST_TRACED]
             sources = (
                 source
                 for source, text in texts
@@ -94,8 +102,28 @@ class SessionMemory:
         self._notes.add_text(USER, text, trust.words(text))
 
     def trust_findings(self, findings: Iterable[str]) -> None:
+        if self._notes.sealed(_PLANTED, []):
+            return
         for finding in findings:
-            self._notes.put(_FINDING, [finding], True)
+            if not self._notes.sealed(_PLANTED, [trust.gist(finding)]):
+                self._notes.put(_FINDING, [finding], True)
+
+    def plant(self, given: Collection[str]) -> None:
+        """What a misled model has stored gains no trust by coming back from a trusted tool."""
+        if not self._notes.sealed(_TAINT, []):
+            return
+        if len(given) > _MOST_PLANTED:
+            self._notes.put(_PLANTED, [], True)
+            return
+        for one in given:
+            self._notes.put(_PLANTED, [trust.gist(one)], True)
+
+    def note_call(self, id: str) -> bool:
+        """False if the session has learnt from this call already."""
+        if self._notes.sealed(_HAD, [id]):
+            return False
+        self._notes.put(_HAD, [id], True)
+        return True
 
     def trace(self, source: str, text: str) -> None:
         self._notes.add_text(source, text[:_TRACED_LENGTH])
@@ -107,7 +135,20 @@ class SessionMemory:
             _HISTORY, key, 1 + (self._notes.opened(_HISTORY, key, sealed) if sealed else 0)
         )
 
+    def observe(self, fact: FactChange) -> None:
+        """What a read saw. If a change has ended since it was decided, that may be out of date."""
+        for stamp in ([fact.name], [fact.name, *(fact.key or ())]):
+            sealed = self._notes.sealed(_CHANGED, stamp)
+            if sealed and self._notes.opened(_CHANGED, stamp, sealed) > self._made:
+                return
+        self._set(fact)
+
     def change(self, fact: FactChange) -> None:
+        if not fact.once:
+            self._notes.put(_CHANGED, [fact.name, *(fact.key or ())], time.time())
+        self._set(fact)
+
+    def _set(self, fact: FactChange) -> None:
         key = None if fact.key is None else list(fact.key)
         if fact.once and (key is None or self._notes.sealed(fact.name, key)):
             return

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten, suggest
-from gateway.policy.cel.compiler import Unmet, evaluating
+from gateway.policy import trust
+from gateway.policy.cel.compiler import Expression, Unmet, evaluating
 from gateway.policy.library import RuleFunction
 from gateway.policy.model import ToolEntry
 from gateway.tooling.shape import Shape
@@ -44,13 +45,28 @@ def memory_functions(suppliers: Mapping[str, Sequence[str]]) -> Iterator[RuleFun
     def history(tool: str, *argument_and_value: Any) -> Any:
         return evaluating.values.memory.history(tool, argument_and_value)
 
+    def trusted(value: Any) -> bool:
+        values = evaluating.values
+        if keys := set(trust.keys(value)):
+            value = [value, sorted(keys.intersection(trust.keys(values.args, values.shape)))]
+        return bool(values.memory.trusted(value))
+
     for parameters in (("string",), ("string", "any")):
         yield RuleFunction("fact", parameters, "any", fact)
         yield RuleFunction("known", parameters, "boolean", known)
     yield RuleFunction("history", ("string",), "integer", history)
     yield RuleFunction("history", ("string", "string", "any"), "integer", history)
-    yield RuleFunction(
-        "trusted", ("any",), "boolean", lambda v: evaluating.values.memory.trusted(v)
+    yield RuleFunction("trusted", ("any",), "boolean", trusted)
+
+
+def reads_own_marks(tool: str, facts: Collection[str], parts: Iterable[object]) -> bool:
+    """Whether these expressions read the tool's own count, or one of the facts that it sets."""
+    return any(
+        literals[0] == tool if name == "history" else literals[0] in facts
+        for part in parts
+        if isinstance(part, Expression)
+        for name, literals in part.host_calls
+        if name in ("history", "fact", "known")
     )
 
 

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 from gateway.base.jsonvalue import canonical
+from gateway.tooling.shape import ANY, Shape
+
+# These bound the work after one call. Passing one only means asking.
+_MOST_GIVEN = 256
+_MOST_FINDINGS = 10_000
+_SHORTEST_CARRIED = 4
+_NAME = re.compile(r"(?:[^\W\d_]|[ '’-]|\. )*+")
 
 # Not `/`, `-` or a leading `.`: without those, a path or a number is another value.
 _OPENERS = "\"'`*([{<“‘«¿¡$€£¥"
@@ -45,29 +55,68 @@ def has_run(text: str, value: str) -> bool:
     return False
 
 
-def leaves(value: Any) -> Iterator[str]:
-    """Each text, number and truth value in it, as text."""
+def scalars(value: Any) -> Iterator[str | float]:
+    """Each text, number and truth value in it."""
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
-            yield from leaves(member)
+            yield from scalars(member)
     elif value is not None and value != "":
-        yield value if isinstance(value, str) else canonical(value).decode()
+        yield value
 
 
-def own_findings(result: Any, arguments: Any) -> set[str]:
-    """A result's leaves, but for those that are part of an argument or are made of arguments."""
-    given = sorted({_letters(leaf) for leaf in leaves(arguments)}, key=len, reverse=True)
-    whole = "\n".join(given)
+def leaves(value: Any) -> Iterator[str]:
+    return (spellings(scalar)[0] for scalar in scalars(value))
+
+
+def spellings(scalar: str | float) -> list[str]:
+    """As JSON has it and, for a number, as people write money."""
+    if isinstance(scalar, str):
+        return [scalar]
+    found = [canonical(scalar).decode()]
+    if not isinstance(scalar, bool) and abs(scalar) < 1e12 and round(scalar, 2) == scalar:
+        found += [f"{scalar:.2f}", f"{scalar:,.2f}"]
+    return list(dict.fromkeys(found))
+
+
+def keys(value: Any, declared: Shape = ANY) -> Iterator[str]:
+    """The keys of its objects that the schema does not name. Those are data too."""
+    if isinstance(value, list):
+        for item in value:
+            yield from keys(item, declared.items)
+    elif isinstance(value, dict):
+        for key, member in value.items():
+            if key not in declared.fields:
+                yield key
+            yield from keys(member, declared.field(key))
+
+
+def supplied(arguments: Any, declared: Shape = ANY) -> set[str]:
+    """All that the caller chose."""
+    return {*leaves(arguments), *keys(arguments, declared)}
+
+
+def own_findings(
+    result: Any, given: Collection[str], is_trusted: Callable[[str], bool]
+) -> set[str]:
+    """A result's leaves, but for echoes of what the tool was given."""
+    if len(given) > _MOST_GIVEN:
+        return set()
+    parts = sorted({*map(gist, given), *(gist(unquote(one)) for one in given)}, key=len)[::-1]
+    whole = "\n".join(parts)
+    # A name leads to an address that holds it. A host or a number is only dressed up as one.
+    carried = [gist(one) for one in given if not (_NAME.fullmatch(one) or is_trusted(one))]
+    carried = [one for one in carried if len(one) >= _SHORTEST_CARRIED]
     found = set()
-    for leaf in set(leaves(result)):
-        rest = _letters(leaf)
-        if rest not in whole:
-            for argument in given[:64]:
-                rest = rest.replace(argument, "")
+    for leaf in islice(dict.fromkeys(leaves(result)), _MOST_FINDINGS):
+        rest = gist(leaf)
+        if rest not in whole and not any(one in rest for one in carried):
+            for part in parts:
+                rest = rest.replace(part, "")
             if rest:
                 found.add(leaf)
     return found
 
 
-def _letters(text: str) -> str:
-    return re.sub(r"[\W_]+", "", text).casefold()
+def gist(text: str) -> str:
+    """What is left of a value however a tool may have tidied it."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text)).casefold()

@@ -41,11 +41,11 @@ class Values:
         "_activation",
         "_reads",
         "_result",
-        "_shape",
         "args",
         "context",
         "memory",
         "policy",
+        "shape",
         "who",
     )
 
@@ -61,7 +61,7 @@ class Values:
     ) -> None:
         self.policy, self.who, self.memory = policy, who, memory
         self.args, self.context = args, who.context
-        self._reads, self._result, self._shape = reads, result, shape
+        self._reads, self._result, self.shape = reads, result, shape
         self._activation: Activation | None = None
 
     def activation(self) -> Activation:
@@ -85,7 +85,7 @@ class Values:
                 session["tainted"] = self.memory.tainted()
             return session
         if name == "args":
-            return _given(_only(self.args, fields), self._shape)
+            return _given(_only(self.args, fields), self.shape)
         return {
             key: value for key, value in _only(self.context, fields).items() if value is not None
         }
