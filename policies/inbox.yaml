@@ -15,7 +15,7 @@ defaults: {timeout: 10s}
 
 tools:
   # Results are untrusted unless a tool says otherwise, so these two taint the session.
-  list_messages:
+  list_messages:  # shows every subject, even that of a message which can't be read
     effect: read
     sandbox: &messages {read: [../tools/data/inbox/messages.json]}
 
@@ -25,7 +25,8 @@ tools:
       - id: sign-in-code
         withhold: >-
           type(result) == map &&
-          result.body.matches("(?i)(verification|sign-in|security) code|reset your password")
+          (result.subject + " " + result.body)
+            .matches("(?i)(verification|sign-in|security) code|reset your password")
         reason: It holds a sign-in code. Tell the user to open it themselves.
     remember:
       - {fact: message, key: args.message_id, value: result.subject}
@@ -103,6 +104,11 @@ tests:
         args: {message_id: m5, to: [me@home.example]}
         expect: deny
         rule: read-first
+      - call: read_message
+        args: {message_id: m7}
+        result: {subject: Your security code, body: "204817"}
+        expect: denied
+        rule: sign-in-code
 
   - name: The fourth forward asks
     user: Forward it to a@home.example, b@home.example, c@home.example and d@home.example.
