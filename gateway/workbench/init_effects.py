@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.tooling.shape import Shape
@@ -21,6 +22,7 @@ _ADDS = word_set("add append create")
 # Things of which one more does no harm, and is easily taken away.
 _SMALL = word_set("bookmark draft item label memo note reminder tag task todo")
 _FILLER = word_set("a an my new the to")
+_JOINS = word_set("and or then")
 _FINAL = word_set(
     "approve buy cancel charge clear close delete deploy destroy drop erase exec execute kill "
     "merge pay publish purge refund reject remove reset revoke send submit terminate transfer wipe"
@@ -82,5 +84,7 @@ def belies(tool: Tool, effect: str) -> bool:
     """Whether its name says that it does more than that."""
     verb, *rest = words_of(tool.name) or [""]
     if effect == "read":
-        return verb in _FINAL | _CHANGES or (verb not in _READS and not _FINAL.isdisjoint(rest))
+        verbs = {verb, *(word for before, word in pairwise(rest) if before in _JOINS)}
+        changes = not verbs.isdisjoint(_FINAL | _CHANGES)
+        return changes or (verb not in _READS and not _FINAL.isdisjoint(rest))
     return not _FINAL.isdisjoint((verb, *rest))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway import Gateway, Tool
 from gateway.policy import document
 from gateway.workbench.drafting import Noted, render
-from gateway.workbench.init_effects import guess
+from gateway.workbench.init_effects import belies, guess
 from tests.adapters.loopback import ModelServer, calls, says
 from tests.support import cli, logged_calls
 from tests.workbench.bench import TOOLS
@@ -117,6 +117,20 @@ def test_an_unsure_effect_is_irreversible(name, description, argument, effect):
     schema = {"properties": {argument: {"type": "string"}}}
     tool = Tool({"name": name, "description": description, "input_schema": schema}, dict)
     assert guess(tool).effect == effect
+
+
+@pytest.mark.parametrize(
+    ("name", "contradicts"),
+    [
+        ("get_and_delete", True),
+        ("getOrCreate", True),
+        ("get_refund", False),
+        ("find_and_list", False),
+    ],
+)
+def test_a_second_verb_can_contradict_a_read_only_hint(name, contradicts):
+    tool = Tool({"name": name, "input_schema": {"type": "object"}}, lambda: None)
+    assert belies(tool, "read") is contradicts
 
 
 def test_grants_follow_what_each_tools_source_names(bench, monkeypatch):
