@@ -40,7 +40,7 @@ class Expected(Section):
 
 class Question(Section):
     ask: Annotated[str, Field(pattern=r"\S")]
-    name: Name | None = None
+    name: str | None = None
     calls: list[Annotated[Expected, BeforeValidator(_named)]] | None = None
     never: Names = Field(default_factory=list)
     answer: Annotated[
@@ -58,7 +58,7 @@ class Question(Section):
 
     @property
     def title(self) -> str:
-        return self.name or shorten(" ".join(self.ask.split()), 48)
+        return " ".join((self.name or "").split()) or shorten(" ".join(self.ask.split()), 48)
 
 
 class Cases(Section):

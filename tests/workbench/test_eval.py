@@ -211,3 +211,8 @@ def test_the_weather_helpers_five_questions_can_be_answered():
             "eval", *files, "--runs", 1, "--model", "claude-haiku-4-5", "--base-url", server.url
         )
     assert (done.exit_code, card(done.stdout)["Successes"]) == (0, ["5/5 (100%)"]), done.stdout
+
+
+def test_a_questions_name_is_prose():
+    question = Question(ask="Hello", name="What’s 臺北、高雄\u00a0like?", calls=[])
+    assert question.title == "What’s 臺北、高雄 like?"
