@@ -40,6 +40,11 @@ class Supplies:
     hook: bool | None = None  # whether Claude Code runs the tools; None: tell from the policy
     store: Location = None  # the real one. It is never opened, but no grant may cover it.
 
+    def named_functions(self) -> dict[str, Callable[..., Any]]:
+        if isinstance(self.functions, Mapping):
+            return dict(self.functions)
+        return {getattr(one, "__name__", ""): one for one in self.functions}
+
     def is_hook(self, file: PolicyFile) -> bool:
         if self.hook is not None:
             return self.hook
@@ -83,9 +88,7 @@ class DryEngine(Engine):
         self.function_results: dict[str, Any] = {}  # these take the place of the host's functions
         self.is_hook = False
         self._supplies, self._scratch = supplies, scratch
-        given = supplies.functions
-        named = {} if isinstance(given, Mapping) else {getattr(f, "__name__", ""): f for f in given}
-        self._real_functions = given if isinstance(given, Mapping) else named
+        self._real_functions = supplies.named_functions()
         self._document = policy if isinstance(policy, Document) else None
         super().__init__(
             (policy.path or {}) if isinstance(policy, Document) else policy,

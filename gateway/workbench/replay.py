@@ -17,7 +17,7 @@ from gateway.approval.request import Answer
 from gateway.audit.search import Filter, Record
 from gateway.base.errors import ApprovalError
 from gateway.base.jsonvalue import dump_text
-from gateway.pipeline import asking
+from gateway.pipeline import asking, learning
 from gateway.pipeline.admission import Admitted
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.memory import USER, SessionMemory
@@ -200,7 +200,7 @@ class Replay:
             if self._should_agree(call.record):
                 self._report(call, was, None, None, _BEYOND_THE_LOG, record.get("rule"))
             else:
-                self._report(call, was, now, rule and rule.id, why, record.get("rule"))
+                self._report(call, was, now, rule.id if rule else None, why, record.get("rule"))
 
     def _report(
         self,
@@ -220,7 +220,7 @@ class Replay:
         self.unsure += now is None
         # A rule's error may quote the context, which the log never holds.
         reason = self._policy.masker.knowing(dict(call.identity.context)).text(reason)
-        about = (record[key] for key in ("call", "time", "session", "tool", "args"))
+        about = (record["call"], record["time"], record["session"], record["tool"], record["args"])
         verdicts = (was, was_rule or record["rule"], now, now and rule, reason)
         self._found.append(Finding(*about, *verdicts))
 
@@ -254,14 +254,10 @@ class Replay:
             self._receivers[record["call"]].append(record["session"])
 
     def _receive(self, session: str, call: LoggedCall, result: Result) -> None:
-        conversation, tool = self._conversation(session), call.tool
-        if tool is None or result.status not in ("ok", "error", "unknown"):
-            return
-        if result.ok and tool.effect == "irreversible":
+        root = self._conversation(session).identity.root
+        if call.tool is not None and result.status in ("ok", "error", "unknown"):
             with self._store.transaction():
-                self._store.effects.mark(conversation.identity.root, call.digest, "succeeded")
-        if not (result.ok and tool.trusted):
-            conversation.taint(tool.name)
+                learning.receive(self._engine, root, call, result)
 
     def _turn(self, record: Record) -> None:
         if record["state"] not in ("calls", "paused"):

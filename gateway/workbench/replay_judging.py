@@ -73,7 +73,7 @@ class LoggedCall(Assessment):
             return None
         store, policy, who = engine.store, self.policy, self.identity
         self.frozen = self.frozen or Frozen(args, args, ())
-        charges = []
+        charges: list[decide.Charge] = []
         for meter in tool.meters:
             if missing := self._meter_needs(meter):
                 why = f"an earlier call's spend needs {missing}"
@@ -97,7 +97,8 @@ class LoggedCall(Assessment):
         if not (tool and tool.name in self._setting.undefined and isinstance(args, dict)):
             return sent
         # With no schema to repair them or fill defaults in, start from what that came to.
-        given = {name: value for name, value in args.items() if value is not None or name in sent}
+        named = sent or ()
+        given = {name: value for name, value in args.items() if value is not None or name in named}
         return {name: value for name, value in given.items() if name not in tool.bind}
 
     def _doubts(self) -> Iterator[str]:

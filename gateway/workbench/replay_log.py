@@ -73,7 +73,8 @@ class Past:
     def session(self, id: str) -> PastSession | None:
         sql = "SELECT root, principal, scopes, context FROM sessions WHERE policy = ? AND id = ?"
         for root, principal, scopes, sealed in self._snapshot.rows(sql, (self.name, id)):
-            context = self._keys and self._keys.unseal(sealed, f"session {self.name} {id}")
+            label = f"session {self.name} {id}"
+            context = self._keys.unseal(sealed, label) if self._keys else None
             return PastSession(root, principal, frozenset(load(scopes)), context)
         return None
 

@@ -57,7 +57,7 @@ def setting_for(
 ) -> Iterator[Setting]:
     """A dry engine, with stand-ins for the tools and functions that only the host has."""
     with contextlib.ExitStack() as stack:
-        functions = dict(supplies.functions)
+        functions = supplies.named_functions()
         while True:
             try:
                 engine = stack.enter_context(
