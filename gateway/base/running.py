@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -28,6 +28,7 @@ class CallInfo:
     attempt: int
     approver: str | None = None
     question: str = ""  # if asking was left to the client: why it must ask before it runs this
+    within: Sequence[str] = ()  # the calls from inside which this one was made
 
 
 running_call: ContextVar[CallInfo] = ContextVar("running_call")

@@ -61,7 +61,7 @@ def admit(
     if standing.calls_made is not None:
         made, limit = Decimal(int(standing.calls_made) + 1), Decimal(policy.file.limits.calls or 0)
         store.counters.put(budgets.calls_counter(policy.name, who.root), made, limit, "", None)
-    tracked = expected or tool.effect != "read" or bool(holds)
+    tracked = expected or tool.in_order or bool(holds)
     if tracked:
         work = (policy.name, who.session, tool.name, tool.effect, digest, origin)
         at_stake = (budgets.held_text(holds), who.root, _facts_at_stake(tool))

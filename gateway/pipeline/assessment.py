@@ -99,7 +99,7 @@ class Assessment:
         return (
             self.refusal is None
             and self.tool is not None
-            and self.tool.effect == "read"
+            and not self.tool.in_order
             and not (self.judgement.asks or self.judgement.charges or self.policy.file.limits.calls)
         )
 

@@ -99,6 +99,10 @@ class Conversation:
         life = TurnLife(self.engine, self.identity, caller, observer)
         return life.live(turn, wait=wait, fresh=fresh)
 
+    def is_new(self) -> bool:
+        """Whether it has seen no reply yet, so that any history comes from another session."""
+        return not any(self.engine.store.sessions.progress(self.engine.name, self.identity.session))
+
     def trust(self, text: str) -> None:
         """These are the user's own words."""
         if not isinstance(text, str):

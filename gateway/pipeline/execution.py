@@ -6,12 +6,12 @@ import time
 
 from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
-from gateway.base.running import Caller, CallInfo, Outcome
+from gateway.base.running import Caller, CallInfo, Outcome, running_call
 from gateway.pipeline import budgets, learning, records, retry, wording
 from gateway.pipeline.admission import Admitted
 from gateway.pipeline.ending import Ending, amounts, conclude, warn
 from gateway.pipeline.engine import Engine
-from gateway.pipeline.messages import Result, Status
+from gateway.pipeline.messages import Result
 from gateway.policy.values import Values
 from gateway.tooling.jsonform import json_form
 
@@ -53,7 +53,10 @@ class Execution:
     def _attempt(self) -> Outcome:
         call = self._call
         session, attempt = call.identity.session, len(self._attempts) + 1
-        info = CallInfo(call.id, session, call.origin, attempt, call.approver, call.question)
+        within = (outer.id, *outer.within) if (outer := running_call.get(None)) else ()
+        info = CallInfo(
+            call.id, session, call.origin, attempt, call.approver, call.question, within
+        )
         try:
             if call.tool.effect != "read" and not self._attempts:
                 self._store.database.sync()
@@ -158,9 +161,7 @@ class Execution:
             content = call.policy.masker.for_model(content)
         content = wording.bounded(content, call.policy.file.limits.result_length)
         if call.preface or last.notes or last.blocked:
-            content = "\n".join(
-                filter(None, (call.preface, content, *self._remarks(ending.status)))
-            )
+            content = "\n".join(filter(None, (call.preface, content, *self._remarks(ending))))
         rule = ending.rule or call.rule
         return Result(call.id, call.tool.name, ending.status, content, value, rule, call.approver)
 
@@ -171,16 +172,20 @@ class Execution:
             return self._attempts[-1].kind == "returned"
         return retry.changed_nothing(failure, errors) and not retry.is_transient(failure, errors)
 
-    def _remarks(self, status: Status) -> list[str]:
+    def _remarks(self, ending: Ending) -> list[str]:
         call, last = self._call, self._attempts[-1]
         for blocked in last.blocked:
-            fix = f" To allow it, give the tool `{blocked.grant}`." if blocked.grant else ""
+            whom = (
+                "its server's source (or `defaults`)" if call.tool.tool.confinement else "the tool"
+            )
+            fix = f" To allow it, give {whom} `{blocked.grant}`." if blocked.grant else ""
             event = f"The sandbox stopped `{call.tool.name}`: {blocked.tried}.{fix}"
             log("warning", call.masker.text(event), call=call.id)
         for note in last.notes:
             warn(call, note)
         remarks = list(last.notes)
-        if last.blocked and status != "ok":
+        # What was tried may have been read out of the result.
+        if last.blocked and ending.status != "ok" and not ending.withheld:
             tried = "; ".join(blocked.tried for blocked in last.blocked[:5])
             remarks.append(f"The sandbox does not allow this: {tried}. Trying again will not help.")
         return [call.policy.masker.for_model(remark) for remark in remarks]

@@ -14,7 +14,8 @@ from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result
 from gateway.policy import afterwards, trust
 from gateway.policy.compiled import Policy, ToolPolicy
-from gateway.policy.values import Values, parsed_result
+from gateway.policy.values import Identity, Values, parsed_result
+from gateway.store.effects import Running
 
 
 def lessons(
@@ -38,7 +39,7 @@ def lessons(
             writes.append(partial(keep, change))
     if ending.succeeded and tool.name in policy.counted:
         writes.append(partial(_count, memory, policy, tool, args))
-    if call.expected and _leaves_a_mark(policy, tool):
+    if _leaves_a_mark(policy, tool):
         writes.append(partial(memory.note_call, call.id))
     if policy.follows_data and ending.taints:
         source = f"the result of `{tool.name}` (call {call.id[-8:]})"
@@ -67,6 +68,20 @@ def receive(engine: Engine, root: str, call: Assessment, result: Result) -> None
     # A stored result is of any age, so it sets no fact.
     for memo in tool.remember if tool.effect != "read" else ():
         memory.change(afterwards.FactChange(memo.fact, None, (), memo.once, None))
+
+
+def must_follow(
+    policy: Policy, tool: ToolPolicy, who: Identity, work: Running, nested: bool
+) -> bool:
+    """Whether a call of `tool` waits for running work that shares its memory."""
+    other = policy.tools.get(work.tool)
+    if work.effect == "model" or (work.effect == "read" and not (other and other.in_order)):
+        return False
+    if work.session == who.session:
+        return True
+    # Two sub-agents that waited for any sibling would each wait for the other.
+    marks = other is not None and bool(other.remember or other.name in policy.counted)
+    return (tool.recalls or tool.effect == "read") and (marks or not nested)
 
 
 def _leaves_a_mark(policy: Policy, tool: ToolPolicy) -> bool:

@@ -15,13 +15,12 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.running import Caller, running_call
-from gateway.pipeline import asking, records, recovery, spans, wording
+from gateway.pipeline import asking, learning, records, recovery, spans, wording
 from gateway.pipeline.admission import Admitted, admit
 from gateway.pipeline.assessment import Assessment, Standing
 from gateway.pipeline.engine import Engine, Loaded
 from gateway.pipeline.execution import Execution
 from gateway.pipeline.host import deciding_for
-from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result, Status
 from gateway.pipeline.order import Ticket
 from gateway.policy.decide import Refusal
@@ -70,7 +69,7 @@ class CallLife:
         self.replayed = False
         self.signature = ""  # equal for the same call, whether or not it is valid
         tool = engine.latest.by_any_name.get(name) if isinstance(name, str) else None
-        self.is_read = tool is None or tool.effect == "read"
+        self.is_read = tool is None or not tool.in_order
         # A tool that calls back into its own session would wait for itself.
         outer = running_call.get(None)
         self._unordered = (outer is not None and outer.session == identity.session) or (
@@ -172,15 +171,8 @@ class CallLife:
         """A session that gets the result of another's call has had that call too."""
         who, store = self._identity, self._store
         if (self.replayed or self._call.identity is not who) and result.status in _RAN:
-            tool = self._call.policy.tools.get(result.tool)
-
-            def write() -> None:
-                if tool and tool.effect == "irreversible" and result.ok:
-                    store.effects.mark(who.root, self.signature, "succeeded")
-                if not (tool and tool.trusted and result.ok):
-                    SessionMemory(store, self._engine.name, who.root).taint()
-
-            store.write_eventually(write)
+            receive = partial(learning.receive, self._engine, who.root, self._call, result)
+            store.write_eventually(receive)
         return result
 
     def _pass(self, caller: Caller) -> Admitted | Result | StoredRequest | _Next:
@@ -292,17 +284,15 @@ class CallLife:
     def _must_wait(self) -> bool:
         """Whether another process is running one of this session's calls."""
         tool, who = self._call.tool, self._call.identity
-        if tool is None or tool.effect == "read":
+        if tool is None or not tool.in_order:
             return False
-        busy = False
+        busy, outer = False, running_call.get(None)
+        within = (outer.id, *outer.within) if outer else ()
         for work in self._store.effects.related("", self._engine.name, who.root, self._call.digest):
             if recovery.is_orphan(self._store, work):
                 recovery.settle_orphan(self._store, work)
-            elif work.root == who.root and work.effect not in ("read", "model"):
-                # A child's calls matter too if they change what these rules read, unless this
-                # call is made from inside one of them.
-                shares_memory = tool.recalls and running_call.get(None) is None
-                busy |= not self._unordered and (work.session == who.session or shares_memory)
+            elif work.root == who.root and work.call not in within and not self._unordered:
+                busy |= learning.must_follow(self._call.policy, tool, who, work, bool(within))
         return busy
 
     def _ask(self, standing: Standing) -> StoredRequest | _Next:

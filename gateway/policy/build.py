@@ -151,6 +151,10 @@ class _Builder:
             reads=combined_reads(before),
             reads_afterwards=combined_reads(after),
             recalls=any(map(recalls, [*before, *bind.values()])),
+            in_order=entry.effect != "read"
+            or memory.reads_own_marks(
+                name, [m.fact for m in remember], [*before, *after, *bind.values()]
+            ),
             grants=grants,
             confinement=tool.confinement or _confinement(entry),
             approval_timeout=(entry.approval or self._draft.file.approval).timeout,

@@ -68,6 +68,7 @@ class ToolPolicy:
     reads: Reads  # what the rules and meters read
     reads_afterwards: Reads  # what is read once it has run
     recalls: bool  # whether its decision depends on the session's memory
+    in_order: bool  # all but reads; and a read that heeds its own count or facts
     grants: Grants | None  # None: it runs in the host, or has a runner of its own
     confinement: str  # a digest of the grants, to which approvals are bound
     approval_timeout: float

@@ -58,3 +58,17 @@ def test_the_prompt_of_a_run_is_trusted(server):
     server.play(calls(("send", {"to": "ann"}), ("send", {"to": "eve"})), says("Done."))
     run = session.run(server.client(), "Write to ann.", model="claude-haiku-4-5")
     assert [result.status for result in run.results] == ["ok", "denied"]
+
+
+@pytest.mark.parametrize("format", ["anthropic", "openai", "openai-responses"])
+def test_results_carried_into_a_new_session_taint_it(server, format):
+    def run(session, messages=None):
+        server.play(calls(("send", {"to": "a"})), says("Done."))
+        options = {"model": "m", "format": format, "messages": messages}
+        return session.run(server.client(format), "Go.", **options)
+
+    entry = {"returns": "trusted", "rules": [{"deny": "session.tainted"}]}
+    session = session_for(send, entry)
+    earlier = run(session).messages
+    assert run(session, earlier).results[0].ok
+    assert run(session_for(send, entry), earlier).results[0].status == "denied"

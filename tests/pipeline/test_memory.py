@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,8 +155,69 @@ class TestHistory:
             assert sorted(pool.map(race, range(6))) == ["denied"] * 5 + ["ok"]
         assert len(ran) == 1
 
+    def test_the_reads_of_one_turn_cannot_race_past_their_count(self):
+        def look(n: int):
+            time.sleep(0.02)
+
+        session = session_for(look, {"rules": [{"deny": 'history("look") >= 2'}]})
+        session.handle(reply(*(("look", {"n": number}) for number in range(6))))
+        assert [one["status"] for one in logged_calls()] == ["ok"] * 2 + ["denied"] * 4
+
+    def test_sub_agents_inside_tools_cannot_race_past_a_count(self):
+        meeting, ran = threading.Barrier(3), []
+
+        def once(n: int):
+            time.sleep(0.05)
+            ran.append(n)
+
+        def delegate(n: int):
+            meeting.wait(20)
+            return session.child().call("once", {"n": n}).status
+
+        entries = {
+            "delegate": {"effect": "read"},
+            "once": {"effect": "write", "rules": [{"deny": 'history("once") > 0'}]},
+        }
+        session = Gateway(policy(entries), tools=[delegate, once]).session()
+        session.handle(reply(*(("delegate", {"n": number}) for number in range(3))))
+        assert len(ran) == 1
+
+    def test_a_nested_call_does_not_wait_for_the_calls_around_it(self):
+        def delegate(depth: int):
+            return session.child().call("delegate", {"depth": depth - 1}).value if depth else "end"
+
+        entry = {"effect": "write", "rules": [{"deny": 'history("delegate") > 9'}]}
+        session = session_for(delegate, entry)
+        assert session.call("delegate", {"depth": 3}).value == "end"
+
+    def test_a_stored_result_counts_once_in_each_session_that_gets_it(self):
+        rules = [{"require": 'history("refund", "id", args.id) == 1'}]
+        gateway = shop({"rules": rules}, {"rules": []})
+        for session in (gateway.session(), gateway.session()):
+            for _ in range(2):
+                session.handle(reply(("refund", {"id": "A"})))
+            assert session.check("get_order", {"id": "A"}).verdict == "allow"
+
+    def test_a_stored_change_puts_the_receivers_facts_out_of_date(self):
+        gateway = shop(pay={"remember": [ORDER]})
+        for session in (gateway.session(), gateway.session()):
+            session.call("get_order", {"id": "A"})
+            session.handle(reply(("refund", {"id": "A"})))
+            assert session.check("refund", {"id": "A"}).verdict == "deny"
+
 
 class TestWithhold:
+    def test_of_the_reads_in_one_turn_only_the_first_sets_the_customer(self):
+        def find(id: str):
+            return {"id": id, "orders": list(range(3000))}
+
+        entry = {
+            "remember": [{"fact": "customer", "once": True}],
+            "rules": [{"withhold": 'known("customer") && result.id != fact("customer").id'}],
+        }
+        session_for(find, entry).handle(reply(*(("find", {"id": id}) for id in "abcd")))
+        assert [one["status"] for one in logged_calls()] == ["ok"] + ["denied"] * 3
+
     def test_a_withheld_read_is_denied_and_teaches_nothing(self):
         rule = {"id": "theirs", "withhold": 'result.owner != "c1"', "reason": "Not yours."}
         session = shop({"rules": [rule]}).session()
