@@ -11,6 +11,8 @@ from gateway.base.jsonvalue import canonical
 if TYPE_CHECKING:
     from gateway.store import Store
 
+# A model reads a server's instructions as it does a tool's description, so they are pinned too.
+INSTRUCTIONS = "(instructions)"
 _WHERE = "WHERE policy = ? AND source = ? AND tool = ?"
 
 
@@ -43,10 +45,9 @@ class Pins:
             for tool, definition in definitions.items():
                 key, text = (policy, source, tool), canonical(definition).decode()
                 if tool not in known:
-                    self._database.change(
-                        "INSERT INTO pins VALUES (?, ?, ?, ?, NULL)", (*key, text)
-                    )
-                    continue
+                    known[tool] = [self._first_pin(policy, tool, text), None]
+                    sql = "INSERT INTO pins VALUES (?, ?, ?, ?, ?)"
+                    self._database.change(sql, (*key, *known[tool]))
                 accepted, offered = known[tool]
                 if text == accepted:
                     if offered is not None:
@@ -59,6 +60,12 @@ class Pins:
                         "pin", None, changes[-1].for_record() | {"state": "held"}
                     )
         return changes
+
+    def _first_pin(self, policy: str, tool: str, text: str) -> str:
+        """A policy lists a name, so a server that takes one over has changed its definition."""
+        sql = "SELECT accepted FROM pins WHERE policy = ? AND tool = ? ORDER BY source"
+        others: list[str] = [row[0] for row in self._database.rows(sql, (policy, tool))]
+        return others[0] if others and text not in others and tool != INSTRUCTIONS else text
 
     def held(self, policy: str | None = None) -> list[Change]:
         rows = self._database.rows(

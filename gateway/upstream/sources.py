@@ -18,7 +18,7 @@ from gateway.policy.document import Document
 from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
 from gateway.store import Store, store_path
-from gateway.store.pins import Change, Pins
+from gateway.store.pins import INSTRUCTIONS, Change, Pins
 from gateway.tooling.tool import Tool
 from gateway.upstream import catalog, protocol
 from gateway.upstream.connection import Terms
@@ -34,8 +34,6 @@ from gateway.upstream.stdio import StdioLink
 if TYPE_CHECKING:
     from gateway.sandbox import Sandbox
 
-# A model reads a server's instructions as it does a tool's description, so they are pinned too.
-INSTRUCTIONS = "(instructions)"
 _POLL = 0.25
 
 
@@ -108,14 +106,16 @@ class Upstreams:
         instructions = []
         for server in servers:
             definitions, text = server.definitions, server.instructions
+            names = {server.spec.prefix + name for name in definitions}
+            if clashes := names & tools.keys() & file.tools.keys():
+                message = f"Another server also has a tool `{min(clashes)}`."
+                fix = "Give one of them a `prefix`."
+                raise PolicyError(document.problem(specs[server.spec].place, message, fix))
             changes = self._compare(file, server.spec, definitions, text)
             held += changes.values()
             instructions.append(load(c.accepted) if (c := changes.get(INSTRUCTIONS)) else text)
             for tool in self._tools_of(server, definitions, changes, file):
-                if tools.setdefault(tool.name, tool) is not tool and tool.name in file.tools:
-                    message = f"Another server also has a tool `{tool.name}`."
-                    fix = "Give one of them a `prefix`."
-                    raise PolicyError(document.problem(specs[server.spec].place, message, fix))
+                tools.setdefault(tool.name, tool)
         shelf = catalog.Catalog(servers)
         self._proposed = _Offering(shelf, "\n\n".join(filter(None, instructions)), held)
         where = "".join(spec.confinement for spec in specs)
