@@ -80,6 +80,8 @@ def returned(reply: Message) -> Outcome:
     result = reply.get("result")
     if type(result) is not dict:
         return Outcome("unreturnable", detail="its server's result is not an object")
+    if is_protocol_error(result):  # or it would be logged as one thing, and passed on as another
+        del result["jsonrpc"]
     text = text_of(result)
     for_rules = result.get("structuredContent", text)
     return Outcome("returned", result, reply=Reply(text, for_rules, result.get("isError") is True))

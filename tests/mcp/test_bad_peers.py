@@ -96,6 +96,11 @@ def test_a_malformed_error_reaches_the_client_as_one_that_it_can_read(toy, proxi
     assert ("boom" in got["message"]) == ("boom" in str(error))
 
 
+def test_a_result_cannot_pose_as_an_error(toy, proxied):
+    body = {"result": DONE | {"jsonrpc": "2.0", "error": 1}}
+    assert text_of(proxied(policy_for(toy.source())).call("reply", body=body)) == "done"
+
+
 def test_a_null_error_beside_a_result_is_no_error(toy, proxied):
     reply = proxied(policy_for(toy.source())).call("reply", body={"result": DONE, "error": None})
     assert text_of(reply) == "done"
