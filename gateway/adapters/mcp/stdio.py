@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gateway.adapters.mcp.visit import Work
 
 _FIRST_WORD_PATIENCE = 0.2
-_SPARE_THREADS = 2
+_SPARE_THREADS = 8  # with too few, quick calls on a busy core keep starting and ending threads
 
 
 class _Turn:
