@@ -17,6 +17,7 @@ PEERS = {"cedarpy": "cedarpy==4.12.2", "edictum": "edictum[yaml]==0.19.0", "tenu
 CASES = {
     "check 20": ("`check`, 20 tools", ("cedarpy", "edictum"), 3),
     "check 1000": ("`check`, 1,000 tools", ("cedarpy", "edictum"), 30),
+    "check 20 apart": ("`check`, 20 tools, 5 ms apart", ("cedarpy", "edictum"), None),
     "read": ("`call`, a read, `sandbox: none`", ("tenuo", "edictum"), 3),
     "write": ("`call`, a write with a budget, synced", ("tenuo",), 2),
     "async read": ("`acall`, a read, `sandbox: none`", ("edictum",), 2),
@@ -47,7 +48,10 @@ class Subject:
         )
 
     def median(self, case, seconds):
-        print(json.dumps([case, seconds]), file=self.process.stdin, flush=True)
+        work, apart, _ = case.partition(" apart")
+        print(
+            json.dumps([work, seconds, 0.005 if apart else 0]), file=self.process.stdin, flush=True
+        )
         return float(self.process.stdout.readline())
 
 
@@ -67,8 +71,9 @@ def main():
         micros = {name: statistics.median(r[name] for r in rounds) * 1e6 for name in rounds[0]}
         ours = micros.pop("gateway")
         theirs = ", ".join(f"{name} {time:,.0f} µs" for name, time in micros.items())
-        ratio = f"{min(micros.values()) / ours:.1f}× | {target}×" if peers else " | "
-        print(f"| {title} | {ours:,.0f} µs | {theirs} | {ratio} |", flush=True)
+        ratio = f"{min(micros.values()) / ours:.1f}×" if peers else ""
+        goal = f"{target}×" if target else ""
+        print(f"| {title} | {ours:,.0f} µs | {theirs} | {ratio} | {goal} |", flush=True)
     for subject in subjects.values():
         subject.process.communicate()
 

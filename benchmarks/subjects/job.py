@@ -38,16 +38,18 @@ def serve(cases):
     with tempfile.TemporaryDirectory() as scratch:
         ready = {}
         for line in sys.stdin:
-            name, seconds = json.loads(line)
+            name, seconds, pause = json.loads(line)
             if name not in ready:
                 ready[name] = cases[name](Path(tempfile.mkdtemp(dir=scratch)))
                 confirm(ready[name])
-            print(_median(ready[name], seconds), flush=True)
+            print(_median(ready[name], seconds, pause), flush=True)
 
 
-def _median(work, seconds):
+def _median(work, seconds, pause):
     samples, until = [], time.perf_counter() + seconds
     while time.perf_counter() < until:
+        if pause:
+            time.sleep(pause)
         args = arguments()
         start = time.perf_counter()
         went_through = work(args)
