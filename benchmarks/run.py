@@ -17,6 +17,7 @@ PEERS = {"cedarpy": "cedarpy==4.12.2", "edictum": "edictum[yaml]==0.19.0", "tenu
 CASES = {
     "check 20": ("`check`, 20 tools", ("cedarpy", "edictum"), 3),
     "check 1000": ("`check`, 1,000 tools", ("cedarpy", "edictum"), 30),
+    "check 20 again": ("`check`, 20 tools, after a refund in the session", (), None),
     "check 20 apart": ("`check`, 20 tools, 5 ms apart", ("cedarpy", "edictum"), None),
     "read": ("`call`, a read, `sandbox: none`", ("tenuo", "edictum"), 3),
     "write": ("`call`, a write with a budget, synced", ("tenuo",), 2),

@@ -14,7 +14,7 @@ READ = {"effect": "read", "rules": [*RULES, ASK]}
 WRITE = READ | {"effect": "write", **SPEND}
 
 
-def session(folder, entry, tools=20, **top):
+def gateway(folder, entry, tools=20, **top):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
     others = [
         Tool({"name": f"tool_{i}", "input_schema": schema}, lambda n=0: n) for i in range(tools - 1)
@@ -31,14 +31,19 @@ def session(folder, entry, tools=20, **top):
         policy["budgets"] = {"refunds": {"limit": 1e12, "per": "day"}}
     # From a file, as users have it: the gateway then looks for changes at every call.
     (folder / "policy.yaml").write_text(json.dumps(policy))
-    gateway = Gateway(folder / "policy.yaml", tools=[job.refund, *others], store=folder / "store")
-    return gateway.session()
+    return Gateway(folder / "policy.yaml", tools=[job.refund, *others], store=folder / "store")
 
 
-def check(tools):
+def session(*arguments, **top):
+    return gateway(*arguments, **top).session()
+
+
+def check(tools, *, after_a_refund=False):
     def prepare(folder):
-        one = session(folder, PAYMENT, tools)
-        assert one.call("refund", job.arguments()).ok  # so that the budget has a row to read
+        shop = gateway(folder, PAYMENT, tools)
+        earlier = shop.session()
+        assert earlier.call("refund", job.arguments()).ok  # so that the budget has a row to read
+        one = earlier if after_a_refund else shop.session()
         return lambda args: one.check("refund", args).verdict == "allow"
 
     return prepare
@@ -78,6 +83,7 @@ def handle(folder):
 CASES = {
     "check 20": check(20),
     "check 1000": check(1000),
+    "check 20 again": check(20, after_a_refund=True),
     "read": call(READ),
     "write": call(WRITE),
     "async read": acall,

@@ -111,7 +111,11 @@ def canonical(value: Any) -> bytes:
 def ordered(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
-        return {k: v if type(v) is str else ordered(v) for k, v in sorted(value.items())}
+        members = dict(sorted(value.items()))
+        for key, member in members.items():
+            if type(member) is not str:
+                members[key] = ordered(member)
+        return members
     if kind is list:
         return [item if type(item) is str else ordered(item) for item in value]
     return int(value) if kind is float and value.is_integer() else value

@@ -134,7 +134,7 @@ class Assessment:
         budgets.check(holds)
         if tool.effect == "read" and not asks:
             return Standing(asks, holds, None, None, made)
-        marks = store.effects.marks(who.root, self.digest)
+        marks = store.effects.marks(who.root, lambda: self.digest)
         if "succeeded" in marks and tool.effect == "irreversible":
             asks = {REPEAT: "The identical call has already succeeded in this session."} | asks
         if "unknown" in marks:

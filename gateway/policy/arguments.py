@@ -51,6 +51,7 @@ class ArgumentChecker:
         self._overlay = validator_for(overlay, formats=True) if overlay else None
         self.shape = Shape.of(tool.schema)
         self._signature = tool.signature
+        self._strictly = tool.signature.strictly if tool.signature and not overlay else None
         self._bound = frozenset(bound)
         self._hidden = self._bound.union(tool.signature.preset if tool.signature else ())
         self._secret = secret
@@ -65,6 +66,12 @@ class ArgumentChecker:
         if not (self._flat and sent.keys() <= self._named):
             self._refuse_unfit(sent)
         arguments = sent | bound
+        if self._strictly:
+            try:
+                if (typed := self._strictly(arguments)) == arguments:
+                    return Frozen(typed, typed, ())
+            except ValidationError:
+                pass  # the schema says why, or shows the repair
         repairs: tuple[str, ...] = ()
         if not self._own.is_valid(arguments):
             arguments, repairs = self._repaired(arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from gateway.store.database import Database
@@ -57,12 +58,13 @@ class Effects:
         )
         return [Running(*row) for row in rows]
 
-    def marks(self, session: str, digest: str) -> dict[Mark, Any]:
+    def marks(self, session: str, digest_of: Callable[[], str]) -> dict[Mark, Any]:
         if not self._database.in_transaction:
             # A burst of checks has a new digest each time, but can share a short list of all.
             some = self._database.recent_rows(_SOME_MARKS, (session,))
-            if len(some) < _FEW and (digest,) not in some:
+            if not some or (len(some) < _FEW and (digest_of(),) not in some):
                 return {}
+        digest = digest_of()
         rows = self._database.rows(
             "SELECT state, note FROM marks WHERE session = ?1 AND digest = ?2 "
             "UNION ALL SELECT state, note FROM marks WHERE session = '' AND digest = ?2",

@@ -33,7 +33,8 @@ class Signature:
         config = ConfigDict(extra="forbid", val_json_bytes="utf8")
         others = None
         preset = function.keywords if isinstance(function, functools.partial) else {}
-        for parameter in inspect.signature(function).parameters.values():
+        parameters = inspect.signature(function).parameters.values()
+        for parameter in parameters:
             if parameter.kind is parameter.VAR_KEYWORD:
                 config["extra"] = "allow"
                 others = _JSON_TYPES.get(hints.get(parameter.name))
@@ -62,6 +63,11 @@ class Signature:
         validator = adapter.validator
         # JSON mode is what lets a strict model take a date as text. Plain parameters don't need it.
         plain = config["extra"] == "forbid" and all(hints.get(k) in _PLAIN for k in fields)
+        # Then pydantic's strict mode passes only what the schema passes, and one check will do.
+        simple = plain and not any(isinstance(p.default, FieldInfo) for p in parameters)
+        self.strictly = (
+            functools.partial(validator.validate_python, strict=True) if simple else None
+        )
         self.convert: Callable[[dict[str, Any]], dict[str, Any]] = (
             validator.validate_python
             if plain

@@ -84,7 +84,7 @@ class LoggedCall(Assessment):
                 charges += decide.judge(policy, who, self.memory, alone, self.frozen.json).charges
         with store.transaction():
             standing = Standing({}, budgets.look_up(store, policy, who, charges))
-            standing.origin = store.effects.marks(who.root, self.digest).get("unknown")
+            standing.origin = store.effects.marks(who.root, lambda: self.digest).get("unknown")
             if policy.file.limits.calls:
                 counter = budgets.calls_counter(policy.name, who.root)
                 standing.calls_made = store.counters.used(counter)
