@@ -185,7 +185,9 @@ class Tools:
 
     def rehearse(self) -> None:
         """Touch the pages that a call will, so that a spare copies them while it waits."""
-        self._call(dict, pickle.loads(pickle.dumps({"text": "a", "number": 1.5})))
+        self._call(dict, pickle.load(io.BytesIO(pickle.dumps({"text": "a", "number": 1.5}))))
+        self._is_still_working(leftovers.running_threads())
+        self._imported_late.changed()
         running_call.set(CallInfo("", "", "", 0))
         for _ in wire.Frames(0).feed(wire.frame(wire.CALL)):
             _flush()
