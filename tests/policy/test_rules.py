@@ -44,7 +44,7 @@ def with_rules(*rules, effect="read", **options):
         "args.count * args.amount == 22500",
         "args.anything * 2 == 300",
         "args.amount * context.rate == 75",
-        "-args.amount < 0",
+        "-args.amount < 0 && args.amount > 6.1e-05",
         "sum([0.1, 0.2]) == 0.3 && sum(args.items) * 2 == 300",
         "args.anything + context.rate == 150.5 && context.rate - args.anything < 0",
         "lists.range(2) == [0, 1] && args.items.sortBy(x, -x)[0] == 150",

@@ -25,7 +25,7 @@ def refuse_misreadings(text: str) -> None:
     if "//" in bare:
         fix = "Divide with /, and put remarks in a YAML comment or in `reason`."
         raise ExpressionFault("`//` would make the rest of the line a comment.", fix)
-    if number := re.search(r"(?<![\w.])0\d+", bare):
+    if number := re.search(r"(?<![\w.])(?<!\d[eE][-+])0\d+", bare):
         raise ExpressionFault(f"`{number[0]}` has a leading zero.", "Write numbers like 1000.")
 
 
