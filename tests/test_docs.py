@@ -6,11 +6,14 @@ import re
 import subprocess
 import sys
 
+import anthropic
+import openai
+import pydantic
 import pytest
 
 from gateway import Gateway
 from tests.adapters.loopback import ModelServer, calls, says
-from tests.support import ROOT, cli
+from tests.support import ROOT, cli, logged_calls, session_for
 
 SHOP = '''
 import json
@@ -75,6 +78,27 @@ def test_the_readme_guards_a_loop_in_five_lines(project):
 
 def test_the_api_pages_example(project):
     assert run_python(project, blocks("docs/api.md", "python")[0]) == ""
+
+
+def test_the_agents_pages_recipes(monkeypatch, capsys):
+    def get_order(order_id: str):
+        return "delivered"
+
+    own_loop, run, streaming, *_ = blocks("docs/agents.md", "python")
+    look_up = calls(("get_order", {"order_id": "A7"}))
+    answers = ["One.", "Two.", "Three.", "Streamed.", '{"delivered": true}']
+    session = session_for(get_order)
+    names = {"session": session, "model": "claude-haiku-4-5"}
+    names |= {module.__name__: module for module in (anthropic, openai, pydantic)}
+    with ModelServer(*(step for text in answers for step in (look_up, says(text)))) as server:
+        for provider in ("anthropic", "openai"):
+            monkeypatch.setenv(f"{provider.upper()}_BASE_URL", server.base_url(provider))
+            monkeypatch.setenv(f"{provider.upper()}_API_KEY", "x")
+        for recipe in (own_loop, run, streaming):
+            exec(recipe, names)
+    assert (names["later"].text, names["run"].output.delivered) == ("Three.", True)
+    assert "".join(capsys.readouterr().out.split()) == "Streamed."
+    assert [call["status"] for call in logged_calls()] == ["ok"] * 5
 
 
 def test_the_policy_pages_examples_load(project):
