@@ -58,7 +58,7 @@ class Store:
         elif not self.path.is_file():
             raise StoreError(f"There is no store at {self.path}. Name one with --store.")
         self.database = Database(self.path, writable=create)
-        self.transaction = self.database.transaction
+        self.transaction, self.now = self.database.transaction, self.database.now
         self.owners = Owners(owners_folder)
         self.checkpoints = CheckpointFile(checkpoints, lock=self.key_path)
         self.upkeep = Upkeep(self.database, self.checkpoints, lambda: self.keys)

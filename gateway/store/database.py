@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.base import interrupts
+from gateway.base import clock, interrupts
 from gateway.base.errors import StoreError
 from gateway.store.schema import APPLICATION_ID, MIGRATIONS
 
@@ -59,7 +59,10 @@ class Database:
         if self._version() < len(MIGRATIONS):
             self._migrate()
 
-    def transaction(self) -> Database:
+    def now(self) -> float:
+        return clock.now()
+
+    def transaction(self, *names: str) -> Database:
         """For `with`: a write transaction, or part of the one in hand. It survives `kill -9`."""
         return self
 

@@ -85,6 +85,12 @@ CREATE TABLE pins (
     PRIMARY KEY (policy, source, tool)
 );
 
+-- Who may use the service. `digest` is keyed, so whoever can write this table can't make a token.
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY, policy TEXT NOT NULL, digest TEXT NOT NULL UNIQUE, parent TEXT,
+    expires REAL, sealed BLOB NOT NULL
+);
+
 -- Which record holds each policy's text.
 CREATE TABLE policies (digest TEXT PRIMARY KEY, position INTEGER NOT NULL)
 """
