@@ -12,7 +12,6 @@ from decimal import Decimal
 from typing import Any, Literal, TypedDict
 
 from gateway.approval.request import Answer, BudgetUse, Grant, Request
-from gateway.base import clock
 from gateway.base.errors import ApprovalError
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
@@ -124,7 +123,7 @@ class Approvals:
         """
         by = _storable(answer.by or _user_name())
         _ = self._store.requests, self._store.grants  # loading the key may need a transaction
-        with self._store.transaction():
+        with self._store.transaction("answers"):
             stored = self._open(id)
             if shown is not None and shown.created != stored.details["created"]:
                 raise ApprovalError(f"Request {stored.id} has changed. Look at it again.")
@@ -185,7 +184,7 @@ class Approvals:
             raise ApprovalError(f"There is no request {id!r}. See `gateway approvals list`.")
         if stored.answered_by:
             raise ApprovalError(f"Request {id} was already {stored.state} by {stored.answered_by}.")
-        if stored.state != "open" or stored.expires <= clock.now():
+        if stored.state != "open" or stored.expires <= self._store.now():
             raise ApprovalError(f"Request {id} has expired.")
         return stored
 
@@ -212,7 +211,7 @@ class Approvals:
             "free": sorted(set(answer.free)),
             "rules": sorted(details["asks"]),
             "confinement": details["confinement"],
-            "expires": None if for_session else clock.now() + float(answer.grant),
+            "expires": None if for_session else self._store.now() + float(answer.grant),
             "by": by,
         }
         self._store.grants.add(grant)

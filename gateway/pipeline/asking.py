@@ -8,7 +8,6 @@ from typing import Any
 
 from gateway.approval.desk import as_request
 from gateway.approval.request import Request
-from gateway.base import clock
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
@@ -95,7 +94,7 @@ def _open_request(
     engine: Engine, id: str, call: Assessment, standing: Standing, *, edited: bool
 ) -> StoredRequest:
     """Inside a transaction."""
-    tool, now = call.tool, clock.now()
+    tool, now = call.tool, engine.store.now()
     assert tool is not None and call.frozen is not None
     details = call.reach(standing.asks) | {
         "sent": call.sent,
