@@ -1,0 +1,52 @@
+"""One node's Prometheus metrics. No label takes a value that a client can choose."""
+
+from __future__ import annotations
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.exposition import generate_latest
+
+from gateway.pipeline.engine import Engine
+from gateway.pipeline.messages import Result
+from gateway.server.limits import Places
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self, engine: Engine, running: Places, waiting: Places) -> None:
+        self._engine = engine
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Histogram(
+            "gateway_http_request_seconds",
+            "Time until a response began, any long poll included.",
+            ("route", "status"),
+            registry=registry,
+            buckets=_BUCKETS,
+        )
+        self._results = Counter(
+            "gateway_results", "Results handed to agents.", ("tool", "status"), registry=registry
+        )
+        gauges = (
+            ("running_requests", "Requests at work.", lambda: running.taken),
+            ("waiting_requests", "Long polls and streams.", lambda: waiting.taken),
+        )
+        for name, meaning, read in gauges:
+            Gauge(f"gateway_{name}", meaning, registry=registry).set_function(read)
+        self._pending = Gauge(
+            "gateway_pending_approvals",
+            "Calls that wait for a person, on all nodes.",
+            registry=registry,
+        )
+
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).observe(seconds)
+
+    def count_result(self, result: Result) -> None:
+        listed = result.tool in self._engine.latest.tools
+        self._results.labels(result.tool if listed else "(unlisted)", result.status).inc()
+
+    def text(self, pending: int) -> bytes:
+        self._pending.set(pending)
+        return generate_latest(self._registry)

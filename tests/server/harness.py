@@ -1,0 +1,86 @@
+"""Real servers on loopback, in a thread of the test's or in a process of their own."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+
+import httpx
+
+from gateway.pipeline.engine import Engine
+from gateway.server.limits import Limits
+from gateway.server.node import Node, listen
+from gateway.server.service import Service
+from gateway.upstream import Proxying
+
+
+def until(condition, seconds=60):
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "It did not happen."
+        time.sleep(0.005)
+    return value
+
+
+def client_for(url, secret=None):
+    headers = {"authorization": f"Bearer {secret}"} if secret else {}
+    # With no certificates to load, a client costs far less to make.
+    return httpx.Client(base_url=url, headers=headers, timeout=90, trust_env=False, verify=False)
+
+
+class Running:
+    def __init__(self, node, url, stack):
+        self.node, self.url, self._stack = node, url, stack
+        self.service, self.engine = node.service, node.service.engine
+
+    def token(self, role="agent", name=None, **options):
+        """A new secret. Options: lifetime, principal, scopes, context, may."""
+        return self.service.tokens.create(role, name or role, by="test", **options)[0]
+
+    def revoke(self, secret):
+        self.service.tokens.revoke(self.service.tokens.find(secret), by="test")
+
+    def client(self, secret=None):
+        return self._stack.enter_context(client_for(self.url, secret))
+
+    def client_as(self, role="agent", name=None, **options):
+        return self.client(self.token(role, name, **options))
+
+
+@contextlib.contextmanager
+def serving(policy, tools=(), *, store=None, url=None, **limits):
+    """A node in a thread. `url` is its public address; other keywords are those of Limits."""
+    with contextlib.ExitStack() as stack:
+        engine = Engine(policy, tools, (), store, None, proxying=Proxying())
+        stack.callback(engine.close)
+        listener = stack.enter_context(listen("127.0.0.1", 0))
+        local = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        node = Node(Service(engine, url or local, Limits(**limits)))
+        thread = threading.Thread(target=node.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            until(lambda: node.started or not thread.is_alive())
+            assert node.started
+            yield Running(node, local, stack)
+        finally:
+            node.should_exit = True
+            thread.join(60)
+
+
+@contextlib.contextmanager
+def process(policy_file, *options, **popen):
+    """`gateway serve`, as a Popen with `.url`."""
+    command = [sys.executable, "-m", "gateway", "serve", policy_file, "--port", 0, *options]
+    popen = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **popen}
+    with subprocess.Popen(list(map(str, command)), **popen) as child:
+        try:
+            child.url = child.stdout.readline().strip()
+            assert child.url.startswith("http"), "It did not start."
+            yield child
+        finally:
+            child.terminate()
+            try:
+                child.wait(30)
+            finally:
+                child.kill()
