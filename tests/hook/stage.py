@@ -53,7 +53,7 @@ class Stage:
         }
         self.sockets = root / "run" / f"tool-gateway-{os.getuid()}"
         for folder in (self.project, self.home, root / "run", root / "tmp"):
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
         self._service = None
 
     def write_policy(self, tools, **top):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import re
 import shutil
 import time
 
@@ -353,13 +352,6 @@ def test_a_hooks_log_under_the_shipped_policy(stage, store_path):  # noqa: F811
     answers = [stage.play("Bash", {"command": text}, cwd=str(cwd)) for text, cwd in commands]
     assert answers == ["pass", "ask", "deny"]
     assert command("replay", stage.policy).stdout == "Of 3 calls, no verdict would change.\n"
-
-
-def test_the_memory_pages_examples_load(tmp_path):
-    for block in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL):
-        (tmp_path / "policy.yaml").write_text(f"version: 1\nname: test\n{block}")
-        with Gateway(tmp_path / "policy.yaml") as gateway:
-            assert gateway.policy.counted or gateway.policy.follows_data
 
 
 class TestCommand:

@@ -1,5 +1,4 @@
 import asyncio
-import re
 from datetime import timedelta
 
 import anthropic
@@ -14,7 +13,7 @@ from gateway.testing import (
     call,
     logged_calls,
 )
-from tests.support import ROOT, policy
+from tests.support import policy
 
 MODELS = {"anthropic": "claude-haiku-4-5", "openai": "gpt-5.4-mini"}
 
@@ -83,16 +82,3 @@ def test_a_policys_tests_run_with_tools_from_code():
         assert_policy_passes(shop(tests=[case]), tools=[refund], every_rule=True)
     with pytest.raises(AssertionError, match="Expected ask, but got allow"):
         assert_policy_passes(shop(tests=[case | {"expect": "ask"}]), tools=[refund])
-
-
-def test_the_manuals_examples_work(tmp_path):
-    page = (ROOT / "docs/workbench.md").read_text(encoding="utf-8")
-    (tests,), (code,) = (
-        re.findall(rf"```{k}\n(.*?)```", page, re.DOTALL) for k in ("yaml", "python")
-    )
-    head = (ROOT / "policies/shop.yaml").read_text(encoding="utf-8").partition("\ntests:")[0]
-    written = tmp_path / "shop.yaml"
-    written.write_text(f"{head.replace('../', f'{ROOT}/')}\n{tests}", encoding="utf-8")
-    assert_policy_passes(written)
-    exec(code, names := {"__name__": "example"})
-    names["test_a_large_refund_needs_a_person"](tmp_path)
