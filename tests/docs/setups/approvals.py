@@ -51,7 +51,7 @@ def the_real_prompt(reader):
     reader.write("agent.py", AGENT)
     with Terminal("python agent.py", NO_COLOR="1") as terminal:
         terminal.expect(QUESTION)
-        seen = re.sub(r"\x1b\[[?\d;]*[A-Za-z]", "", terminal.seen)
+        seen = re.sub(r"\a|\x1b\[[?\d;]*[A-Za-z]", "", terminal.seen)
         terminal.sendline("n too large")
         terminal.expect("rejected")
     return seen
