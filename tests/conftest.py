@@ -23,10 +23,38 @@ for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_stores: runs on SQLite, and again on PostgreSQL")
+    config.addinivalue_line("markers", "one_store(kind): runs only on sqlite, or on postgresql")
+
+
+def pytest_generate_tests(metafunc):
+    if only := metafunc.definition.get_closest_marker("one_store"):
+        metafunc.parametrize("store_path", only.args, indirect=True)
+    elif metafunc.definition.get_closest_marker("both_stores"):
+        metafunc.parametrize("store_path", ["sqlite", "postgresql"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.store import server
+
+    if not server.programs():
+        pytest.skip("needs PostgreSQL's server: apt install postgresql")
+    with server.Server(fsync="off") as running:  # no test cuts the power
+        yield running
+
+
 @pytest.fixture(autouse=True)
-def store_path(tmp_path_factory, monkeypatch):
+def store_path(request, tmp_path_factory, monkeypatch):
     """Each test has a store of its own, outside any folder that it may grant to a tool."""
     path = tmp_path_factory.mktemp("state") / "gateway.db"
+    monkeypatch.delenv("GATEWAY_KEY_FILE", raising=False)
+    monkeypatch.delenv("GATEWAY_KEY", raising=False)
+    if getattr(request, "param", None) == "postgresql":
+        monkeypatch.setenv("XDG_STATE_HOME", str(path.parent))
+        monkeypatch.setenv("GATEWAY_KEY", "5e" * 32)
+        path = request.getfixturevalue("postgres").new_store()
     monkeypatch.setenv("GATEWAY_STORE", str(path))
     monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY", "false")
     for name in ("ANTHROPIC", "OPENAI"):

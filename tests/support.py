@@ -41,7 +41,8 @@ def logged_calls(path=None):
 
 def records(kind=None, path=None):
     store = Store(path, create=False)
-    bodies = store.database.rows("SELECT body FROM records ORDER BY position")
+    with store.snapshot() as snapshot:
+        bodies = snapshot.rows("SELECT body FROM records ORDER BY position")
     store.close()
     return [r for (body,) in bodies if kind in (None, (r := json.loads(body))["kind"])]
 

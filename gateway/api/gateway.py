@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from gateway.api.session import Session
@@ -12,7 +11,7 @@ from gateway.approval.request import Approver
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.engine import Engine, Functions, PolicySource
 from gateway.policy.compiled import Policy
-from gateway.store import Location
+from gateway.store import Location, Place
 
 
 class Gateway:
@@ -38,8 +37,9 @@ class Gateway:
         return self._engine.current().policy
 
     @property
-    def store(self) -> Path:
-        return self._engine.store.path
+    def store(self) -> Place:
+        """A path, or a database's address. As text it shows no password."""
+        return self._engine.store.place
 
     @property
     def approvals(self) -> Approvals:

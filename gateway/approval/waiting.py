@@ -15,15 +15,19 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import ApprovalError, StoreError
 from gateway.base.forks import on_fork
 from gateway.base.running import Caller
+from gateway.store import Store
 
-_POLL = 0.1
+_LONGEST_REST = 10.0
+_TEST_CLOCK_POLL = 0.1
 _FAULT_PAUSE = 1.0
 _PROMPT_CLEAN_UP = 1.0
 
 
 class Waiting:
-    def __init__(self, desk: Approvals, approver: Approver | None, answer_hint: str) -> None:
-        self._desk, self._approver, self._hint = desk, approver, answer_hint
+    def __init__(
+        self, store: Store, desk: Approvals, approver: Approver | None, answer_hint: str
+    ) -> None:
+        self._store, self._desk, self._approver, self._hint = store, desk, approver, answer_hint
         self._asking: dict[tuple[str, float], object] = {}
         on_fork(self, lambda waiting: waiting._asking.clear())
 
@@ -33,24 +37,30 @@ class Waiting:
         # Callers that joined one request share one prompt.
         key, token = (request.id, request.created), object()
         stop_asking: Callable[[], object] = _nothing
+        news = self._store.watch.subscribe(lambda ids: woken.set() if request.id in ids else None)
         try:
-            with self._desk.watching(request.id, woken), caller.on_cancel(woken.set):
-                while not caller.cancelled and self._still_open(request):
+            with news, caller.on_cancel(woken.set):
+                while not caller.cancelled and (rest := self._rest(request)):
                     if key not in self._asking and self._asking.setdefault(key, token) is token:
                         stop_asking = self._ask(request, caller)
-                    woken.wait(min(_POLL, max(request.expires - clock.now(), 0.001)))
+                    woken.wait(rest)
                     woken.clear()
         finally:
             request.closed.set()
             stop_asking()
             if self._asking.get(key) is token:
                 del self._asking[key]
+                self._store.watch.tell({request.id})  # one who joined takes over the prompt
 
-    def _still_open(self, request: Request) -> bool:
+    def _rest(self, request: Request) -> float:
+        """How long to wait for news. Nothing, once the request is no longer open."""
+        longest = _TEST_CLOCK_POLL if clock.override.get() else _LONGEST_REST
         try:
-            return self._desk.is_open(request.id)
+            if not self._desk.is_open(request.id):
+                return 0.0
         except StoreError:
-            return clock.now() < request.expires
+            return min(max(request.expires - self._store.now(), 0.0), _FAULT_PAUSE)
+        return min(max(request.expires - self._store.now(), 0.001), longest)
 
     def _ask(self, request: Request, caller: Caller) -> Callable[[], object]:
         if self._approver is not None:
@@ -101,7 +111,7 @@ class Waiting:
 
     def _deliver(self, request: Request, answer: Answer) -> None:
         """A person's answer is not lost to a store that is locked for a while."""
-        while clock.now() < request.expires:
+        while self._store.now() < request.expires:
             try:
                 return self._answer(request, answer)
             except StoreError as error:
@@ -113,6 +123,7 @@ class Waiting:
     def _answer(self, request: Request, answer: Answer) -> None:
         try:
             self._desk.answer(request.id, answer, shown=request)
+            self._store.watch.tell({request.id})
         except ApprovalError as error:
             if self._desk.is_open(request.id):  # or else another answer came first
                 log("error", f"The approver's answer can't be used: {error}")
@@ -121,7 +132,7 @@ class Waiting:
                     self._desk.answer(request.id, refusal, shown=request)
 
     def _say_it_waits(self, request: Request) -> None:
-        seconds = round(request.expires - clock.now())
+        seconds = round(request.expires - self._store.now())
         log(
             "warning",
             f"`{request.tool}` waits up to {seconds} s for approval. Answer it with "

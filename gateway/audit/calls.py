@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,7 +59,7 @@ def summary(store: Store, records: Sequence[Record]) -> Call:
         elif kind == "outcome":
             call.update(record)
         elif kind == "answer":
-            answered = True
+            answered = not record.get("needed")
             if record.get("edited"):
                 call["edited"] = True
         if ends_call(record):
@@ -77,5 +76,5 @@ def summary(store: Store, records: Sequence[Record]) -> Call:
 def _unfinished_status(store: Store, decision: Record, answered: bool) -> str:
     if decision.get("verdict") != "ask":
         return "running" if store.owners.is_alive(str(decision.get("owner"))) else "unknown"
-    in_time = str(decision.get("expires")) > timestamp(time.time())
+    in_time = str(decision.get("expires")) > timestamp(store.true_time())
     return "pending" if answered or in_time else "expired"

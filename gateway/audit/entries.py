@@ -14,7 +14,7 @@ from gateway.audit.search import Progress
 from gateway.base.jsonvalue import load
 from gateway.store import Store
 from gateway.store.checkpoints import Checkpoint, Heads
-from gateway.store.snapshot import Snapshot
+from gateway.store.database import Snapshot
 
 # A stated hash and a body. From a store, also the columns: position, chain, number and call.
 Row = tuple[Any, ...]
@@ -27,14 +27,6 @@ _REPORT_EVERY = 4096
 # A checkpoint that a later one confirms adds little, and its signature costs as much as 20 records.
 _SPARSEST = 200
 _LARGEST_KEPT = 1 << 26
-
-# A search can't see into a value of the wrong type, so such a one counts as altered.
-_ROWS = (
-    "SELECT CAST(hash AS BLOB), CAST(CASE typeof(body) WHEN 'text' THEN body ELSE '' END AS BLOB), "
-    "position, CAST(chain AS BLOB), seq, "
-    "CAST(CASE typeof(call) WHEN 'blob' THEN '?' ELSE call END AS BLOB) "
-    "FROM records ORDER BY position"
-)
 
 
 class Tampered(Exception):
@@ -68,7 +60,7 @@ def _merged(
     count = given_at = pruned
     pending = ((one.records, one) for one in checkpoints if one.records >= pruned)
     due, checkpoint = next(pending, (0, None))
-    rows = snapshot.stream(_ROWS)
+    rows = snapshot.stream(f"SELECT {snapshot.dialect.raw_records} FROM records ORDER BY position")
     while True:
         while checkpoint is not None and due <= count:
             reached = checkpoint

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import sqlite3
 import threading
 
 from gateway.store import Store, blocks
-from gateway.store.schema import MIGRATIONS
-from gateway.store.snapshot import Snapshot
+from gateway.store.database import Snapshot
 
-_DEFINITIONS = (
-    "SELECT type, name, sql FROM sqlite_master WHERE type IN ('trigger', 'view') "
-    "OR lower(tbl_name) IN ('records', 'blocks', 'meta')"
-)
 _STRETCH = 64 * blocks.SIZE
 
 
@@ -24,13 +17,9 @@ def layout_fault(store: Store, stop: threading.Event) -> str | None:
 
 def _changed_table(snapshot: Snapshot) -> str | None:
     """A view, an index or a trigger could give each query an answer of its own."""
-    with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
-        fresh.executescript(";".join(MIGRATIONS))
-        expected = set(fresh.execute(_DEFINITIONS))
-    found = set(snapshot.rows(_DEFINITIONS))
-    for kind, name, _ in sorted(found - expected or expected - found, key=str):
+    if part := snapshot.altered():
         return (
-            f"The store's {kind} `{name}` is not as the gateway made it, so listings may mislead "
+            f"The store's {part} is not as the gateway made it, so listings may mislead "
             "and new records may be lost. Undo that change, or restore the store from a backup."
         )
     return None
@@ -38,8 +27,9 @@ def _changed_table(snapshot: Snapshot) -> str | None:
 
 def _unreadable(snapshot: Snapshot, stop: threading.Event) -> str | None:
     sql = (
-        "SELECT max(position), min(CASE WHEN NOT json_valid(body) THEN position END) "
-        f"FROM (SELECT position, body FROM records WHERE position > ? ORDER BY 1 LIMIT {_STRETCH})"
+        f"SELECT max(position), min(CASE WHEN NOT {snapshot.dialect.is_json} THEN position END) "
+        f"FROM (SELECT position, body FROM records WHERE position > ? ORDER BY 1 LIMIT {_STRETCH}) "
+        "AS stretch"
     )
     done = 0
     while done is not None and not stop.is_set():
@@ -55,7 +45,7 @@ def _index(snapshot: Snapshot, stop: threading.Event) -> str | None:
         if stop.is_set():
             break
         start, end = blocks.span(row[0])
-        if end + blocks.SIZE > snapshot.last or row != blocks.describe(snapshot.rows, row[0]):
+        if end + blocks.SIZE > snapshot.last or row != blocks.describe(snapshot, row[0]):
             return (
                 f"The index of records {start} to {end} was altered, so listings may leave "
                 "calls out. The records are intact: empty the table `blocks` to rebuild it."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from dataclasses import dataclass
 
@@ -10,9 +9,10 @@ from gateway.audit.entries import boundary_of
 from gateway.audit.search import Progress, Search
 from gateway.base.errors import StoreError
 from gateway.store import Store, blocks, retention
-from gateway.store.checkpoints import Checkpoint, Heads
+from gateway.store.checkpoints import Checkpoint, Heads, heads_between
+from gateway.store.database import Snapshot
 from gateway.store.log import timestamp
-from gateway.store.snapshot import Snapshot
+from gateway.store.schema import SET_META
 
 _BATCH = 5000  # records to a transaction, so that calls need not wait long
 _NEVER_RUN = "The call did not run: nobody came back for its request for approval."
@@ -34,8 +34,12 @@ def prunable(store: Store, before: float) -> int:
 
 def prune(store: Store, before: float, by: str, progress: Progress | None = None) -> Pruned:
     """The caller has verified the log: pruning would otherwise destroy the signs of tampering."""
+    with store.database.erasing():
+        return _prune(store, before, by, progress)
+
+
+def _prune(store: Store, before: float, by: str, progress: Progress | None) -> Pruned:
     keys, done = store.keys, Pruned()
-    store.database.rows("PRAGMA secure_delete = ON")
     done.requests = _close_abandoned(store, before)
     with store.snapshot() as snapshot:
         first, cut, boundary = snapshot.first, _cut(snapshot, before), boundary_of(snapshot)
@@ -46,9 +50,8 @@ def prune(store: Store, before: float, by: str, progress: Progress | None = None
         with store.transaction():
             for policy in policies:
                 names = ("policy", "policy_digest", "path", "text")
-                store.log.keep_policy(
-                    {name: policy.get(name) for name in names} | {"carried": True}
-                )
+                carried = {name: policy.get(name) for name in names} | {"carried": True}
+                store.log.append("policy", None, carried)
             fields = {"before": timestamp(before), "records": done.records, "by": by}
             store.log.append("prune", None, fields)
         store.upkeep.checkpoint()
@@ -63,14 +66,12 @@ def prune(store: Store, before: float, by: str, progress: Progress | None = None
             store.checkpoints.drop_before(cut)
     done.results = retention.drop_results(store.database, keys, before)
     done.sessions = _forget_sessions(store, gone, active)
-    with contextlib.suppress(StoreError):  # a reader may be in the way; SQLite does it later then
-        store.database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     return done
 
 
 def _cut(snapshot: Snapshot, before: float) -> int:
     """The last position to go: nothing newer, and nothing of a call that is still open."""
-    sql = "SELECT min(position) FROM records WHERE json_extract(body, '$.time') >= ?"
+    sql = f"SELECT min(position) FROM records WHERE {snapshot.dialect.of_body('time')} >= ?"
     ((newer,),) = snapshot.rows(sql, (timestamp(before),))
     stops = [snapshot.last + 1 if newer is None else newer]
     search = Search(snapshot)
@@ -85,35 +86,30 @@ def _cut(snapshot: Snapshot, before: float) -> int:
 
 def _remove(store: Store, heads: Heads, start: int, end: int) -> None:
     database = store.database
-    with store.transaction():
+    with store.transaction("pruning"):
         if database.rows("SELECT min(position) FROM records") != [(start,)]:
             raise StoreError("Another process is pruning this store. Try again when it has ended.")
-        sql = "SELECT chain, max(seq), hash FROM records WHERE position <= ? GROUP BY chain"
-        heads |= {chain: (seq, hash) for chain, seq, hash in database.rows(sql, (end,))}
+        heads |= heads_between(database, 0, end)
         boundary = Checkpoint.sign(store.keys, "boundary", heads)
-        database.change("REPLACE INTO meta VALUES ('boundary', ?)", (boundary.line.decode(),))
+        database.change(SET_META, ("boundary", boundary.line.decode()))
         database.change("DELETE FROM records WHERE position <= ?", (end,))
         database.change("DELETE FROM blocks WHERE number <= ?", (blocks.number_of(end),))
 
 
 def _close_abandoned(store: Store, before: float) -> int:
     """Requests that nobody came back for. Their calls keep a result, so that none runs later."""
-    requests, effects = store.requests, store.effects
-    with store.transaction():
-        sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND expires < ?"
-        abandoned = [requests.find(id) for (id,) in store.database.rows(sql, (before,))]
-        for request in filter(None, abandoned):
-            status = "rejected" if request.state == "rejected" else "expired"
-            tool, rule = request.details["tool"], next(iter(request.details["asks"]))
-            effects.remember(request.id, [request.id, tool, status, _NEVER_RUN, None, rule])
-            requests.close(request.id)
-            store.log.append("outcome", request.id, {"status": status, "message": _NEVER_RUN})
-    return len(abandoned)
+    sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND expires < ?"
+    found = (store.requests.find(id) for (id,) in store.database.rows(sql, (before,)))
+    return sum(
+        store.end_request(one, "rejected" if one.state == "rejected" else "expired", _NEVER_RUN)
+        for one in found
+        if one and one.details and one.expires < before
+    )
 
 
 def _sessions(snapshot: Snapshot, first: int, last: int) -> set[str]:
     sql = (
-        "SELECT DISTINCT json_extract(body, '$.session') FROM records "
+        f"SELECT DISTINCT {snapshot.dialect.of_body('session')} FROM records "
         "WHERE position BETWEEN ? AND ?"
     )
     return {session for (session,) in snapshot.stream(sql, (first, last)) if session}
@@ -127,9 +123,9 @@ def _forget_sessions(store: Store, gone: set[str], active: set[str]) -> int:
     for policy, id, root in rows:
         if id not in gone or (policy, root) in active_roots:
             continue
-        with store.transaction():
+        with store.transaction(("session", id), ("session", root)):
             where = "WHERE policy = ? AND session = ?"
-            dropped = database.change(f"DELETE FROM texts {where}", (policy, root))
+            dropped = database.changed(f"DELETE FROM texts {where}", (policy, root))
             database.change(f"DELETE FROM words {where}", (policy, root))
             if (session := sessions.find(policy, id)) and session.context:
                 sessions.save(policy, id, session._replace(context=None))  # type: ignore[arg-type]

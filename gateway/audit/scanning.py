@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from gateway.base.jsonvalue import dump_text
 from gateway.store import blocks
-from gateway.store.snapshot import Snapshot
+from gateway.store.database import Snapshot
 
 _BLOCKS_AT_ONCE = 64
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -51,9 +51,10 @@ class Scan:
         first = stretch * _BLOCKS_AT_ONCE
         span = blocks.span(first)[0], blocks.span(first + _BLOCKS_AT_ONCE - 1)[1]
         with self._snapshot.another() as snapshot:
+            like = snapshot.dialect.like.format("body")
             rows = snapshot.rows(
                 f"SELECT DISTINCT (position - 1) / {blocks.SIZE} FROM records "
-                "WHERE position BETWEEN ? AND ? AND body LIKE ? AND body LIKE ?",
+                f"WHERE position BETWEEN ? AND ? AND {like} AND {like}",
                 (*span, _from_rare(self._pattern), self._pattern),
             )
         return {number for (number,) in rows}

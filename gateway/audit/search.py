@@ -11,7 +11,8 @@ from gateway.audit.scanning import Scan, like_pattern
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump_text, load
 from gateway.store import blocks
-from gateway.store.snapshot import Snapshot
+from gateway.store.database import Snapshot
+from gateway.store.dialect import Dialect
 
 Record = dict[str, Any]
 Progress = Callable[[int, int], object]  # told how much is done, and of how much
@@ -73,7 +74,8 @@ def _contains(value: Any, text: str) -> bool:
 
 class Search:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+        self._snapshot, self._dialect = snapshot, snapshot.dialect
+        self._find = snapshot.dialect.find.format
         self._first_whole = blocks.first_whole(snapshot.first)
 
     def stories(
@@ -84,7 +86,7 @@ class Search:
         progress: Progress | None = None,
     ) -> Iterator[list[Record]]:
         """The records of each call that may match, and of more besides: `Filter.admits` decides."""
-        sql, needles = _stories_query(only, newest_first, others)
+        sql, needles = _stories_query(self._dialect, only, newest_first, others)
         first, last = self._snapshot.first, self._snapshot.last
         for number in self._blocks_for(only, newest_first):
             start, end = blocks.span(number)
@@ -103,7 +105,7 @@ class Search:
     def placed_records_of(self, call: str) -> list[tuple[int, Record]]:
         """With their positions."""
         absent = self._indexed(
-            "?1 NOT BETWEEN lowest_call AND highest_call OR NOT instr(calls, ?2)",
+            f"?1 NOT BETWEEN lowest_call AND highest_call OR {self._find('calls', '?2')} = 0",
             (call, call[-blocks.SHORT_ID :]),
         )
         return [found for number in self._blocks(absent) for found in self._in(number, call)]
@@ -112,10 +114,12 @@ class Search:
         """The calls with this id, or whose ids end with these digits. Ten at most."""
         found: set[str] = set()
         if len(digits) >= _SHORTEST_ID:
-            absent = self._indexed(
-                "NOT instr(calls || ',', ?)", (f"{digits[-blocks.SHORT_ID :]},",)
+            listed = self._find("calls || ','", "?")
+            absent = self._indexed(f"{listed} = 0", (f"{digits[-blocks.SHORT_ID :]},",))
+            sql = (
+                "SELECT call FROM records WHERE position BETWEEN ? AND ? "
+                "AND substr(call, length(call) + 1 - ?) = ?"
             )
-            sql = "SELECT call FROM records WHERE position BETWEEN ? AND ? AND substr(call, -?) = ?"
             for number in self._blocks(absent):
                 rows = self._snapshot.rows(sql, (*blocks.span(number), len(digits), digits))
                 found.update(str(call) for (call,) in rows)
@@ -125,11 +129,11 @@ class Search:
         """The session with this id or else, ten at most, those whose ids end like this."""
         needle = dump_text(end)[1:]
         sql = (
-            "SELECT DISTINCT json_extract(body, '$.session') FROM records "
-            "WHERE position BETWEEN ? AND ? AND instr(body, ?) AND json_valid(body)"
+            f"SELECT DISTINCT {self._dialect.of_body('session')} FROM records WHERE position "
+            f"BETWEEN ? AND ? AND {self._find('body', '?')} > 0 AND {self._dialect.is_json}"
         )
         found: set[str] = set()
-        for number in self._blocks(self._indexed("NOT instr(sessions, ?)", (needle,))):
+        for number in self._blocks(self._indexed(f"{self._find('sessions', '?')} = 0", (needle,))):
             rows = self._snapshot.rows(sql, (*blocks.span(number), needle))
             found.update(name for (name,) in rows if type(name) is str and name.endswith(end))
             if end in found:
@@ -139,9 +143,9 @@ class Search:
     def changed(self, since: int) -> Iterator[list[Record]]:
         """The records of each call that was decided or has ended after this position."""
         sql = (
-            "SELECT call, min(position) FROM records WHERE position > ? AND json_valid(body) "
-            "AND json_extract(body, '$.kind') IN ('decision', 'outcome') "
-            "GROUP BY call ORDER BY max(position)"
+            "SELECT call, min(position) FROM records WHERE position > ? "
+            f"AND {self._dialect.is_json} AND {self._dialect.of_body('kind')} "
+            "IN ('decision', 'outcome') GROUP BY call ORDER BY max(position)"
         )
         for call, start in self._snapshot.rows(sql, (since,)):
             records = [record for _, record in self._in(blocks.number_of(start), call)]
@@ -151,12 +155,12 @@ class Search:
 
     def policies(self) -> dict[int, Record]:
         """The newest record that holds each policy's text, by position."""
-        # Not by way of the table `policies`, which no hash covers.
+        has = f"{self._find('body', '?')} > 0"
         sql = (
-            "SELECT position, body FROM records WHERE call IS NULL "
-            """AND instr(body, '"kind":"policy"') AND instr(body, '"text":') ORDER BY position"""
+            f"SELECT position, body FROM records WHERE call IS NULL AND {has} AND {has} ORDER BY 1"
         )
-        found = ((at, _checked(_loaded(body))) for at, body in self._snapshot.stream(sql))
+        rows = self._snapshot.stream(sql, ('"kind":"policy"', '"text":'))
+        found = ((at, _checked(_loaded(body))) for at, body in rows)
         newest = {str(record.get("policy_digest")): (at, record) for at, record in found}
         return dict(sorted(newest.values()))
 
@@ -182,7 +186,7 @@ class Search:
     def _blocks_for(self, only: Filter, newest_first: bool) -> Iterator[int]:
         session = only.session and dump_text(only.session)
         ruled_out = self._indexed(
-            "latest < ? OR earliest >= ? OR NOT instr(sessions, ?)",
+            f"latest < ? OR earliest >= ? OR {self._find('sessions', '?')} = 0",
             (only.since, only.until, session),
         )
         fits, has_open = functools.cache(only.fits), functools.cache(_has_open_call)
@@ -229,25 +233,27 @@ class Search:
             number += step
 
 
-def _stories_query(only: Filter, newest_first: bool, others: bool) -> tuple[str, list[str]]:
-    """One row for each call in a block. SQLite passes over those that plainly don't match."""
-    needles, tests, ended = [], ["1"], "0"
+def _stories_query(
+    dialect: Dialect, only: Filter, newest_first: bool, others: bool
+) -> tuple[str, list[str]]:
+    """One row for each call in a block. The database passes over those that plainly don't match."""
+    needles, tests, ended = [], ["1 = 1"], "0"
+    found = f"{dialect.find.format('story', '?')} > 0"
     for name, value in only.exact.items():
         needles.append(f'"{name}":{dump_text(value)}')
-        tests.append("instr(story, ?)")
-        if name in ("status", "rule"):
-            tests[-1] = "(instr(story, ?) OR NOT ended)"
+        tests.append(f"({found} OR ended = 0)" if name in ("status", "rule") else found)
     if only.text:
         needles.append(like_pattern(only.text))
-        tests.append("(story LIKE ? OR NOT ended)")
+        tests.append(f"({dialect.like.format('story')} OR ended = 0)")
     if only.status or only.rule or only.text:
-        ended = f"max(CASE WHEN json_valid(body) THEN {blocks.ENDS_CALL} ELSE 0 END)"
+        ends = blocks.ends_call(dialect, dialect.parsed)
+        ended = f"max(CASE WHEN {dialect.is_json} THEN {ends} ELSE 0 END)"
+    story = dialect.joined.format("'[' || position || ',' || body || ']'")
     sql = (
-        f"SELECT story FROM (SELECT min(position) AS start, {ended} AS ended, "
-        "group_concat('[' || position || ',' || body || ']') AS story FROM records "
-        f"WHERE position BETWEEN ? AND ? {'' if others else 'AND call IS NOT NULL'} "
-        f"GROUP BY coalesce(call, position) LIMIT -1) WHERE {' AND '.join(tests)} "
-        f"ORDER BY start {'DESC' if newest_first else ''}"
+        f"SELECT story FROM (SELECT min(position) AS start, {ended} AS ended, {story} AS story "
+        f"FROM records WHERE position BETWEEN ? AND ? {'' if others else 'AND call IS NOT NULL'} "
+        f"GROUP BY coalesce(call, CAST(position AS TEXT)) {dialect.once}) AS stories "
+        f"WHERE {' AND '.join(tests)} ORDER BY start {'DESC' if newest_first else ''}"
     )
     return sql, needles
 

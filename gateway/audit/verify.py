@@ -50,15 +50,13 @@ def verify(
 ) -> Verdict:
     verifier = _Verifier(kept, key)
     with contextlib.suppress(StoreError):  # an auditor has no key, and needs none
-        verifier.keys.append(
-            (load_keys(store.key_path, create=False).public_key, "the store's key")
-        )
+        verifier.keys.append((load_keys(store.place, create=False).public_key, "the store's key"))
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         layout = pool.submit(layout_fault, store, stop)
         try:
             with entries.stored(store, progress) as stream:
-                verdict = verifier.judge(stream, f"Put {store.checkpoints.path.name} back")
+                verdict = verifier.judge(stream, store.checkpoints.if_missing)
             verdict.fault = verdict.fault or layout.result()
         finally:
             stop.set()

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -14,16 +12,17 @@ import typer
 from gateway.base.text import visible
 
 if TYPE_CHECKING:
-    from gateway.store import Store
+    from gateway.store import Location, Store
 
 FINDING, MISUSE = 1, 2
 
 StoreOption = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         "--store",
-        metavar="FILE",
-        help="The store. Default: GATEWAY_STORE, else the one in your state folder.",
+        metavar="STORE",
+        help="A file, or a postgresql:// URL. Default: GATEWAY_STORE, else the one in your state "
+        "folder.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
@@ -36,10 +35,10 @@ def fail(message: str, code: int = MISUSE) -> NoReturn:
     raise SystemExit(code)
 
 
-def open_store(path: str | os.PathLike[str] | None) -> Store:
+def open_store(location: Location) -> Store:
     from gateway.store import Store
 
-    return Store(path, create=False)
+    return Store(location, create=False)
 
 
 def only_principal(principals: list[str]) -> str | None:

@@ -44,7 +44,7 @@ def supplies_for(
     functions: Sequence[Path] | None,
     server: Sequence[str] | None,
     hook: bool | None,
-    store: Path | None,
+    store: str | None,
 ) -> Supplies:
     from gateway.workbench import supplying
     from gateway.workbench.dry import Supplies

@@ -54,11 +54,12 @@ def install(
     """Check the policy, and add the hook to Claude Code's settings."""
     from gateway.adapters.hook import service
     from gateway.adapters.hook import settings as editing
+    from gateway.store.location import for_settings
 
     path = _settings_file(user, settings)
     with contextlib.closing(service.open_engine(str(policy), store)) as engine:
         service.choose_principal(engine, principal)
-        arguments = [os.path.abspath(policy), "--store", str(engine.store.path)]
+        arguments = [os.path.abspath(policy), "--store", for_settings(engine.store.place)]
     arguments += ["--as", principal] if principal else []
     arguments += ["--inbox"] if inbox else []
     editing.install(path, editing.hook_command(arguments))

@@ -105,15 +105,15 @@ def _header(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _command(words: list[str], folder: Path, store: Path | None) -> list[str]:
+def _command(words: list[str], folder: Path, store: str | None) -> list[str]:
     """With its package fetched and pinned, and with paths that work from the policy's folder."""
     from gateway.cli.mcp import fetch_server
-    from gateway.store import store_path
+    from gateway.store import locate
 
     if os.path.basename(words[0]) not in ("npx", "uvx") and folder == Path.cwd():
         return words
     with contextlib.redirect_stdout(sys.stderr):
-        return fetch_server(words, store_path(store), upgrade=False, scripts=False)
+        return fetch_server(words, locate(store), upgrade=False, scripts=False)
 
 
 def _name(stem: str, folder: Path) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import json
 import os
-import shlex
 import shutil
 import signal
 import socket
@@ -29,6 +28,7 @@ from gateway.cli.common import (
     open_store,
     print_json,
 )
+from gateway.store.location import Place, for_settings, locate, option_for
 
 if TYPE_CHECKING:
     from gateway.adapters.mcp.proxy import Proxy
@@ -100,8 +100,9 @@ def serve(
     if not isinstance(given, dict | None):
         fail("--context must be a JSON object.")
 
+    place = locate(store) if store else None
     if cwd:
-        policy, store = policy.absolute(), store and store.absolute()
+        policy = policy.absolute()
         os.chdir(cwd)
 
     @contextlib.contextmanager
@@ -110,7 +111,7 @@ def serve(
         from gateway.pipeline.conversation import open_conversation
         from gateway.pipeline.engine import Engine
 
-        with contextlib.closing(Engine(policy, (), (), store, None, proxying=proxying)) as engine:
+        with contextlib.closing(Engine(policy, (), (), place, None, proxying=proxying)) as engine:
             if not (command or _has_runnable_source(engine.latest.file)):
                 fail("Nothing to serve. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
             yield Proxy(open_conversation(engine, principal, None, None, given), seconds)
@@ -172,14 +173,13 @@ def install(
     """Fetch what npx or uvx would, pin its version, and print a client's settings."""
     from gateway.policy import document
     from gateway.policy.reading import read_policy
-    from gateway.store import store_path
 
     if policy.name in ("npx", "uvx"):
         fail("Name the policy first: gateway mcp install POLICY -- SERVER COMMAND…")
     file = read_policy(document.from_file(policy.absolute(), str(policy)))
     if not (command or _has_runnable_source(file)):
         fail("Nothing to install. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
-    path = store_path(store)
+    path = locate(store)
     for source in file.sources:
         if source.mcp and source.mcp.command:
             with contextlib.chdir(policy.absolute().parent):
@@ -187,7 +187,7 @@ def install(
     # A client starts the proxy from a folder, and with variables, of its own choosing.
     arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute()), "--cwd", os.getcwd()]
     if store or os.environ.get("GATEWAY_STORE"):
-        arguments += ["--store", str(path)]
+        arguments += ["--store", for_settings(path)]
     if principal:
         arguments += ["--as", principal]
     if command:
@@ -196,7 +196,7 @@ def install(
     print(json_text({"mcpServers": {file.name: entry}}, indent=2))
 
 
-def fetch_server(command: list[str], store: Path, upgrade: bool, scripts: bool) -> list[str]:
+def fetch_server(command: list[str], store: Place, upgrade: bool, scripts: bool) -> list[str]:
     """Returns the command with its version, or else with the full path of its program."""
     from gateway.upstream import install, packages
 
@@ -234,7 +234,7 @@ def review(store: StoreOption = None, as_json: JsonOption = False) -> None:
         print(visible(f"{change.id}  {change.tool}, of {change.source} (policy {change.policy})"))
         print(*_diff(change), sep="\n")
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
-            option = f" --store {shlex.quote(str(store))}" if store else ""
+            option = option_for(store)
             print(f"To accept it: gateway mcp accept {change.id}{option}\n")
         elif _confirmed():
             accept([change.id], store)

@@ -70,7 +70,7 @@ def replay_command(
 
 
 @contextlib.contextmanager
-def past_of(policy: Path, name: str | None, location: Path | None) -> Iterator[tuple[Store, Past]]:
+def past_of(policy: Path, name: str | None, location: str | None) -> Iterator[tuple[Store, Past]]:
     from gateway.policy import document
     from gateway.policy.reading import read_policy
     from gateway.workbench.replay_log import Past

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import shlex
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
@@ -53,6 +52,7 @@ def run_command(
     """Chat with a model that uses the policy's tools, or get one answer."""
     from gateway.adapters.clients import connect
     from gateway.api.gateway import Gateway
+    from gateway.store.location import option_for
 
     if prompt is not None and not prompt.strip():
         fail("The prompt is empty. Leave it out to chat.")
@@ -65,7 +65,7 @@ def run_command(
             streams = sys.stdout.isatty() if stream is None else stream
             chat = _Chat(session, connect(provider, model, base_url), system, streams)
             status = chat.converse() if prompt is None else chat.answer(prompt)
-            chat.sum_up(f" --store {shlex.quote(str(store))}" if store else "")
+            chat.sum_up(option_for(store))
     except GatewayError as error:
         fail(str(error))
     raise typer.Exit(status)

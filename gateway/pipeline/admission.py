@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -65,7 +64,8 @@ def admit(
     if tracked:
         work = (policy.name, who.session, tool.name, tool.effect, digest, origin)
         at_stake = (budgets.held_text(holds), who.root, _facts_at_stake(tool))
-        store.effects.start(Running(id, owner, *work, time.time() + tool.entry.timeout, *at_stake))
+        deadline = store.true_time() + tool.entry.timeout
+        store.effects.start(Running(id, owner, *work, deadline, *at_stake))
     checked = (id, policy, tool, who, runner, frozen, call.memory, digest, masker, holds)
     return Admitted(*checked, origin, expected, tracked), fields
 

@@ -130,11 +130,11 @@ class Assessment:
         asks, charges = self.judgement.asks, self.judgement.charges
         limit = policy.file.limits.calls
         made = budgets.calls_made(store, policy, who, limit) if limit else None
+        repeatable = tool.effect == "read" and not asks
+        marks = {} if repeatable else store.effects.marks(who.root, lambda: self.digest)
+        # Last, since every call that draws on a budget waits for the one that has looked it up.
         holds = budgets.look_up(store, policy, who, charges) if charges else ()
         budgets.check(holds)
-        if tool.effect == "read" and not asks:
-            return Standing(asks, holds, None, None, made)
-        marks = store.effects.marks(who.root, lambda: self.digest)
         if "succeeded" in marks and tool.effect == "irreversible":
             asks = {REPEAT: "The identical call has already succeeded in this session."} | asks
         if "unknown" in marks:

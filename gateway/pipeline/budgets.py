@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
 
-from gateway.base import clock
 from gateway.base.jsonvalue import dump_text, load
 from gateway.base.masking import Masker
 from gateway.base.text import shorten
@@ -22,6 +21,7 @@ SESSION_PERIOD = "session "
 
 _PERIODS = {"minute": "%Y-%m-%d %H:%M%z", "hour": "%Y-%m-%d %H:00%z", "day": "%Y-%m-%d"}
 _PHRASES = {"session": "in this session", "day": "today"}
+_NOTHING = Decimal(0)
 _windows: dict[tuple[str, tzinfo], tuple[str, float, float]] = {}
 
 
@@ -34,7 +34,7 @@ class Hold:
 
     @property
     def left(self) -> Decimal:
-        return max(EXACT.subtract(self.charge.limit, self.used), Decimal(0))
+        return max(EXACT.subtract(self.charge.limit, self.used), _NOTHING)
 
 
 def window(per: str, zone: tzinfo, now: float) -> tuple[str, float]:
@@ -62,10 +62,13 @@ def look_up(store: Store, policy: Policy, who: Identity, charges: Iterable[Charg
         if meter.per == "session":
             period, ends = SESSION_PERIOD + who.root, None
         else:
-            period, ends = window(meter.per, meter.zone, clock.now())
+            period, ends = window(meter.per, meter.zone, store.now())
         split = store.keys.digest(charge.key.encode()) if meter.by else ""
         counter = (policy.name, meter.budget, period, split)
-        holds.append(Hold(charge, counter, store.counters.used(counter), ends))
+        holds.append(Hold(charge, counter, _NOTHING, ends))
+    store.counters.hold(hold.counter for hold in holds)
+    for hold in holds:
+        hold.used = store.counters.used(hold.counter)
     return holds
 
 
@@ -94,9 +97,14 @@ def reserve(store: Store, holds: Sequence[Hold], masker: Masker, who: Identity) 
 
 def settle(store: Store, holds: Sequence[Hold], amounts: Sequence[Decimal]) -> None:
     """In the period that the reservation was made in, even if that has ended."""
-    for hold, amount in zip(holds, amounts, strict=True):
-        if amount != hold.charge.amount:
-            store.counters.add(hold.counter, EXACT.subtract(amount, hold.charge.amount))
+    changes = {
+        hold.counter: EXACT.subtract(amount, hold.charge.amount)
+        for hold, amount in zip(holds, amounts, strict=True)
+        if amount != hold.charge.amount
+    }
+    store.counters.hold(changes)
+    for counter, change in changes.items():
+        store.counters.add(counter, change)
 
 
 def held_text(holds: Sequence[Hold]) -> str:

@@ -109,7 +109,9 @@ class Conversation:
             raise TypeError("trust() takes the text that the user wrote.")
         if self.engine.current().policy.follows_data:
             words = decide.printable(text, _LONGEST_TRUSTED)
-            self.engine.store.write_eventually(lambda: self._memory().trust(words))
+            self.engine.store.write_eventually(
+                lambda: self._memory().trust(words), self.identity.family
+            )
 
     def taint(self, source: str, text: str = "") -> None:
         """The model has been shown untrusted text that did not come through a call."""
@@ -121,7 +123,7 @@ class Conversation:
             if text and self.engine.latest.follows_data:
                 self._memory().trace(source, decide.printable(text, _LONGEST_TRUSTED))
 
-        self.engine.store.write_eventually(write)
+        self.engine.store.write_eventually(write, self.identity.family)
 
     def _memory(self) -> SessionMemory:
         return SessionMemory(self.engine.store, self.engine.name, self.identity.root)
@@ -162,7 +164,7 @@ def open_conversation(
         wanted &= held
     given = None if context is None else _plain_context(context)
     id = id or new_id()
-    with store.transaction():
+    with store.transaction(("session", id)):
         session = store.sessions.find(policy.name, id)
         if session is None:
             root, inherited = (parent.root, dict(parent.context)) if parent else (id, {})

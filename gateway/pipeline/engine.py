@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,7 +28,8 @@ from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
 from gateway.policy.reading import read_policy
 from gateway.sandbox.grants import ConfinedTool
-from gateway.store import Location, Store, store_files, store_path
+from gateway.store import Location, Store, locate, store_files
+from gateway.store.location import option_for, store_secrets
 
 if TYPE_CHECKING:
     from gateway.sandbox import Sandbox
@@ -83,7 +83,7 @@ class Engine:
         self._path = None if isinstance(policy, Mapping) else os.path.abspath(policy)
         self._tools = sources.by_name(tools)
         self._functions = functions if isinstance(functions, Mapping) else list(functions)
-        self._store_path = store_path(store)
+        self._place = locate(store)
         self._sandbox: Sandbox | None = None
         self._store: Store | None = None
         self._upstreams: Upstreams | None = None
@@ -103,8 +103,7 @@ class Engine:
             raise
         self.name = checked.name
         self.approvals = Approvals(self.store, self.name)
-        hint = f" --store {shlex.quote(str(self._store_path))}" if store else ""
-        self.waiting = Waiting(self.approvals, approver, hint)
+        self.waiting = Waiting(self.store, self.approvals, approver, option_for(store))
         self.lines = Lines()
         self.tracer = spans.tracer()
         self.tainted = _Recent()  # sessions whose taint is stored already
@@ -246,7 +245,7 @@ class Engine:
         read_only = dict.fromkeys(sources.source_files(text, file), "a file of tools")
         if text.path:
             read_only[text.path] = "the policy itself"
-        hidden = dict.fromkeys(store_files(self._store_path), f"the store, {self._store_path}")
+        hidden = dict.fromkeys(store_files(self._place), f"the store, {self._place}")
         protected = Protected(hidden, read_only)
         served: Sequence[Tool] = ()
         if self._upstreams or self._proxying or any(source.mcp for source in file.sources):
@@ -257,7 +256,7 @@ class Engine:
             sources.find_tools(text, file, given, served, dry=self._stand_in is not None),
             list(rule_functions(self._functions, file.limits.function_timeout)),
             protected,
-            self._upstreams.secrets if self._upstreams else (),
+            [*store_secrets(self._place), *(self._upstreams.secrets if self._upstreams else ())],
         )
 
     def _put_in_force(self, policy: Policy, *, record: bool = True) -> None:
@@ -276,8 +275,7 @@ class Engine:
             runners |= self._started_sandbox().prepare(confined)
         if record:
             text = dump_text(policy.masker.for_policy(policy.document.data))
-            with self.store.transaction():
-                self.store.log.note_policy(policy.name, policy.digest, text, self._path)
+            self.store.log.note_policy(policy.name, policy.digest, text, self._path)
         self._warn(policy.warnings)
         self._loaded = Loaded(policy, runners)
         if self._upstreams:
@@ -291,7 +289,7 @@ class Engine:
 
     def _opened_store(self) -> Store:
         if self._store is None:
-            self._store = Store(self._store_path)
+            self._store = Store(self._place)
         return self._store
 
     def _started_upstreams(self) -> Upstreams:
@@ -308,5 +306,5 @@ class Engine:
             from gateway.sandbox import Sandbox
 
             read_only = [Path(self._path)] if self._path else []
-            self._sandbox = Sandbox(hidden=store_files(self._store_path), read_only=read_only)
+            self._sandbox = Sandbox(hidden=store_files(self._place), read_only=read_only)
         return self._sandbox

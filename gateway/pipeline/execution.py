@@ -13,6 +13,7 @@ from gateway.pipeline.ending import Ending, amounts, conclude, warn
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.messages import Result
 from gateway.policy.values import Values
+from gateway.store.database import InDoubt
 from gateway.tooling.jsonform import json_form
 
 
@@ -30,6 +31,11 @@ class Execution:
             return self._finish()
         finally:
             self._engine.executing.discard(self._call.id)
+
+    def give_up(self, doubt: InDoubt) -> None:
+        """Its admission may have been committed. If so, the record must show that it never ran."""
+        self._attempts.append(Outcome("not_started", detail=str(doubt), stopped_by="store"))
+        self._settle(time.monotonic(), resumable=True, doubt=doubt)
 
     def _finish(self) -> Result:
         started = time.monotonic()
@@ -108,7 +114,9 @@ class Execution:
             retry_error_callback=lambda _: None,
         )(lambda: first.pop() if first else self._attempt())
 
-    def _settle(self, started: float, *, resumable: bool = False) -> Result:
+    def _settle(
+        self, started: float, *, resumable: bool = False, doubt: InDoubt | None = None
+    ) -> Result:
         call, store, last = self._call, self._store, self._attempts[-1]
         duration, tool = time.monotonic() - started, call.tool
         reads, args = tool.reads_afterwards, call.frozen.json
@@ -145,9 +153,12 @@ class Execution:
                 store.effects.remember(call.id, result)
             store.log.append("outcome", call.id, fields)
 
-        store.write_eventually(
-            write, log_only=not (call.tracked or lessons) and call.origin == call.id
-        )
+        log_only = not (call.tracked or lessons) and call.origin == call.id
+        concerns = (call.digest, call.identity.family) if tool.in_order or lessons else ()
+        if doubt:
+            store.backlog.write_if(doubt, write, *concerns)
+        else:
+            store.write_eventually(write, *concerns, log_only=log_only)
         if ending.taints:
             self._engine.tainted.add(call.identity.root)
         return result

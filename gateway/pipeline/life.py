@@ -10,7 +10,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from gateway.base import clock, interrupts
+from gateway.base import interrupts
 from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
@@ -26,6 +26,7 @@ from gateway.pipeline.order import Ticket
 from gateway.policy.decide import Refusal
 from gateway.policy.library.paths import callers_folder
 from gateway.policy.values import Identity
+from gateway.store.database import InDoubt
 from gateway.store.log import new_id
 from gateway.store.requests import StoredRequest
 
@@ -40,6 +41,7 @@ class Origin(NamedTuple):
     scope: str | None  # the provider's response, or the session; None: never replay
     call_id: str
     fresh: bool = False  # known to be new, even if its names were used before
+    key: str | None = None  # a digest that names the call by itself, whatever is bound to it
 
 
 class _Next(Enum):
@@ -113,7 +115,7 @@ class CallLife:
         call.judge(self._engine.current().policy)
         self._name_call()
         assert self._origin
-        with store.transaction():
+        with store.transaction(*self._concerns()):
             if self._key and not self._origin.fresh and (replay := store.effects.recall(self._key)):
                 return replay.call if store.requests.find(replay.call) else None
             try:
@@ -144,7 +146,7 @@ class CallLife:
                     self._engine.waiting.until_answered(request, caller)
             except StoreError as error:
                 # Its request may yet be answered, so no final result can be given.
-                if waiting and not caller.cancelled and clock.now() < waiting.expires:
+                if waiting and not caller.cancelled and self._store.now() < waiting.expires:
                     caller.sleep(_FAULT_PAUSE)
                     continue
                 return self._not_recorded(error)
@@ -172,7 +174,7 @@ class CallLife:
         who, store = self._identity, self._store
         if (self.replayed or self._call.identity is not who) and result.status in _RAN:
             receive = partial(learning.receive, self._engine, who.root, self._call, result)
-            store.write_eventually(receive)
+            store.write_eventually(receive, who.family)
         return result
 
     def _pass(self, caller: Caller) -> Admitted | Result | StoredRequest | _Next:
@@ -180,35 +182,55 @@ class CallLife:
         call.judge(loaded.policy)
         if not self.signature:
             self._name_call()
-        # One record by itself needs no transaction round it.
-        log_only = call.is_plain_read and not (self._key or self._asked)
         store.database.check_present()
-        with store.database.lock if log_only else store.transaction():
-            earlier = None if log_only else self._recall()
-            if isinstance(earlier, Result):
-                return earlier
-            request = store.requests.find(self._id) if self._asked else None
-            if caller.cancelled:
-                return self._withdraw(request)
-            if earlier or (request and request.details is None):
-                return earlier or self._wait_for_own_run()
-            if (
-                request
-                and self._asked
-                and (other := self._asked.follow(self._engine, request, call))
-            ):
+        step = None
+        try:
+            if call.is_plain_read and not (self._key or self._asked):
+                with store.database.one_record():
+                    step = self._step(loaded, caller, None)
+            else:
+                with store.transaction(*self._concerns()):
+                    step = self._step(loaded, caller, self._recall())
+        except InDoubt as doubt:
+            if isinstance(step, Admitted):
+                Execution(step, self._engine, caller).give_up(doubt)
+            raise
+        return step
+
+    def _concerns(self) -> tuple[object, ...]:
+        """What its transaction must have to itself."""
+        call = self._call
+        if call.is_plain_read and not self._asked:
+            return (self._key,)
+        return self._key, call.digest, call.identity.family
+
+    def _step(
+        self, loaded: Loaded, caller: Caller, earlier: Result | _Next | None
+    ) -> Admitted | Result | StoredRequest | _Next:
+        if isinstance(earlier, Result):
+            return earlier
+        request = self._store.requests.find(self._id) if self._asked else None
+        if caller.cancelled:
+            return self._withdraw(request)
+        if earlier or (request and request.details is None):
+            return earlier or self._wait_for_own_run()
+        if request and self._asked:
+            other = self._asked.follow(self._engine, request, self._call)
+            if other:
                 self._call = other
                 return _Next.AGAIN
-            try:
-                return self._decide(loaded, request)
-            except Refusal as refusal:
-                return self._refuse(refusal, request)
+        try:
+            return self._decide(loaded, request)
+        except Refusal as refusal:
+            return self._refuse(refusal, request)
 
     def _name_call(self) -> None:
         call, origin = self._call, self._origin
         self.signature = call.digest
         barred = call.refusal is not None and call.refusal.rule == "scopes"
-        if origin and origin.scope is not None and not barred:
+        if origin and origin.key and not barred:
+            self._key = origin.key
+        elif origin and origin.scope is not None and not barred:
             # By what was sent and bound, since what that freezes to may change with the policy.
             names = [self._engine.name, self._identity.principal, origin.scope, origin.call_id]
             whole = canonical([*names, call.tool_name, call.as_sent, call.bound])
@@ -278,7 +300,7 @@ class CallLife:
             for root in {self._identity.root, self._call.identity.root}:
                 self._store.effects.mark(root, self.signature, "rejected", note)
             raise Refusal("rejected", *note)
-        if request.state != "approved" and request.expires <= clock.now():
+        if request.state != "approved" and request.expires <= self._store.now():
             raise Refusal("expired", rule, wording.NO_ANSWER)
 
     def _must_wait(self) -> bool:
@@ -291,6 +313,8 @@ class CallLife:
         for work in self._store.effects.related("", self._engine.name, who.root, self._call.digest):
             if recovery.is_orphan(self._store, work):
                 recovery.settle_orphan(self._store, work)
+            elif not self._store.owners.is_alive(work.owner):
+                busy = True  # it may be about to end `unknown`
             elif work.root == who.root and work.call not in within and not self._unordered:
                 busy |= learning.must_follow(self._call.policy, tool, who, work, bool(within))
         return busy

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from gateway.base import clock
 from gateway.policy import trust
 from gateway.policy.afterwards import FactChange
 from gateway.policy.memory import Key
@@ -33,7 +31,7 @@ class SessionMemory:
 
     def __init__(self, store: Store, policy: str, root: str) -> None:
         self._store, self._policy, self._root = store, policy, root
-        self._made = time.time()
+        self._made = store.true_time()
 
     @cached_property
     def _notes(self) -> Notes:
@@ -53,6 +51,9 @@ class SessionMemory:
 
     def history(self, tool: str, argument_and_value: Key) -> int:
         return int(sum(self.fact(_HISTORY, (tool, *argument_and_value))))
+
+    def now(self) -> float:
+        return self._store.now()
 
     def tainted(self) -> bool:
         return bool(self.fact(_TAINT, ()))
@@ -145,7 +146,7 @@ class SessionMemory:
 
     def change(self, fact: FactChange) -> None:
         if not fact.once:
-            self._notes.put(_CHANGED, [fact.name, *(fact.key or ())], time.time())
+            self._notes.put(_CHANGED, [fact.name, *(fact.key or ())], self._store.true_time())
         self._set(fact)
 
     def _set(self, fact: FactChange) -> None:
@@ -155,5 +156,5 @@ class SessionMemory:
         if not fact.value:
             self._notes.forget(fact.name, key)
         else:
-            expires = clock.now() + fact.max_age if fact.max_age else None
+            expires = self.now() + fact.max_age if fact.max_age else None
             self._notes.put(fact.name, key, fact.value[0], expires)

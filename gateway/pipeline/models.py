@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -64,7 +63,7 @@ class ModelSpend:
                 raise LimitReached(message, refusal.rule) from None
             budgets.reserve(store, holds, self._engine.latest.masker, self._identity)
             work = (self._engine.name, session, decide.printable(model), "model", id, id)
-            deadline = time.time() + _LONGEST_REQUEST
+            deadline = store.true_time() + _LONGEST_REQUEST
             store.effects.start(Running(id, owner, *work, deadline, budgets.held_text(holds)))
         return Hold(id, model, worst_case, holds)
 
@@ -99,7 +98,7 @@ class ModelSpend:
                 self._note_charged(use)
                 self._record(use.model, use, use.cost, estimated=False)
 
-        self._store.write_eventually(write)
+        self._store.write_eventually(write, self._key(use.fingerprint))
         return self._used_up(charges, free=not use.cost)
 
     def is_charged(self, fingerprint: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import functools
 
 from gateway.base.jsonvalue import load
 from gateway.base.units import amount_text
@@ -19,12 +19,13 @@ _KEEP_PAST_PERIODS = 62 * 86400
 
 
 def is_orphan(store: Store, work: Running) -> bool:
-    return time.time() > work.deadline + _GRACE or not store.owners.is_alive(work.owner)
+    return _is_overdue(store, work) or store.owners.is_dead(work.owner)
 
 
 def settle_orphan(store: Store, work: Running) -> None:
     """Inside a transaction. The tool may have run, so its spend stays charged."""
-    store.effects.stop(work.call)
+    if not store.effects.stop(work.call):
+        return
     held = budgets.held_amounts(work.held)
     spend = {budget: amount_text(amount) for (_, budget, _, _), amount in held.items()}
     if work.effect == "model":
@@ -43,18 +44,22 @@ def settle_orphan(store: Store, work: Running) -> None:
 
 
 def tidy_up(store: Store) -> None:
+    """Each in a transaction of its own, so that no call waits for the whole."""
     effects, requests, grants = store.effects, store.requests, store.grants
-    with store.transaction():
-        for work in effects.running():
-            if is_orphan(store, work):
+    is_dead = functools.cache(store.owners.is_dead)
+    for work in effects.running():
+        if _is_overdue(store, work) or is_dead(work.owner):
+            with store.transaction(work.digest, ("session", work.root)):
                 settle_orphan(store, work)
-        for request in requests.overdue():
-            content = wording.refusal("expired", "approval", wording.NO_ANSWER)
-            rule = next(iter(request.details["asks"]))
-            result = Result(request.id, request.details["tool"], "expired", content, None, rule)
-            effects.remember(request.id, result)
-            requests.close(request.id)
-            store.log.append("outcome", request.id, {"status": "expired", "message": content})
+    for request in requests.overdue():
+        store.end_request(
+            request, "expired", wording.refusal("expired", "approval", wording.NO_ANSWER)
+        )
+    with store.transaction("tidying"):
         grants.forget_expired()
-        store.counters.forget_before(time.time() - _KEEP_PAST_PERIODS)
+        store.counters.forget_before(store.true_time() - _KEEP_PAST_PERIODS)
     store.owners.forget_the_dead()
+
+
+def _is_overdue(store: Store, work: Running) -> bool:
+    return store.true_time() > work.deadline + _GRACE

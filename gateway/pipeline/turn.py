@@ -39,7 +39,7 @@ def end_user_turn(engine: Engine, identity: Identity) -> None:
         store.counters.remove(budgets.calls_counter(name, session))
         store.effects.clear_rejections(session)
 
-    store.write_eventually(write)
+    store.write_eventually(write, identity.family)
 
 
 def check_limits(engine: Engine, identity: Identity) -> None:
@@ -172,7 +172,7 @@ class TurnLife:
             store.sessions.advance(name, session, now)
             after[0] = now
 
-        store.write_eventually(write)
+        store.write_eventually(write, self._identity.family)
         return after[0]
 
 

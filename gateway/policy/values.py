@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from gateway.base import clock
 from gateway.base.jsonvalue import BadJson, checked_copy, parse
 from gateway.policy.cel.compiler import Reads, RuleError
 from gateway.policy.compiled import Policy
@@ -28,6 +27,11 @@ class Identity:
     principal: str | None
     scopes: frozenset[str]
     context: Mapping[str, Any]
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Names the root's state, for a transaction that must have it to itself."""
+        return "session", self.root
 
     def scopes_under(self, policy: Policy) -> frozenset[str]:
         """A scope that the policy has since taken from the principal is gone."""
@@ -72,7 +76,7 @@ class Values:
 
     def _value(self, name: str, fields: frozenset[str] | None) -> Any:
         if name == "now":
-            return datetime.fromtimestamp(clock.now(), UTC)
+            return datetime.fromtimestamp(self.memory.now(), UTC)
         if name == "result":
             try:
                 return checked_copy(_only(parsed_result(self._result), fields), 2**40)

@@ -1,47 +1,55 @@
 """What each stretch of the log holds, so that a search can pass over most of them.
 
 A block with no row is always searched, and `gateway audit verify` works every row out again.
-SQLite does nearly all the work here, which leaves the interpreter to the calls.
+The database does nearly all the work here, which leaves the interpreter to the calls.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gateway.base.jsonvalue import dump_text, load
-from gateway.store.database import Database
+from gateway.store.database import Database, Snapshot
+from gateway.store.dialect import Dialect
 
 SIZE = 512
 SHORT_ID = 8
 
-# An outcome without a duration was written by another process, and the real one may yet follow.
-ENDS_CALL = (
-    "(json_extract(body, '$.duration_ms') IS NOT NULL OR json_extract(body, '$.verdict') IS 'deny')"
-)
 
-# A call often ends in the block after its own, so that one is read too.
-_DESCRIBE = f"""
-WITH near AS (
-    SELECT position <= ?2 AS own, call,
-        json_extract(body, '$.time') AS time, json_extract(body, '$.session') AS session,
-        json_extract(body, '$.principal', '$.tool', '$.status', '$.rule') AS outline,
-        {ENDS_CALL} AS ends
-    FROM records
+def ends_call(dialect: Dialect, parsed: str) -> str:
+    """An outcome without a duration was written by another process. The real one may yet follow."""
+    duration, verdict = (dialect.member.format(parsed, one) for one in ("duration_ms", "verdict"))
+    return f"CASE WHEN {duration} IS NOT NULL OR {verdict} = 'deny' THEN 1 ELSE 0 END"
+
+
+@functools.cache
+def _describing(dialect: Dialect) -> str:
+    """A call often ends in the block after its own, so that one is read too."""
+    member, joined = dialect.member.format, dialect.joined.format
+    return f"""
+WITH own_and_next AS (
+    SELECT position, call, {dialect.parsed} AS parsed FROM records
     WHERE position BETWEEN ?1 AND ?3
         AND (position <= ?2 OR call IN (SELECT call FROM records WHERE position BETWEEN ?1 AND ?2))
-        AND json_valid(body)
-    LIMIT -1
+        AND {dialect.is_json}
+    {dialect.once}
+), near AS (
+    SELECT position <= ?2 AS own, call,
+        {member("parsed", "time")} AS time, {member("parsed", "session")} AS session,
+        {dialect.outline.format("parsed")} AS outline, {ends_call(dialect, "parsed")} AS ends
+    FROM own_and_next {dialect.once}
 )
 SELECT min(time), max(time), min(call), max(call),
     (
-        SELECT group_concat(DISTINCT outlines) FROM (
-            SELECT '[' || max(ends) || ',' || group_concat(outline) || ']' AS outlines
+        SELECT {joined("DISTINCT outlines")} FROM (
+            SELECT '[' || max(ends) || ',' || {joined("outline")} || ']' AS outlines
             FROM near WHERE call IS NOT NULL GROUP BY call
-        )
+        ) AS each_call
     ),
-    json_group_array(DISTINCT session), group_concat(DISTINCT substr(call, -{SHORT_ID}))
+    {dialect.as_array.format("DISTINCT session")},
+    {joined(f"DISTINCT substr(call, length(call) + 1 - {SHORT_ID})")}
 FROM near WHERE own
 """
 
@@ -71,9 +79,9 @@ def first_whole(first_position: int) -> int:
     return number_of(first_position - 1) + 1
 
 
-def describe(rows: Callable[[str, Sequence[Any]], list[Any]], number: int) -> Block:
-    ((*bounds, calls_outlines, sessions, calls),) = rows(
-        _DESCRIBE, (*span(number), span(number + 1)[1])
+def describe(source: Database | Snapshot, number: int) -> Block:
+    ((*bounds, calls_outlines, sessions, calls),) = source.rows(
+        _describing(source.dialect), (*span(number), span(number + 1)[1])
     )
     outlines: set[tuple[str | None, ...]] = set()
     nothing: set[Any] = {None}
@@ -103,7 +111,7 @@ def catch_up(database: Database, most: int) -> int:
     if first is None:
         return 0
     numbers = range(max(first_whole(first), described + 1), last // SIZE - 1)[:most]
-    if blocks := [describe(database.rows, number) for number in numbers]:
+    if blocks := [describe(database, number) for number in numbers]:
         with database.transaction():
             for block in blocks:
                 database.change(

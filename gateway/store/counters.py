@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
-from gateway.base import clock
 from gateway.base.units import EXACT
 from gateway.store.database import Database
 
@@ -28,6 +28,10 @@ class Balance(NamedTuple):
 class Counters:
     def __init__(self, database: Database) -> None:
         self._database = database
+
+    def hold(self, counters: Iterable[Counter]) -> None:
+        """In a transaction, before reading any that it may change. Outside one it does nothing."""
+        self._database.exclude(*counters)
 
     def used(self, counter: Counter) -> Decimal:
         rows = self._database.recent_rows(_SELECT_USED, counter)
@@ -54,7 +58,7 @@ class Counters:
         rows = self._database.rows(
             "SELECT policy, budget, period, split, label, cap, used FROM counters "
             "WHERE ends IS NULL OR ends > ? ORDER BY policy, budget, period, label",
-            (clock.now(),),
+            (self._database.now(),),
         )
         return [Balance(r[:4], r[4], Decimal(r[5]), Decimal(r[6])) for r in rows]
 

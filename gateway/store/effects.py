@@ -45,7 +45,8 @@ class Effects:
 
     def stop(self, call: str) -> bool:
         """False if another process has given it up for dead, and settled it."""
-        return self._database.change("DELETE FROM running WHERE call = ?", (call,)) > 0
+        self._database.exclude(call)
+        return self._database.changed("DELETE FROM running WHERE call = ?", (call,)) > 0
 
     def running(self) -> list[Running]:
         return [Running(*row) for row in self._database.rows("SELECT * FROM running")]
@@ -86,6 +87,14 @@ class Effects:
         self._database.change(sql, (session,))
 
     def recall(self, key: str) -> Replay | None:
+        """In a transaction, a call that has not ended can't end before the transaction does."""
+        replay = self._replay(key)
+        if replay is None or replay.result is not None:
+            return replay
+        self._database.exclude(replay.call)
+        return self._replay(key)
+
+    def _replay(self, key: str) -> Replay | None:
         sql = "SELECT call, sealed FROM replays WHERE key = ?"
         for call, sealed in self._database.rows(sql, (key,)):
             return Replay(call, sealed and self._keys.unseal(sealed, call))

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump, load
+from gateway.store.location import KEY_FILE_VARIABLE, KEY_VARIABLE, Place, key_file
 
 _FORMAT = b"\x01"
 
@@ -61,21 +62,42 @@ def is_signature(public_key: str, signature: str, data: bytes) -> bool:
     return True
 
 
-def load_keys(path: Path, *, create: bool) -> Keys:
+def load_keys(place: Place, *, create: bool) -> Keys:
+    source = key_source(place)
     try:
-        if create and not path.exists():
-            _create(path)
-        secret = bytes.fromhex(path.read_text())
+        if isinstance(source, str):
+            text = os.environ[source]
+        else:
+            if create and isinstance(place, Path) and not source.exists():
+                _create(source)
+            text = source.read_text("utf-8-sig")
+        secret = bytes.fromhex(text)
+    except KeyError:
+        raise StoreError(
+            f"The store {place} needs its key, which all its gateways share. Put it in "
+            f"{KEY_VARIABLE}, or name its file in {KEY_FILE_VARIABLE}. For a new store, make one "
+            "with `openssl rand -hex 32`, and keep it safe. Reading the log needs no key."
+        ) from None
     except OSError as error:
         raise StoreError(
-            f"The store's key {path} can't be read: {error.strerror}. Put it back, or name a new "
+            f"The store's key {source} can't be read: {error.strerror}. Put it back, or name a new "
             "store; reading the log needs no key."
         ) from None
     except ValueError:
         secret = b""
     if len(secret) != 32:
-        raise StoreError(f"The store's key {path} is damaged. Restore it from a backup.")
+        raise StoreError(
+            f"The store's key {source} is damaged: it must be 64 hex digits, as UTF-8 text. "
+            "Restore it from a backup."
+        )
     return Keys(secret)
+
+
+def key_source(place: Place) -> Path | str:
+    """A file or a variable. A shared store's key is never made up: a container would lose it."""
+    if isinstance(place, Path):
+        return place.with_name(f"{place.name}.key")
+    return key_file() or KEY_VARIABLE
 
 
 def _create(path: Path) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gateway.base import clock
 from gateway.base.jsonvalue import canonical
 from gateway.store.database import Database
 from gateway.store.keys import Keys
@@ -23,7 +22,7 @@ class Notes:
         rows = self._database.rows(
             "SELECT sealed FROM facts WHERE policy = ? AND session = ? AND name = ? AND key = ? "
             "AND (expires IS NULL OR expires > ?)",
-            (*self._owner, name, self._digest(key), clock.now()),
+            (*self._owner, name, self._digest(key), self._database.now()),
         )
         return rows[0][0] if rows else None
 

@@ -39,7 +39,7 @@ class Pins:
     def compare(self, policy: str, source: str, definitions: Mapping[str, Any]) -> list[Change]:
         """Pin what is seen for the first time. Returns what differs from its pin."""
         changes = []
-        with self._store.transaction():
+        with self._store.transaction(("pins", policy)):
             sql = "SELECT tool, accepted, offered FROM pins WHERE policy = ? AND source = ?"
             known = {tool: rest for tool, *rest in self._database.rows(sql, (policy, source))}
             for tool, definition in definitions.items():
@@ -81,9 +81,9 @@ class Pins:
 
     def accept(self, change: Change, by: str) -> bool:
         """False if the server has offered something else since."""
-        with self._store.transaction():
+        with self._store.transaction(("pins", change.policy)):
             sql = f"UPDATE pins SET accepted = offered, offered = NULL {_WHERE} AND offered = ?"
-            if not self._database.change(sql, (*change[:3], change.offered)):
+            if not self._database.changed(sql, (*change[:3], change.offered)):
                 return False
             self._store.log.append(
                 "pin", None, change.for_record() | {"state": "accepted", "by": by}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gateway.base import clock
 from gateway.store.database import Database
 from gateway.store.keys import Keys
+
+_OPEN = "sealed IS NOT NULL AND state = 'open'"
 
 
 class StoredRequest(NamedTuple):
@@ -28,43 +29,54 @@ class Requests:
         """A call that must be asked about again keeps its id, and loses its answer."""
         sealed = self._keys.seal(details, f"request {id}")
         self._database.change(
-            "INSERT INTO requests VALUES (?, ?, ?, ?, 'open', ?, NULL, ?, NULL) "
+            "INSERT INTO requests VALUES (?, ?, ?, ?, 'open', ?, NULL, NULL, ?) "
             "ON CONFLICT (id) DO UPDATE SET state = 'open', expires = excluded.expires, "
             "sealed = excluded.sealed, answered_by = NULL, answer = NULL",
             (id, policy, details["session"], digest, expires, sealed),
         )
+        self._database.announce()
 
     def find(self, id: str) -> StoredRequest | None:
         return next(iter(self._select("id = ?", (id,))), None)
 
     def ending_with(self, digits: str) -> list[StoredRequest]:
-        return self._select("sealed IS NOT NULL AND substr(id, -?) = ?", (len(digits), digits))
+        where = "sealed IS NOT NULL AND substr(id, length(id) + 1 - ?) = ?"
+        return self._select(where, (len(digits), digits))
 
     def identical(self, digest: str) -> list[StoredRequest]:
         where = "digest = ? AND sealed IS NOT NULL AND expires > ? AND state != 'expired'"
-        return self._select(where, (digest, clock.now()))
+        return self._select(where, (digest, self._database.now()))
 
     def waiting(self, policy: str | None) -> list[StoredRequest]:
         return self._select(
-            "sealed IS NOT NULL AND state = 'open' AND expires > ? "
-            "AND policy = coalesce(?, policy)",
-            (clock.now(), policy),
+            f"{_OPEN} AND expires > ? AND policy = coalesce(?, policy)",
+            (self._database.now(), policy),
         )
 
+    def waiting_ids(self, policy: str) -> list[str]:
+        """Of `waiting`, with nothing unsealed."""
+        sql = f"SELECT id FROM requests WHERE {_OPEN} AND expires > ? AND policy = ?"
+        return sorted(id for (id,) in self._database.rows(sql, (self._database.now(), policy)))
+
     def overdue(self) -> list[StoredRequest]:
-        return self._select(
-            "sealed IS NOT NULL AND state = 'open' AND expires <= ?", (clock.now(),)
-        )
+        return self._select(f"{_OPEN} AND expires <= ?", (self._database.now(),))
 
     def is_open(self, id: str) -> bool:
         sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND expires > ?"
-        return bool(self._database.rows(sql, (id, clock.now())))
+        return bool(self._database.rows(sql, (id, self._database.now())))
 
     def answer(self, id: str, state: str, by: str, answer: Any) -> None:
         self._database.change(
             "UPDATE requests SET state = ?, answered_by = ?, answer = ? WHERE id = ?",
             (state, by, self._keys.seal(answer, f"answer {id}"), id),
         )
+        self._database.announce()
+
+    def note(self, id: str, answer: Any) -> None:
+        """Keep an answer that does not settle the request."""
+        sealed = self._keys.seal(answer, f"answer {id}")
+        self._database.change("UPDATE requests SET answer = ? WHERE id = ?", (sealed, id))
+        self._database.announce()
 
     def close(self, id: str) -> None:
         self._database.change(
@@ -72,9 +84,10 @@ class Requests:
             "state = CASE state WHEN 'open' THEN 'expired' ELSE state END WHERE id = ?",
             (id,),
         )
+        self._database.announce()
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[StoredRequest]:
-        rows = self._database.rows(
+        rows = self._database.held_rows(
             "SELECT id, policy, session, state, expires, answered_by, sealed, answer FROM requests "
             f"WHERE {where}",
             parameters,
@@ -111,12 +124,12 @@ class Grants:
         self._database.change("DELETE FROM grants WHERE id = ?", (id,))
 
     def forget_expired(self) -> None:
-        self._database.change("DELETE FROM grants WHERE expires <= ?", (clock.now(),))
+        self._database.change("DELETE FROM grants WHERE expires <= ?", (self._database.now(),))
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[dict[str, Any]]:
         rows = self._database.rows(
             f"SELECT id, sealed FROM grants WHERE {where} AND (expires IS NULL OR expires > ?) "
             "ORDER BY id",
-            (*parameters, clock.now()),
+            (*parameters, self._database.now()),
         )
         return [self._keys.unseal(sealed, f"grant {id}") for id, sealed in rows]

@@ -7,6 +7,7 @@ from typing import Any
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 from gateway.store.log import first_id_at, is_id
+from gateway.store.schema import SET_META
 
 RESULTS_ARE_KEPT = 30 * 86400.0
 
@@ -33,7 +34,7 @@ def drop_some_results(database: Database, keys: Keys, before: float) -> None:
     if due or len(passed) == _BATCH:
         with database.transaction():
             _drop(database, keys, due)
-            database.change("REPLACE INTO meta VALUES (?, ?)", (_DONE_TO, passed[-1][0]))
+            database.change(SET_META, (_DONE_TO, str(passed[-1][0])))
 
 
 def _following(database: Database, after: int) -> list[Any]:
@@ -51,7 +52,7 @@ def _drop(database: Database, keys: Keys, rows: list[Any]) -> int:
     with database.transaction():
         for row, call in rows:
             sql = "SELECT sealed FROM replays WHERE rowid = ? AND call = ? AND sealed IS NOT NULL"
-            for (sealed,) in database.rows(sql, (row, call)):
+            for (sealed,) in database.held_rows(sql, (row, call)):
                 id, tool, status, content, _, *rest = keys.unseal(sealed, call)
                 note = (
                     f"This call was made before and ended `{status}`. It was not run again, and "

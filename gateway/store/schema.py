@@ -1,8 +1,9 @@
-"""The store's tables. Each entry of MIGRATIONS takes a store one format version up."""
+"""The store's tables. Each entry of MIGRATIONS takes a store one format version up.
+
+They are in SQLite's words, which postgres/schema.py translates and adds to.
+"""
 
 from __future__ import annotations
-
-APPLICATION_ID = 0x54474159
 
 _VERSION_1 = """
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
@@ -55,7 +56,7 @@ CREATE INDEX replays_unfinished ON replays (call) WHERE sealed IS NULL;
 
 CREATE TABLE requests (
     id TEXT PRIMARY KEY, policy TEXT NOT NULL, session TEXT NOT NULL, digest TEXT NOT NULL,
-    state TEXT NOT NULL, expires REAL NOT NULL, answered_by TEXT, sealed BLOB, answer BLOB
+    state TEXT NOT NULL, expires REAL NOT NULL, answered_by TEXT, answer BLOB, sealed BLOB
 );
 CREATE INDEX requests_live ON requests (digest) WHERE sealed IS NOT NULL;
 
@@ -91,8 +92,10 @@ CREATE TABLE tokens (
     expires REAL, sealed BLOB NOT NULL
 );
 
--- Which record holds each policy's text.
-CREATE TABLE policies (digest TEXT PRIMARY KEY, position INTEGER NOT NULL)
+-- The policies whose text is in the log.
+CREATE TABLE policies (digest TEXT PRIMARY KEY)
 """
 
 MIGRATIONS = (_VERSION_1,)
+
+SET_META = "INSERT INTO meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"

@@ -8,24 +8,25 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
 from gateway.store import blocks, retention
-from gateway.store.checkpoints import Checkpoint, CheckpointFile, Heads
+from gateway.store.checkpoints import Checkpoint, Checkpoints, Heads, heads_between
 from gateway.store.database import LOCK_WAIT, Database
 from gateway.store.keys import Keys
 
 DELAY = 1.0  # seconds from a record to the checkpoint that covers it
 
 _BLOCKS_AT_ONCE = 256
+_LAST_POSSIBLE = 2**62
 _all: weakref.WeakSet[Upkeep] = weakref.WeakSet()
 
 
 class Upkeep:
-    def __init__(self, database: Database, file: CheckpointFile, keys: Callable[[], Keys]) -> None:
-        self._database, self._file, self._keys = database, file, keys
+    def __init__(self, database: Database, kept: Checkpoints, keys: Callable[[], Keys]) -> None:
+        self._database, self._kept, self._keys = database, kept, keys
         self.due = False  # records were added since the last round began
         self._owed = False  # the last round failed
         self._closed = False
@@ -49,20 +50,21 @@ class Upkeep:
         with self._round:
             try:
                 if (keys := self._take_on()) is not None:
-                    with self._own_connection() as database:
+                    with self._database.aside() as database:
                         self._checkpoint(database, keys)
                         self._owed = False
                         blocks.catch_up(database, _BLOCKS_AT_ONCE)
-                        due = time.time() - retention.RESULTS_ARE_KEPT
+                        due = database.true_time() - retention.RESULTS_ARE_KEPT
                         retention.drop_some_results(database, keys, due)
             except StoreError as error:
-                if self._database.path.exists():
+                with contextlib.suppress(StoreError):
+                    self._database.check_present(at_once=True)  # nobody misses a deleted store
                     self._warn(f"{error} New records may have no checkpoint until that is fixed.")
 
     def checkpoint(self) -> Checkpoint:
         """One that covers all that is committed."""
         keys = self._keys()
-        with self._round, self._own_connection() as database:
+        with self._round, self._database.aside() as database:
             return self._checkpoint(database, keys)
 
     def _wait_and_run(self) -> None:
@@ -84,21 +86,15 @@ class Upkeep:
         finally:
             self._database.lock.release()
 
-    @contextlib.contextmanager
-    def _own_connection(self) -> Iterator[Database]:
-        """It sees only what is committed, and holds up no call."""
-        with contextlib.closing(Database(self._database.path, writable=False)) as database:
-            yield database
-
     def _checkpoint(self, database: Database, keys: Keys) -> Checkpoint:
-        with self._file.writing():
-            last = self._file.newest()
+        with self._kept.writing():
+            last = self._kept.newest()
             heads = self._heads(database, last)
             if last is not None and last.heads == heads and last.key == keys.public_key:
                 return last
             database.sync()  # or a power cut could leave a checkpoint ahead of the log
             checkpoint = Checkpoint.sign(keys, "checkpoint", heads)
-            self._file.add(checkpoint)
+            self._kept.add(checkpoint)
             return checkpoint
 
     def _heads(self, database: Database, last: Checkpoint | None) -> Heads:
@@ -108,13 +104,12 @@ class Upkeep:
         if after and found != [True]:
             heads, after = {}, 0
             self._warn(
-                f"The log no longer matches {self._file.path}, so `gateway audit verify` will "
-                "fail. If the store was replaced on purpose, move that file away."
+                f"The log no longer matches {self._kept.name}, so `gateway audit verify` will "
+                "fail. If the log was replaced on purpose, move its old checkpoints away."
             )
-        sql = "SELECT chain, max(seq), hash FROM records WHERE position > ? GROUP BY chain"
-        heads |= {chain: (seq, hash) for chain, seq, hash in database.rows(sql, (after,))}
+        heads |= heads_between(database, after, _LAST_POSSIBLE)
         if last is None and heads:
-            self._warn(f"{self._file.path} was missing, so older records are signed only now.")
+            self._warn(f"{self._kept.name} was missing, so older records are signed only now.")
         return heads
 
     def _warn(self, message: str) -> None:

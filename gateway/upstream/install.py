@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from gateway.base.errors import GatewayError
 from gateway.base.text import suggest
+from gateway.store.location import Place, home_of
 from gateway.upstream.packages import Package
 
 
@@ -24,9 +25,9 @@ class Installed(NamedTuple):
     node: str | None = None  # a client that starts from the desktop may have another PATH
 
 
-def servers_folder(store: Path) -> Path:
+def servers_folder(store: Place) -> Path:
     """Beside the store, so that no grant can cover it by covering a folder above."""
-    return store.parent / "mcp-servers"
+    return home_of(store) / "mcp-servers"
 
 
 def find(package: Package, home: Path) -> Installed | None:

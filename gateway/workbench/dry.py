@@ -152,7 +152,7 @@ class DryEngine(Engine):
     def _opened_store(self) -> Store:
         if self._store is None:
             self._store = Store(self._scratch / "dry.db")
-            servers_folder(self._store.path).symlink_to(servers_folder(self._store_path))
+            servers_folder(self._store.place).symlink_to(servers_folder(self._place))
         return self._store
 
     def _warn(self, warnings: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from gateway.policy import granting
 from gateway.policy.document import Document
 from gateway.policy.fields import Sandbox
 from gateway.policy.library.secret_files import has_secret_name
-from gateway.store import Location, store_files, store_path
+from gateway.store import Location, locate, store_files
 from gateway.tooling.tool import Tool
 from gateway.workbench import init_effects, supplying
 from gateway.workbench.dry import Supplies, dry_engine
@@ -143,7 +143,7 @@ class _Granting:
 
     def __init__(self, source: Path, policy: Path, store: Location, on_import: Needs) -> None:
         self._policy, self._on_import = policy, on_import
-        hidden = dict.fromkeys(store_files(store_path(store)), "the store")
+        hidden = dict.fromkeys(store_files(locate(store)), "the store")
         read_only = {source.resolve(): "the tools' code", policy.resolve(): "the policy"}
         self._protected = granting.Protected(hidden, read_only)
 

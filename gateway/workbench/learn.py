@@ -21,7 +21,7 @@ from gateway.policy.cel.compiler import Expression
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.fields import Sandbox
 from gateway.policy.library.secret_files import has_secret_name
-from gateway.store import store_files, store_path
+from gateway.store import locate, store_files
 from gateway.workbench.drafting import Noted
 from gateway.workbench.dry import Supplies
 from gateway.workbench.learn_diff import plain
@@ -55,7 +55,7 @@ def learn(path: Path, past: Past, supplies: Supplies, only: Filter, approvals: i
         policy = setting.engine.latest
         denied = _denied(setting, past, only)
     uses, text = usage(past, policy, only, denied), policy.document
-    hidden = dict.fromkeys(store_files(store_path(supplies.store)), "the store")
+    hidden = dict.fromkeys(store_files(locate(supplies.store)), "the store")
     read_only = dict.fromkeys(source_files(text, policy.file), "a file of tools")
     protected = granting.Protected(hidden, read_only | {path.absolute(): "the policy itself"})
     draft = _Draft(policy, uses, protected, approvals)

@@ -139,6 +139,9 @@ class _Watched:
         self._note("" if answer else self._gaps.trust or self._gaps.start)
         return answer
 
+    def now(self) -> float:
+        return self._memory.now()
+
     def _note(self, missing: str) -> None:
         self.missing = self.missing or missing or None
 

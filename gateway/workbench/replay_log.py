@@ -14,9 +14,9 @@ from gateway.base.errors import GatewayError, StoreError
 from gateway.base.jsonvalue import load
 from gateway.base.text import suggest
 from gateway.store import Store
+from gateway.store.database import Snapshot
 from gateway.store.keys import Keys
 from gateway.store.log import first_id_at, is_id, timestamp
-from gateway.store.snapshot import Snapshot
 
 _DATA_FLOW = re.compile(r"\btrusted *\(|session\.tainted")
 
@@ -36,7 +36,7 @@ class Past:
     """It only reads, and from one snapshot, so agents may carry on meanwhile."""
 
     def __init__(self, store: Store, snapshot: Snapshot, name: str) -> None:
-        self.name, self.path, self._snapshot = name, store.path, snapshot
+        self.name, self.place, self._snapshot = name, store.place, snapshot
         self.fields: dict[str, dict[str, Any]] = defaultdict(dict)  # each tool's, as a schema has
         self.shared: set[str] = set()  # calls whose results were handed out again
         self.context_set: dict[str, str] = {}  # when each session last got another context

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from gateway.adapters.hook import places
@@ -15,7 +14,7 @@ from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import dump_text
 from gateway.pipeline.engine import PolicySource
 from gateway.policy.document import Document
-from gateway.store import store_files
+from gateway.store import Place, store_files
 from gateway.tooling.tool import Tool
 from gateway.workbench.dry import DryEngine, Supplies, dry_engine
 from gateway.workbench.replay_gaps import gone
@@ -33,7 +32,7 @@ class Setting:
     functions: Collection[str]  # the host's
     pruned_before: float | None
     unsure_spend: dict[tuple[str, str], str]  # by budget and period
-    store: Path  # the log's
+    store: Place  # the log's
 
     def hook_context(self, project: str | None) -> dict[str, Any]:
         """What a hook adds to each call's context. Only the project is logged; the rest follows."""
@@ -42,7 +41,7 @@ class Setting:
         if project is None:
             return dict.fromkeys(context, gone("the hook did not record"))
         ours, theirs = (
-            map(str, store_files(path)) for path in (self.engine.store.path, self.store)
+            map(str, store_files(path)) for path in (self.engine.store.place, self.store)
         )
         real = dict(zip(ours, theirs, strict=True))
         return {
@@ -73,7 +72,7 @@ def setting_for(
         cases = engine.latest.file.tests
         named = {name for case in cases for step in case.sequence for name in step.functions}
         unavailable = named | set(functions)
-        yield Setting(engine, undefined, unavailable, past.pruned_before, {}, past.path)
+        yield Setting(engine, undefined, unavailable, past.pruned_before, {}, past.place)
 
 
 def _hosts_functions(error: PolicyError, past: Past) -> set[str]:

@@ -74,6 +74,14 @@ def listed(*arguments):
 
 
 def sql(path, statement, parameters=()):
+    if str(path).startswith("postgresql://"):
+        from tests.store.server import connect
+
+        with contextlib.closing(Store(path, create=False)) as store, store.snapshot():
+            pass  # which gives every record its position
+        with connect(path) as connection:
+            cursor = connection.execute(statement.replace("%", "%%").replace("?", "%s"), parameters)
+            return cursor.fetchall() if cursor.description else []
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
         return connection.execute(statement, parameters).fetchall()
 

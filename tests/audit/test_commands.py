@@ -12,6 +12,8 @@ from tests.audit.logs import opened
 from tests.audit.shop import POLICY, audit, listed, open_shop, sql
 from tests.support import records
 
+pytestmark = pytest.mark.both_stores
+
 
 def test_list_gives_one_object_a_call_oldest_first(day):
     calls = listed()

@@ -18,6 +18,8 @@ from gateway.cli.audit import display
 from tests.audit.shop import HOSTILE, audit, hostile_day, open_shop, trade
 from tests.support import ROOT, policy
 
+pytestmark = pytest.mark.both_stores
+
 
 def spreadsheet(*options):
     text = audit("export", "--format", "csv", *options).stdout_bytes.decode("utf-8-sig")

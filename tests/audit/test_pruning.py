@@ -8,6 +8,8 @@ from tests.audit.logs import bodies, export, keep_checkpoint, opened, stand_alon
 from tests.audit.shop import POLICY, audit, get_order, listed, open_shop, refund, sql, trade
 from tests.support import policy, records, reply
 
+pytestmark = pytest.mark.both_stores
+
 
 def prune(before="now"):
     result = audit("prune", "--before", before, "--yes")

@@ -14,6 +14,8 @@ from gateway.store.log import new_id
 from tests.audit.logs import bodies, opened
 from tests.audit.shop import audit, listed, sql
 
+pytestmark = pytest.mark.both_stores
+
 WORDS = ["Zoë", "ZOË", 'say "hi"', "50%", "a_b", "back\\slash", "two\nlines", "plain"]
 CHOICES = {
     "session": ["s1", 's"2', "sé3"],

@@ -13,6 +13,8 @@ from gateway.base.masking import MASK, Masker
 from tests.audit.shop import audit, listed
 from tests.support import echo, policy, reply, session_for
 
+pytestmark = pytest.mark.both_stores
+
 CORE = "Zq7Plantd0123456789abcdefXYZabcdef0123"
 KEY_BLOCK = "-----BEGIN RSA PRIVATE KEY-----\n{0}\n{0}\nAb==\n-----END RSA PRIVATE KEY-----"
 FORMATS = [

@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 from gateway.cli.approvals import app
 from tests.approval.prompting import QUESTION, Terminal, environment, shop
 
+pytestmark = pytest.mark.both_stores
+
 INBOX = f"{sys.executable} -m gateway approvals"
 
 

@@ -17,6 +17,8 @@ from gateway import Answer, ApprovalError, Gateway, LimitReached, Pending, Sessi
 from gateway.approval import prompt
 from tests.support import logged_calls, policy, records, reply, session_for
 
+pytestmark = pytest.mark.both_stores
+
 RULES = [{"id": "too-large", "deny": "args.amount > 1000"}]
 REFUND = {"effect": "irreversible", "rules": RULES, "spend": {"refunds": "args.amount"}}
 TOP = {

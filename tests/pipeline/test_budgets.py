@@ -16,6 +16,8 @@ from gateway import Gateway
 from gateway.pipeline.budgets import window
 from tests.support import cli, policy, session_for
 
+pytestmark = pytest.mark.both_stores
+
 
 def pay(amount=0, account: str = "a"):
     return {"cost": amount}

@@ -11,6 +11,8 @@ import pytest
 from gateway import Gateway
 from tests.support import ROOT, cli, logged_calls, policy, reply
 
+pytestmark = pytest.mark.both_stores
+
 
 def test_a_short_fault_run():
     command = [sys.executable, "-m", "tests.pipeline.fault_run", "60"]

@@ -20,6 +20,8 @@ import requests
 from gateway import Gateway, ToolError, Transient, current_call
 from tests.support import cli, logged_calls, policy, records, session_for
 
+pytestmark = pytest.mark.both_stores
+
 BUDGET = {"budgets": {"money": {"limit": 100, "per": "day"}}}
 
 

@@ -14,6 +14,8 @@ from gateway.base import clock
 from gateway.policy import trust
 from tests.support import logged_calls, policy, reply, session_for
 
+pytestmark = pytest.mark.both_stores
+
 ORDERS = {"A": {"status": "delivered", "owner": "c1"}, "B": {"status": "lost", "owner": "c2"}}
 ORDER = {"fact": "order", "key": "args.id"}
 DELIVERED = {"require": 'fact("order", args.id).status == "delivered"', "reason": "Only delivered."}

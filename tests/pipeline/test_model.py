@@ -5,12 +5,15 @@ import itertools
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gateway import Gateway, ToolError
 from tests.support import logged_calls, policy
+
+pytestmark = pytest.mark.both_stores
 
 CAP = 20
 POLICY = policy(

@@ -12,7 +12,7 @@ import threading
 import pytest
 
 from gateway import Gateway, StoreError
-from gateway.store import database
+from gateway.store.sqlite import database
 from tests.support import ROOT, cli, logged_calls, policy, session_for
 
 BUDGET = {"budgets": {"money": {"limit": 100, "per": "day"}}}

@@ -10,6 +10,8 @@ import pytest
 from gateway import Gateway, LimitReached, current_call
 from tests.support import logged_calls, policy, reply, session_for
 
+pytestmark = pytest.mark.both_stores
+
 
 def contents(messages):
     return [block["content"] for block in messages[-1]["content"]]

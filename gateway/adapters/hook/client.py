@@ -159,8 +159,10 @@ def _start_daemon(name: str, setup: list[str]) -> _socket.socket:
         listener = stack.enter_context(contextlib.closing(_socket.socket(_socket.AF_UNIX)))
         listener.bind(address)
         listener.listen(1024)
+        policy, store, principal = setup
         subprocess.Popen(
-            [*ISOLATED, "daemon", address, *setup],
+            [*ISOLATED, "daemon", address, policy, principal],
+            env=os.environ | {"GATEWAY_STORE": store},  # any user can read a command line
             stdin=listener.fileno(),
             stdout=stack.enter_context(open(f"{name}.log", "ab")),
             stderr=subprocess.STDOUT,

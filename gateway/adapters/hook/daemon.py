@@ -137,10 +137,10 @@ def _loaded_code() -> list[str]:
     return [module.__file__ for module in ours if module.__file__]
 
 
-def main(address: str, policy: str, store: str, principal: str) -> None:
+def main(address: str, policy: str, principal: str) -> None:
     listener = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    daemon = Daemon(listener, address, policy, Service(policy, store, principal))
+    daemon = Daemon(listener, address, policy, Service(policy, "", principal))
     signal.signal(signal.SIGTERM, lambda *_: daemon.stop.set())
     daemon.serve()

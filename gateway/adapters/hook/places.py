@@ -40,7 +40,7 @@ def is_usual_settings(path: Path) -> bool:
 def rule_context(
     engine: Engine, project: str, config: str | None, more_settings: Sequence[str] = ()
 ) -> dict[str, Any]:
-    store = [*map(str, store_files(engine.store.path)), socket_folder()]
+    store = [*map(str, store_files(engine.store.place)), socket_folder()]
     settings = [file for files in settings_files(project, config).values() for file in files]
     policy = engine.latest.document.path
     files = [*settings, *filter(None, [*more_settings, policy])]

@@ -14,7 +14,7 @@ from gateway.adapters.hook.bridge import BadEvent, Bridge, check_call, hear_prom
 from gateway.adapters.hook.handover import Handover, Json, unreported
 from gateway.adapters.wire import member, text_of
 from gateway.base.diagnostics import log
-from gateway.base.errors import GatewayError, PolicyError, SessionError
+from gateway.base.errors import GatewayError, PolicyError, SessionError, StoreError
 from gateway.base.text import visible
 from gateway.pipeline.conversation import Conversation, open_conversation
 from gateway.pipeline.engine import Engine
@@ -51,7 +51,6 @@ class Service:
         self.bridge = Bridge()
         self._engine: Engine | None = None
         self._policy_stamp: object = None
-        self._store_inode: int | None = None
         self._lock = threading.RLock()
         self._clients: dict[Handover, Callable[[], bool]] = {}
 
@@ -133,7 +132,10 @@ class Service:
 
     def _current_engine(self) -> Engine:
         """As a new process would find it, so that no answer depends on this one's age."""
-        if self._engine is not None and _inode(self._engine.store.path) != self._store_inode:
+        try:
+            if self._engine is not None:
+                self._engine.store.database.check_present(at_once=True)
+        except StoreError:
             self.close()  # records would go to a file that nobody can read
         stamp = file_stamp(self._policy)
         if self._engine is not None and stamp != self._policy_stamp:
@@ -147,7 +149,6 @@ class Service:
                 self.close()  # a new engine can take a new `name`
         if self._engine is None:
             self._engine = open_engine(self._policy, self._store or None)
-            self._store_inode = _inode(self._engine.store.path)
         self._policy_stamp = stamp
         return self._engine
 
@@ -183,8 +184,3 @@ def file_stamp(path: str) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size
-
-
-def _inode(path: os.PathLike[str]) -> int | None:
-    stamp = file_stamp(os.fspath(path))
-    return stamp[0] if stamp else None

@@ -87,7 +87,7 @@ def report_command(
 
     opened, target = open_store(store), Path(os.path.realpath(output))
     only = options.filter_of(opened, since, until, session=session, principal=principal)
-    if target in store_files(opened.path) or (target.exists() and not target.is_file()):
+    if target in store_files(opened.place) or (target.exists() and not target.is_file()):
         fail(f"{output} is not a file that a report may replace. Name another with --output.")
     try:
         # Private like the store, and whole or not at all.

@@ -13,13 +13,13 @@ from gateway.base.errors import StoreError
 from gateway.base.forks import on_fork
 
 
-class Owners:
+class FileOwners:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._name = ""
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
-        on_fork(self, Owners._let_go)
+        on_fork(self, FileOwners._let_go)
 
     def own_name(self) -> str:
         return self._name or self._register()
@@ -35,6 +35,9 @@ class Owners:
         except OSError:
             return True
         return False
+
+    def is_dead(self, name: str) -> bool:
+        return not self.is_alive(name)
 
     def forget_the_dead(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,90 @@
+"""The store's tables in PostgreSQL: the shared ones, translated, and a few of its own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from gateway.base.errors import StoreError
+from gateway.store.database import refuse_if_newer
+from gateway.store.postgres.link import Link, Statement, Target
+from gateway.store.schema import MIGRATIONS, SET_META
+
+_VERSION_1 = """
+-- Records are committed here, in no common order, and given their positions within a second.
+CREATE TABLE arrivals (
+    chain TEXT NOT NULL, seq INTEGER NOT NULL, call TEXT, hash TEXT NOT NULL, body TEXT NOT NULL,
+    arrival INTEGER GENERATED ALWAYS AS IDENTITY PRIMARY KEY
+);
+-- Each chain's newest record that has a position, even if it has been pruned.
+CREATE TABLE chains (chain TEXT PRIMARY KEY, seq INTEGER NOT NULL, hash TEXT NOT NULL);
+CREATE TABLE checkpoints (records INTEGER PRIMARY KEY, line TEXT NOT NULL);
+
+-- How many commits each connection has made, to tell afterwards whether its last one happened.
+-- Asking sets `fenced`, so the answer stays true. A pooler that mixes sessions nulls `commits`.
+CREATE TABLE writers (
+    id TEXT PRIMARY KEY, commits INTEGER NOT NULL, fenced INTEGER, used REAL NOT NULL,
+    CHECK (commits <= fenced)
+) WITH (fillfactor = 20);
+
+ALTER TABLE replays ADD COLUMN rowid INTEGER GENERATED ALWAYS AS IDENTITY UNIQUE;
+CREATE INDEX running_by_digest ON running (digest);
+CREATE INDEX running_by_root ON running (policy, root);
+CREATE INDEX counters_by_end ON counters (ends) WHERE ends IS NOT NULL
+"""
+
+_OWN = (_VERSION_1,)
+_TYPES = {
+    " WITHOUT ROWID": "",
+    " TEXT": ' text COLLATE "C"',
+    " INTEGER": " bigint",
+    " REAL": " double precision",
+    " BLOB": " bytea",
+}
+_FORMAT = "tool-gateway format"
+_MIGRATING = 120  # times the usual patience: another gateway may be rewriting a large table
+
+
+def prepare(link: Link, target: Target, *, create: bool) -> None:
+    """Bring the store up to this release's format. Any number of gateways may start at once."""
+    version = _version(link, target)
+    if not version and not create:
+        raise StoreError(f"There is no store at {target.name}. Name one with --store.")
+    if version == len(MIGRATIONS):
+        return
+    first = [
+        ("BEGIN ISOLATION LEVEL READ COMMITTED", ()),
+        ("SET LOCAL lock_timeout = 0", ()),
+        ("SELECT pg_advisory_xact_lock(?)", (target.number_for("migration"),)),
+    ]
+    link.send(first, prepare=False, patience=_MIGRATING)
+    steps = list(_steps(link, target, _version(link, target)))
+    link.send([*steps, ("COMMIT", ())], prepare=False, patience=_MIGRATING)
+
+
+def _steps(link: Link, target: Target, version: int) -> Iterator[Statement]:
+    # Even with IF NOT EXISTS, creating it takes a right that the role may lack.
+    if not link.rows(("SELECT 1 FROM pg_namespace WHERE nspname = ?", (target.schema,))):
+        yield f'CREATE SCHEMA "{target.schema}"', ()
+    for scripts in list(zip(MIGRATIONS, _OWN, strict=True))[version:]:
+        text = re.sub("|".join(_TYPES), lambda word: _TYPES[word[0]], ";\n".join(scripts))
+        yield from ((statement, ()) for statement in text.split(";\n"))
+    if not version:
+        yield "INSERT INTO meta VALUES ('id', gen_random_uuid())", ()
+    yield SET_META, (_FORMAT, len(MIGRATIONS))
+
+
+def _version(link: Link, target: Target) -> int:
+    sql = "SELECT CAST(tablename AS text) FROM pg_tables WHERE schemaname = ?"
+    tables = {name for (name,) in link.rows((sql, (target.schema,)), prepare=False)}
+    if not tables:
+        return 0
+    sql = f'SELECT value FROM "{target.schema}".meta WHERE name = ?'
+    found = link.rows((sql, (_FORMAT,)), prepare=False) if {"meta", "records"} <= tables else []
+    if not found:
+        raise StoreError(
+            f"The schema `{target.schema}` of {target.name} is not a gateway store. Name an empty "
+            "one, by adding ?schema=NAME to the URL."
+        )
+    refuse_if_newer(target.name, int(found[0][0]), len(MIGRATIONS))
+    return int(found[0][0])
