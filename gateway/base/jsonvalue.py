@@ -42,15 +42,19 @@ def parse(text: str | bytes, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DE
     """Read untrusted JSON text."""
     if len(text) > max_bytes:
         raise _too_large(max_bytes)
+    return checked_copy(decode(text, max_depth), max_bytes, max_depth)
+
+
+def decode(text: str | bytes, max_depth: int = MAX_DEPTH) -> Any:
+    """The first half of `parse`. The value has yet to pass `checked_copy`."""
     try:
-        value = _decoder.decode(text if isinstance(text, str) else text.decode())
+        return _decoder.decode(text if isinstance(text, str) else text.decode())
     except RecursionError:
         raise _too_deep(max_depth) from None
     except BadJson:
         raise
     except ValueError as error:
         raise BadJson(f"is not valid JSON ({error})") from None
-    return checked_copy(value, max_bytes, max_depth)
 
 
 def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:

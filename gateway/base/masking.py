@@ -75,6 +75,7 @@ _FORMATS = {
     "sk-": r"(?:(?<![^\W_]sk-)|(?<=\\[nt]sk-))[\w-]{20,}",  # Anthropic, OpenAI
     **dict.fromkeys(("sk_", "rk_"), r"(?:live|test)_\w{16,}"),  # Stripe
     "whsec_": r"\w{20,}",
+    "gwt_": "[0-9a-f]{40,}",  # the service's own
     **dict.fromkeys(("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"), r"\w{30,}"),
     "glpat-": r"[\w-]{20,}",
     "xox": r"[abeprs]-[\w-]{10,}",  # Slack

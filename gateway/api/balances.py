@@ -1,0 +1,72 @@
+"""Each budget's limit, what is spent, and what running calls hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import UTC
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from gateway.base.units import EXACT, amount_text
+from gateway.pipeline import budgets, recovery
+from gateway.policy.model import PolicyFile
+from gateway.store import Store
+from gateway.store.counters import Counter
+
+
+def balances(store: Store, file: PolicyFile | None = None) -> list[dict[str, Any]]:
+    """For the current periods: of every budget in use, or of all of one policy's."""
+    rows = list(_in_use(store))
+    return rows if file is None else _under(file, rows, store.now())
+
+
+def _in_use(store: Store) -> Iterator[dict[str, Any]]:
+    held: dict[Counter, Decimal] = {}
+    for work in store.effects.running():
+        # What a dead process held is spent, since its tool may have run.
+        if not recovery.is_orphan(store, work):
+            for counter, amount in budgets.held_amounts(work.held).items():
+                held[counter] = EXACT.add(held.get(counter, 0), amount)
+    for counter, label, limit, used in store.counters.current():
+        policy, budget, period, _ = counter
+        if budget != budgets.CALLS:
+            holding = held.get(counter, Decimal(0))
+            session = period.partition(budgets.SESSION_PERIOD)[2]
+            yield {
+                "policy": policy,
+                "budget": budget,
+                "period": period,
+                "session": session or None,
+                "by": label or None,
+                **_amounts(limit, EXACT.subtract(used, holding), holding),
+            }
+
+
+def _under(file: PolicyFile, rows: list[dict[str, Any]], now: float) -> list[dict[str, Any]]:
+    """The policy's own budgets, under the limits that it states now."""
+    shown = []
+    for name, budget in file.budgets.items():
+        period = "each session"
+        if budget.per != "session":
+            zone = ZoneInfo(budget.timezone) if budget.timezone else UTC
+            period = budgets.window(budget.per, zone, now)[0]
+        used = [
+            row
+            for row in rows
+            if (row["policy"], row["budget"]) == (file.name, name)
+            and (row["period"] == period or (row["session"] and budget.per == "session"))
+        ]
+        unused = {"policy": file.name, "budget": name, "period": period, "session": None}
+        unused |= {"by": None, "limit": None, "spent": "0", "held": "0", "left": None}
+        for row in used or [unused]:
+            if isinstance(budget.limit, Decimal):
+                row |= _amounts(budget.limit, Decimal(row["spent"]), Decimal(row["held"]))
+            shown.append(row)
+    return shown
+
+
+def _amounts(limit: Decimal, spent: Decimal, held: Decimal) -> dict[str, Any]:
+    left = max(EXACT.subtract(limit, EXACT.add(spent, held)), Decimal(0))
+    figures = {"limit": limit, "spent": spent, "held": held, "left": left}
+    return {name: amount_text(figure) for name, figure in figures.items()}
