@@ -29,6 +29,7 @@ class Terms(NamedTuple):
     version: str  # to try first
     may_request: Collection[str]
     capabilities: Message  # for a handshake, which may come before any client
+    shared: bool = False  # by clients that must not hear of each other's calls
 
 
 class _Visit:
@@ -282,7 +283,7 @@ class Connection:
                 visit.visitor.notify(message)
             return
         # On stdio nothing says which call a message belongs to, so it goes with the latest.
-        if related is None and self._visits:
+        if related is None and self._visits and self._may_guess(message):
             related = max(list(self._visits), default=None)
         visit = self._visits.get(related or 0)
         if "id" in message:
@@ -300,6 +301,10 @@ class Connection:
             visit.visitor.notify(message)
         else:
             self._audience.notify(message)
+
+    def _may_guess(self, message: Message) -> bool:
+        """A question comes from a call that is still open. A log may trail any earlier one."""
+        return not self._terms.shared or ("id" in message and len(self.in_flight) == 1)
 
     def _answer(self, request: Message, visit: _Visit | None, asker: Caller) -> None:
         asked = {"input": {key: request[key] for key in ("method", "params") if key in request}}

@@ -89,3 +89,4 @@ class Proxying:
     command: Sequence[str] = ()  # a server named on the command line
     version: str | None = None  # of its only client
     capabilities: Message | None = None
+    shared: bool = False  # its clients must not hear of each other's calls

@@ -221,6 +221,7 @@ class Upstreams:
             spec.version or proxying.version or protocol.STATELESS_VERSION,
             spec.may_request,
             {name: offered[name] for name in spec.may_request if name in offered},
+            proxying.shared,
         )
 
     def _compare(

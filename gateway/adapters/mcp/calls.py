@@ -71,12 +71,8 @@ class Calls:
         self._visits.add(visit)
         try:
             life = begin()
-            result = life.live(request.caller, False)
-            if result.status == "pending":
-                park = partial(self._park, request, name, life)
-                if (ending := self._approving.see_through(request, life, result, park)) is None:
-                    return
-                result = ending
+            if (result := self._see_through(request, name, life)) is None:
+                return
             body = self._body(request, result)
         except Exception as error:
             body = internal_error(error)
@@ -84,6 +80,14 @@ class Calls:
             self._visits.remove(visit)
             link.visitor.reset(token)
         visit.finish(body)
+
+    def _see_through(self, request: Request, name: str, life: CallLife) -> Result | None:
+        """None if the request is answered some other way."""
+        result = life.live(request.caller, False)
+        if result.status != "pending":
+            return result
+        park = partial(self._park, request, name, life)
+        return self._approving.see_through(request, life, result, park)
 
     def _park(
         self, request: Request, name: str, life: CallLife, approval: Approval, question: Message

@@ -40,7 +40,7 @@ _STATUSES = {
 }
 
 
-class _Refused(Exception):
+class BadRequest(Exception):
     def __init__(self, status: int, message: Message | str) -> None:
         if isinstance(message, str):
             message = protocol.response(None, RpcError(protocol.INVALID_REQUEST, message).body)
@@ -97,23 +97,31 @@ class Endpoint:
             if refusal := door.refusal(
                 request.headers, self._token, scope["client"], scope["server"]
             ):
-                raise _Refused(*refusal)
+                raise BadRequest(*refusal)
             if scope["path"].rstrip("/") != PATH:
-                raise _Refused(404, f"The server is at {PATH}.")
+                raise BadRequest(404, f"The server is at {PATH}.")
+            message = None
             if request.method == "POST":
-                await self._post(request, send)
-            elif request.method == "GET" and "mcp-session-id" in request.headers:
-                await self._get(request, send)
-            elif request.method == "DELETE" and "mcp-session-id" in request.headers:
-                self._session(request)
-                self._end_session(request.headers["mcp-session-id"])
-                await Response()(scope, receive, send)
-            else:
-                await Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
-        except _Refused as refused:
+                message = read_message(request, await _body(request))
+            await self.serve(request, send, message)
+        except BadRequest as refused:
             await refused.response(scope, receive, send)
         except ClientDisconnect:
             pass
+
+    async def serve(self, request: Request, send: Send, message: Message | None) -> None:
+        """A request that has been let in, with its message if it is a POST. Raises BadRequest."""
+        scope, receive = request.scope, request.receive
+        if message is not None:
+            await self._post(request, send, message)
+        elif request.method == "GET" and "mcp-session-id" in request.headers:
+            await self._get(request, send)
+        elif request.method == "DELETE" and "mcp-session-id" in request.headers:
+            self._session(request)
+            self._end_session(request.headers["mcp-session-id"])
+            await Response()(scope, receive, send)
+        else:
+            await Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
 
     def end_streams(self) -> None:
         for peer in [*self._passing, *(session.peer for session in self._sessions.values())]:
@@ -121,8 +129,7 @@ class Endpoint:
         for session in self._sessions.values():
             session.peer.channel(None)
 
-    async def _post(self, request: Request, send: Send) -> None:
-        message = await _message(request)
+    async def _post(self, request: Request, send: Send, message: Message) -> None:
         version = request.headers.get("mcp-protocol-version", protocol.HANDSHAKE_VERSIONS[0])
         enveloped = protocol.VERSION_KEY in member(member(message, "params"), "_meta")
         stateless = enveloped or version not in protocol.HANDSHAKE_VERSIONS
@@ -130,7 +137,8 @@ class Endpoint:
         if stateless:
             peer = Peer(lambda _: None)
         elif message.get("method") == "initialize":
-            headers["mcp-session-id"], peer = self._new_session()
+            headers["mcp-session-id"] = self._session_id(message)
+            peer = self._new_session(headers["mcp-session-id"])
         else:
             peer = self._session(request).peer
         expects_reply = "method" in message and "id" in message
@@ -163,7 +171,7 @@ class Endpoint:
     def _check_headers(self, request: Request, message: Message) -> None:
         params, fault = member(message, "params"), None
         if twice := inbound.find_duplicated_routing_header(request.headers.items()):
-            raise _Refused(400, f"The header {twice} is there twice.")
+            raise BadRequest(400, f"The header {twice} is there twice.")
         route = inbound.classify_inbound_request(message, headers=request.headers)
         if isinstance(route, inbound.InboundLadderRejection):
             fault = route
@@ -177,20 +185,26 @@ class Endpoint:
             fault = inbound.validate_mcp_param_headers(schema, arguments, request.headers)
         if fault:
             body = RpcError(fault.code, fault.message, fault.data).body
-            raise _Refused(_STATUSES.get(fault.code, 400), protocol.response(message["id"], body))
+            raise BadRequest(_STATUSES.get(fault.code, 400), protocol.response(message["id"], body))
 
-    def _new_session(self) -> tuple[str, Peer]:
+    def _session_id(self, initialize: Message) -> str:
+        return secrets.token_urlsafe(24)
+
+    def _new_session(self, id: str) -> Peer:
         if len(self._sessions) >= _MAX_SESSIONS:
             self._end_session(next(iter(self._sessions)))
-        id = secrets.token_urlsafe(24)
         self._sessions[id] = _Session()
-        return id, self._sessions[id].peer
+        return self._sessions[id].peer
+
+    def _take_over(self, id: str) -> bool:
+        """Whether a session that another process began could be carried on here."""
+        return False
 
     def _session(self, request: Request) -> _Session:
         if (id := request.headers.get("mcp-session-id")) is None:
-            raise _Refused(400, "Send `initialize` first, and then its Mcp-Session-Id.")
-        if id not in self._sessions:
-            raise _Refused(404, "That session has ended. Send `initialize` again.")
+            raise BadRequest(400, "Send `initialize` first, and then its Mcp-Session-Id.")
+        if id not in self._sessions and not self._take_over(id):
+            raise BadRequest(404, "That session has ended. Send `initialize` again.")
         self._sessions[id] = self._sessions.pop(id)  # the longest unused comes first
         return self._sessions[id]
 
@@ -200,20 +214,26 @@ class Endpoint:
         self._proxy.start(lambda: self._proxy.forget(peer))
 
 
-async def _message(request: Request) -> Message:
-    if not request.headers.get("content-type", "").lower().startswith("application/json"):
-        raise _Refused(415, "The Content-Type must be application/json.")
+async def _body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > protocol.MAX_MESSAGE_BYTES:
-            raise _Refused(413, f"A message may have {protocol.MAX_MESSAGE_BYTES:,} bytes at most.")
+            raise BadRequest(
+                413, f"A message may have {protocol.MAX_MESSAGE_BYTES:,} bytes at most."
+            )
+    return bytes(body)
+
+
+def read_message(request: Request, body: bytes) -> Message:
+    if not request.headers.get("content-type", "").lower().startswith("application/json"):
+        raise BadRequest(415, "The Content-Type must be application/json.")
     try:
-        message: Message = protocol.decode(bytes(body))
+        message: Message = protocol.decode(body)
     except ValueError as error:
-        raise _Refused(400, unreadable(error)) from None
+        raise BadRequest(400, unreadable(error)) from None
     if fault := malformed(message):
-        raise _Refused(400, fault)
+        raise BadRequest(400, fault)
     return message
 
 

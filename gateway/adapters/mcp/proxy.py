@@ -34,13 +34,20 @@ _Handler = Callable[[Request], Message]
 class Proxy:
     """One session for all its clients, so that none can shed its caps by reconnecting."""
 
-    def __init__(self, conversation: Conversation, patience: float) -> None:
+    def __init__(
+        self,
+        conversation: Conversation,
+        patience: float,
+        calls: Calls | None = None,
+        news: News | None = None,
+    ) -> None:
+        """Several proxies of one engine must share their `news`."""
         self._conversation, self._engine = conversation, conversation.engine
         self.busy: list[None] = []  # one for each piece of work that has not ended
         assert self._engine.upstreams is not None
         self._upstreams = self._engine.upstreams
-        self._calls = Calls(conversation, patience, self._upstreams.store_option)
-        self._news = News(self._engine, lambda: self._definitions(stateless=True))
+        self._calls = calls or Calls(conversation, patience, self._upstreams.store_option)
+        self._news = news or News(self._engine, lambda: self._definitions(stateless=True))
         self._upstreams.clients = self._news
         self._identity = protocol.identity() | {"title": self._engine.name}
         shared: dict[str, _Handler] = dict.fromkeys(catalog.LISTS, self._list_catalog)
