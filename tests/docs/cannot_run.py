@@ -29,7 +29,7 @@ def _script_exists(words):
 
 CANNOT_RUN = [
     (r"make (demo|test|lint|bench|lock)\b", "It installs packages.", _target_exists),
-    (r"pip install ", "It needs the network. tests/packaging.py does the same.", _extras_exist),
+    (r"pip install ", "It needs the network. tests/install_check.py does the same.", _extras_exist),
     (r"python benchmarks/", "It takes minutes, or data that is not ours.", _script_exists),
 ]
 

@@ -1,5 +1,6 @@
 """What the manual's prose points to is there: pages, headings, commands and options."""
 
+import importlib.util
 import re
 import shlex
 
@@ -8,6 +9,7 @@ import typer
 
 from gateway.cli.app import app
 from tests.docs.pages import inline, pages, tokens
+from tests.install_check import EXTRAS, declared_extras
 from tests.support import ROOT
 
 GATEWAY = typer.main.get_command(app)
@@ -51,3 +53,41 @@ def test_commands_in_prose_exist(page):
         command = command.commands["serve"] if command.name == "mcp" else command
         named = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", " ".join(words)))
         assert named <= options(command) | {"--help"}, span.content
+
+
+@pytest.mark.parametrize("page", list(pages()))
+def test_scripts_and_targets_in_prose_exist(page):
+    makefile = (ROOT / "Makefile").read_text(encoding="utf-8")
+    for span in inline(page, "code_inline"):
+        if module := re.match(r"python -m ((?:tests|benchmarks)[\w.]*)", span.content):
+            assert importlib.util.find_spec(module[1]), span.content
+        elif script := re.match(
+            r"(?:python )?((?:tests|benchmarks|gateway)/[\w./-]+)", span.content
+        ):
+            assert (ROOT / script[1]).exists() or re.search("[A-Z]{4}", script[1]), span.content
+        elif target := re.match(r"make (\w+)", span.content):
+            assert f"\n{target[1]}:" in makefile, span.content
+
+
+def command_names(command, name):
+    if not hasattr(command, "commands") or command.invoke_without_command:
+        yield name
+    for word, below in getattr(command, "commands", {}).items():
+        yield from command_names(below, f"{name} {word}")
+
+
+def test_the_commands_page_names_every_command():
+    spans = [span.content for span in inline("docs/commands.md", "code_inline")]
+    named = {match[0] for span in spans if (match := re.match(r"gateway( [a-z][a-z-]*)+", span))}
+    assert not set(command_names(GATEWAY, "gateway")) - named
+
+
+def test_the_install_section_names_every_extra():
+    named = {span.content for span in inline("docs/getting-started.md", "code_inline")}
+    assert not set(declared_extras()) - named
+    assert set(declared_extras()) == set(EXTRAS)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {target for target, _ in links("README.md")}
+    assert not set(ROOT.glob("docs/*.md")) - linked

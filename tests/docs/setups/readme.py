@@ -1,13 +1,10 @@
 from tests.adapters.loopback import calls, says
 from tests.docs.hooks import after, before
-from tests.docs.pages import examples
 from tests.support import logged_calls
 
 
 @before("session.handle(response)")
 def script(reader):
-    policy = next(one for one in examples("README.md") if one.language == "yaml")
-    reader.write("policy.yaml", policy.text)
     reader.model.play(
         calls(("get_order", {"order_id": "A7"}), ("refund", {"order_id": "A7", "amount": 900})),
         calls(("refund", {"order_id": "A7", "amount": 25})),
