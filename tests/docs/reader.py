@@ -35,7 +35,8 @@ _QUIET = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "CLAUDE_AGENT_SDK_SKIP_VERSION_CHECK": "1",
 }
-_ADDRESS = re.compile(r"\b(?:https?|wss?|postgres(?:ql)?)://(?:[^/@\s]*@)?([^/\s\"'?]*)")
+_SCHEME = r"(?:https?|wss?|postgres(?:ql)?)://(?:[^/@\s]*@)?"
+_ADDRESS = re.compile(rf"\b(?:{_SCHEME}|(?=localhost:\d|127\.0\.0\.1:\d))([^/\s\"'?]*)")
 
 
 def look_up_then_say(text):
@@ -61,6 +62,7 @@ class Reader:
         self.tools = ["--tools", "shop.py"]  # how `gateway check` finds a policy's tools
         self.example, self.output = None, ""
         self.typed, self.exit_code = "", 0  # for the next command only
+        self.real_home = Path.home()
         self._swaps = {}
         self._shell = stack.enter_context(contextlib.closing(Shell(root)))
         self.model = stack.enter_context(ModelServer(look_up_then_say("Done.")))

@@ -54,9 +54,10 @@ class Shell:
         script = f"exec <{files}/0 >{files}/1 2>{files}/2\n{command}\nenv -0 >{files}/env"
         job = subprocess.Popen(["bash", "-aeo", "pipefail", "-c", script], start_new_session=True)
         self._jobs.append(job)
-        os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)  # unreaped, its id stays ours
+        # Until it is reaped, no other process can take the id of its group.
+        ending = os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)
         if not os.path.exists(f"{files}/env"):
-            return job.wait() or 1
+            return ending.si_status or 1
         variables = dict(one.split("=", 1) for one in _read(f"{files}/env").split("\0")[:-1])
         os.chdir(variables["PWD"])
         os.environ.update({k: v for k, v in variables.items() if k not in _KEPT_BY_BASH})
@@ -64,10 +65,9 @@ class Shell:
 
     def close(self):
         for job in self._jobs:
-            if job.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(job.pid, signal.SIGTERM)
-                job.wait()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGTERM)
+            job.wait()
 
 
 def _plain_words(command):

@@ -8,6 +8,7 @@ import pytest
 from tests.docs.output import compare
 from tests.docs.pages import examples
 from tests.docs.reader import Reader
+from tests.mcp.harness import eventually, is_running
 
 TOOL = "tools: {get_order: {effect: read, rules: [{deny: args.%s == 'A7'}]}}\n"
 TEST = "tests: [{call: get_order, args: {order_id: A7}, expect: allow}]\n"
@@ -38,6 +39,7 @@ def follow(tmp_path):
         ("```sh\nmake tset\n```", "exited with"),
         ("```sh\npip install '.[no-such-extra]'\n```", "no-such-extra"),
         ("```sh\necho http://127.0.0.1:9/\n```", "a server of the test's own"),
+        ("```sh\necho localhost:9\n```", "a server of the test's own"),
         ("```console\n$ echo one\ntwo\n```", "The page shows"),
         (f"```yaml\n{TOOL % 'order'}```", "order_id"),
         (f"```yaml\n{TOOL % 'order_id'}{TEST}```", "Expected allow"),
@@ -53,6 +55,13 @@ def test_a_shell_keeps_its_state_and_joins_long_commands(follow):
     block = "cd data\nWORD=one\ncat >f <<END\n$WORD\n\nEND\nprintf '%s' \\\n  $(cat f)"
     assert follow(f"```sh\n{block}\n```") == "one"
     assert os.path.basename(os.getcwd()) == "data"
+
+
+def test_a_background_job_lasts_as_long_as_its_page(tmp_path):
+    with contextlib.ExitStack() as stack:
+        pid = int(Reader(tmp_path, stack).sh("sleep 100 & echo $!"))
+        assert is_running(pid)
+    eventually(lambda: not is_running(pid))
 
 
 def test_only_ids_times_and_elided_parts_may_differ():

@@ -1,7 +1,6 @@
 import http.server
 import json
 import os
-import pwd
 import shutil
 import sys
 import threading
@@ -32,7 +31,7 @@ class Tickets(http.server.BaseHTTPRequestHandler):
 @before("npx -y")
 def from_the_cache(reader):
     require("node", "npm")
-    home = pwd.getpwuid(os.getuid()).pw_dir
+    home = reader.real_home
     os.environ |= {"npm_config_offline": "true", "npm_config_userconfig": f"{home}/.npmrc"}
     os.environ.setdefault("npm_config_cache", f"{home}/.npm")
     reader.swap("server-filesystem ", "server-filesystem@2026.8.31 ")
