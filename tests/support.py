@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from gateway import Gateway, Tool
@@ -45,6 +46,26 @@ def records(kind=None, path=None):
         bodies = snapshot.rows("SELECT body FROM records ORDER BY position")
     store.close()
     return [r for (body,) in bodies if kind in (None, (r := json.loads(body))["kind"])]
+
+
+def stored_bytes(store):
+    """All that someone who can read the database could see."""
+    if isinstance(store, Path):
+        return [file.read_bytes() for file in store.parent.iterdir() if file.is_file()]
+    from tests.store.server import connect
+
+    with connect(store) as connection:
+        sql = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema"
+        tables = [name for (name,) in connection.execute(sql)]
+        return [repr(connection.execute(f"TABLE {name}").fetchall()).encode() for name in tables]
+
+
+def eventually(condition, seconds=60):
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "it never came true"
+        time.sleep(0.02)
+    return value
 
 
 def cli(*arguments, **options):

@@ -96,7 +96,7 @@ class Engine:
             with self._reloading:  # a server may announce a change before the start is over
                 checked = self._build()
                 self.store = self._opened_store()
-                recovery.tidy_up(self.store)
+                recovery.start_up(self.store)
                 self._put_in_force(checked)
         except BaseException:
             self.close()

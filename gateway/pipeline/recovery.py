@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 
 from gateway.base.jsonvalue import load
 from gateway.base.units import amount_text
@@ -15,6 +16,7 @@ from gateway.store.effects import Running
 
 # An owner that lives but is this far past its deadline has lost track of the call.
 _GRACE = 300.0
+_PAUSE = 0.1
 _KEEP_PAST_PERIODS = 62 * 86400
 
 
@@ -41,6 +43,15 @@ def settle_orphan(store: Store, work: Running) -> None:
         SessionMemory(store, work.policy, work.root).change(FactChange(fact, None, (), False, None))
     store.effects.remember(work.call, Result(work.call, work.tool, status, content))
     store.log.append("outcome", work.call, {"status": status, "message": content, "spend": spend})
+
+
+def start_up(store: Store) -> None:
+    """Wait to learn whether those who have just gone missing are dead, then tidy up."""
+    owners = store.owners
+    unsure = {work.owner for work in store.effects.running()}
+    while unsure := {one for one in unsure if not (owners.is_dead(one) or owners.is_alive(one))}:
+        time.sleep(_PAUSE)
+    tidy_up(store)
 
 
 def tidy_up(store: Store) -> None:

@@ -112,6 +112,10 @@ class Database(ABC):
         once; then a call's id; then counters, all at once. None names nothing.
         """
 
+    def exclude_briefly(self, *names: object) -> None:
+        """For what many want: the next in line need not wait for this one's disk."""
+        self.exclude(*names)
+
     @property
     @abstractmethod
     def in_transaction(self) -> bool: ...

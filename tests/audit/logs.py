@@ -6,6 +6,8 @@ import importlib.util
 import io
 import json
 import sqlite3
+import tempfile
+from pathlib import Path
 
 from gateway.store import Store
 from tests.audit.shop import audit, sql
@@ -22,6 +24,11 @@ def opened(path=None, **options):
 
 def verdicts(path, *options):
     """The exit statuses of both verifiers, for a store or an export."""
+    if isinstance(path, str):  # PostgreSQL, of which the stand-alone verifier takes an export
+        with tempfile.TemporaryDirectory() as folder:
+            exported = export(path, Path(folder, "log.jsonl"))
+            ours = audit("verify", "--store", path, *options)
+            return ours.exit_code, verdicts(exported, *options)[1]
     ours = audit("verify", *(["--store"] if path.suffix == ".db" else []), path, *options)
     with contextlib.redirect_stdout(io.StringIO()):
         return ours.exit_code, stand_alone.main([str(path), *map(str, options)])

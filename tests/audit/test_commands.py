@@ -10,7 +10,7 @@ from gateway.cli.audit import options
 from gateway.pipeline.messages import Status
 from tests.audit.logs import opened
 from tests.audit.shop import POLICY, audit, listed, open_shop, sql
-from tests.support import records
+from tests.support import eventually, records
 
 pytestmark = pytest.mark.both_stores
 
@@ -117,7 +117,7 @@ def test_a_call_that_started_and_never_ended_is_unknown():
         fields = {"tool": "pay", "verdict": "allow", "owner": store.owners.own_name()}
         store.log.append("decision", "abcdef", fields)
         assert listed()[0]["status"] == "running"
-    assert [call["id"] for call in listed("--status", "unknown")] == ["abcdef"]
+    assert [call["id"] for call in eventually(lambda: listed("--status", "unknown"))] == ["abcdef"]
     assert "before any outcome was recorded" in audit("show", "abcdef").stdout
 
 

@@ -93,6 +93,7 @@ def test_long_work_shows_progress_on_a_terminal_only(monkeypatch, capsys):
     assert re.fullmatch(r"\rVerifying \[#{6} {18}\]  25%\r +\r", capsys.readouterr().err)
 
 
+@pytest.mark.one_store("sqlite")
 def test_spans_say_what_was_decided_and_only_when_asked_for(store_path, monkeypatch):
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))

@@ -65,6 +65,7 @@ def test_removing_more_than_the_boundary_says_is_caught(day, store_path, removal
     assert verdicts(store_path) == (1, 1)
 
 
+@pytest.mark.one_store("sqlite")
 def test_a_boundary_is_reported_and_is_no_stand_in_for_a_checkpoint(day, store_path, capsys):
     written = len(bodies(store_path))
     prune()
@@ -92,6 +93,7 @@ def test_nothing_is_pruned_unasked_or_from_an_altered_log(day, store_path):
     assert bodies(store_path) == before
 
 
+@pytest.mark.one_store("sqlite")
 def test_pruned_text_leaves_the_stores_files(store_path):
     with open_shop() as gateway:
         gateway.session().call("get_order", {"order_id": "forget-this-order"})

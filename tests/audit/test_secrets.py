@@ -11,7 +11,7 @@ from gateway import Answer, Gateway, ToolError
 from gateway.base.diagnostics import log
 from gateway.base.masking import MASK, Masker
 from tests.audit.shop import audit, listed
-from tests.support import echo, policy, reply, session_for
+from tests.support import echo, policy, reply, session_for, stored_bytes
 
 pytestmark = pytest.mark.both_stores
 
@@ -211,7 +211,7 @@ def test_a_planted_token_appears_in_no_file_export_or_report(
         session.call("logn", args)
         session.call("login", args | {"how": float("nan")})
         session.call("login", args | {"how": "ask"}, wait=False)
-        outputs = [path.read_bytes() for path in store_path.parent.iterdir() if path.is_file()]
+        outputs = stored_bytes(store_path)
     assert received == [list(args.values())] * 5
     assert [call["status"] for call in listed()] == [
         *("ok", "ok", "unknown", "error", "ok", "invalid", "invalid", "invalid", "denied"),

@@ -117,9 +117,11 @@ def test_an_unknown_id_is_misuse_and_an_expired_one_a_finding():
     assert "no request" in run("approve", "nonsense", code=2)
 
 
-def test_the_store_may_be_named_before_or_after_the_command(session, store_path, monkeypatch):
+def test_the_store_may_be_named_before_or_after_the_command(
+    session, store_path, tmp_path, monkeypatch
+):
     id = park(session)
-    monkeypatch.setenv("GATEWAY_STORE", str(store_path.with_name("other.db")))
+    monkeypatch.setenv("GATEWAY_STORE", str(tmp_path / "other.db"))
     assert id in run("--store", store_path, "list")
     assert id in run("list", "--store", store_path)
 

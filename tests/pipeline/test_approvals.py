@@ -15,6 +15,7 @@ from pydantic import AfterValidator, Field
 
 from gateway import Answer, ApprovalError, Gateway, LimitReached, Pending, SessionError
 from gateway.approval import prompt
+from gateway.workbench.dry import going_by
 from tests.support import logged_calls, policy, records, reply, session_for
 
 pytestmark = pytest.mark.both_stores
@@ -255,15 +256,14 @@ class TestGrants:
         gateway.approvals.revoke(grant.id)
         assert session.check("refund", {"amount": 2}).verdict == "ask"
 
-    def test_a_timed_grant_covers_its_principal_and_lapses(self, shop, monkeypatch):
+    def test_a_timed_grant_covers_its_principal_and_lapses(self, shop):
         shop.answers.append(Answer(True, grant=60, free=["amount"]))
         gateway = shop.gateway()
         gateway.session("clerk").call("refund", {"amount": 1})
         assert gateway.session("clerk").check("refund", {"amount": 2}).verdict == "allow"
         assert gateway.session("other").check("refund", {"amount": 2}).verdict == "ask"
-        later = time.time() + 61
-        monkeypatch.setattr(time, "time", lambda: later)
-        assert gateway.session("clerk").check("refund", {"amount": 2}).verdict == "ask"
+        with going_by(lambda: time.time() + 61):
+            assert gateway.session("clerk").check("refund", {"amount": 2}).verdict == "ask"
 
     def test_a_grant_does_not_cover_a_repeat_of_what_succeeded(self, shop):
         session = shop.session(Answer(True, grant="session", free=["amount"]))

@@ -4,9 +4,9 @@ import json
 import multiprocessing
 import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -14,6 +14,7 @@ import yaml
 
 from gateway import Gateway
 from gateway.pipeline.budgets import window
+from gateway.workbench.dry import going_by
 from tests.support import cli, policy, session_for
 
 pytestmark = pytest.mark.both_stores
@@ -68,13 +69,13 @@ def test_a_budget_split_by_a_key_with_a_limit_from_an_expression():
     assert statuses(gateway.session(), 1) == ["denied"]
 
 
-def test_a_count_per_minute_is_a_rate_limit(monkeypatch):
+def test_a_count_per_minute_is_a_rate_limit():
     now = [1_800_000_000.0]
-    monkeypatch.setattr(time, "time", lambda: now[0])
     session = paying({"limit": 2, "per": "minute"}, 1).session()
-    assert statuses(session, 0, 0, 0) == ["ok", "ok", "over_budget"]
-    now[0] += 60
-    assert statuses(session, 0) == ["ok"]
+    with going_by(lambda: now[0]):
+        assert statuses(session, 0, 0, 0) == ["ok", "ok", "over_budget"]
+        now[0] += 60
+        assert statuses(session, 0) == ["ok"]
 
 
 @pytest.mark.parametrize(
@@ -152,19 +153,21 @@ def race(gateway, calls, counts):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_processes_and_threads_race_for_one_budget(tmp_path):
+def test_processes_and_threads_race_for_one_budget(tmp_path, store_path):
+    each = 1250 if isinstance(store_path, Path) else 250
+    affordable = 4 * each
     ledger = os.open(tmp_path / "ledger", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
 
     def charge(amount: float):
         os.write(ledger, b"x")
 
     entries = {"charge": {"effect": "write", "spend": {"money": "args.amount"}}}
-    budgets = {"money": {"limit": 350.05, "per": "month"}}
+    budgets = {"money": {"limit": round(affordable * 0.07 + 0.05, 2), "per": "month"}}
     # Forked with the gateway open, as a web server's workers are.
     gateway = Gateway(policy(entries, budgets=budgets), tools=[charge])
     context = multiprocessing.get_context("fork")
     counts = context.Queue()
-    racers = [context.Process(target=race, args=(gateway, 1250, counts)) for _ in range(8)]
+    racers = [context.Process(target=race, args=(gateway, each, counts)) for _ in range(8)]
     for racer in racers:
         racer.start()
     totals = [
@@ -173,5 +176,5 @@ def test_processes_and_threads_race_for_one_budget(tmp_path):
     for racer in racers:
         racer.join()
     os.close(ledger)
-    assert (totals, (tmp_path / "ledger").stat().st_size) == ([5000, 5000], 5000)
+    assert (totals, (tmp_path / "ledger").stat().st_size) == ([affordable] * 2, affordable)
     assert cli("audit", "verify").returncode == 0

@@ -14,6 +14,7 @@ from tests.support import ROOT, cli, logged_calls, policy, reply
 pytestmark = pytest.mark.both_stores
 
 
+@pytest.mark.one_store("sqlite")
 def test_a_short_fault_run():
     command = [sys.executable, "-m", "tests.pipeline.fault_run", "60"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

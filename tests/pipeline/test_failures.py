@@ -1,7 +1,6 @@
 """The failure table: what is retried, what is charged, and what the model is told."""
 
 import asyncio
-import contextlib
 import http.server
 import json
 import socket
@@ -18,7 +17,7 @@ import pytest
 import requests
 
 from gateway import Gateway, ToolError, Transient, current_call
-from tests.support import cli, logged_calls, policy, records, session_for
+from tests.support import cli, logged_calls, policy, records, session_for, stored_bytes
 
 pytestmark = pytest.mark.both_stores
 
@@ -353,6 +352,4 @@ def test_granted_secrets_are_masked_for_the_model_and_the_log(monkeypatch, store
     session = session_for(show, {"sandbox": {"env": ["PAYMENTS_KEY"]}})
     assert session.call("show", {"fail": False}, call_id="a").value == {"key": "<[masked]>"}
     assert session.call("show", {"fail": True}).content.endswith("ValueError: [masked].")
-    for file in store_path.parent.glob("*.db*"):
-        with contextlib.suppress(IsADirectoryError):
-            assert secret.encode() not in file.read_bytes()
+    assert not any(secret.encode() in part for part in stored_bytes(store_path))

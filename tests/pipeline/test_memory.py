@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from gateway import Gateway, PolicyError, ToolError
 from gateway.base import clock
 from gateway.policy import trust
-from tests.support import logged_calls, policy, reply, session_for
+from tests.support import logged_calls, policy, reply, session_for, stored_bytes
 
 pytestmark = pytest.mark.both_stores
 
@@ -306,8 +306,7 @@ class TestDataFlow:
 
     def test_the_users_words_are_not_stored_in_the_clear(self, gateway, store_path):
         gateway.session().trust("my-private-word")
-        files = [file for file in store_path.parent.iterdir() if file.is_file()]
-        assert not any(b"my-private-word" in file.read_bytes() for file in files)
+        assert not any(b"my-private-word" in part for part in stored_bytes(store_path))
 
 
 @pytest.mark.parametrize(

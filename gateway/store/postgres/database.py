@@ -33,6 +33,9 @@ _COUNT_COMMIT = (
     f"THEN CAST(?2 AS bigint) END, NULL, {CLOCK}) "
     "ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, used = excluded.used"
 )
+_UNSYNCED: Statement = ("SET LOCAL synchronous_commit = off", ())
+# Any commit that writes is synced with all that came before it.
+_SYNC = "UPDATE writers SET used = used WHERE id = ?"
 _FENCE = (
     f"INSERT INTO writers VALUES (?, 0, 0, {CLOCK}) "
     "ON CONFLICT (id) DO UPDATE SET fenced = writers.commits RETURNING commits"
@@ -50,7 +53,7 @@ class Transaction:
         self.unsent: list[Statement] = [_BEGIN]
         self.excluded: set[object] = set()
         self.afterwards: set[Callable[[], object]] = set()
-        self.has_written = self.has_begun = False
+        self.has_written = self.has_begun = self.syncs_afterwards = False
 
     def send(self, statement: Statement) -> Any:
         statements, self.unsent, self.has_begun = [*self.unsent, statement], [], True
@@ -109,6 +112,11 @@ class PostgresDatabase(Database):
             current.excluded |= new
             for number in sorted(map(self.target.number_for, new)):
                 current.unsent.append(("SELECT pg_advisory_xact_lock(?)", (number,)))
+
+    def exclude_briefly(self, *names: object) -> None:
+        self.exclude(*names)
+        if names and (current := self._own.transaction) is not None:
+            current.syncs_afterwards = True
 
     @property
     def in_transaction(self) -> bool:
@@ -205,20 +213,24 @@ class PostgresDatabase(Database):
             self._end(current)
 
     def _commit(self, current: Transaction) -> None:
-        link = current.link
-        was_open = not link.closed
+        link, sync_later = current.link, current.has_written and current.syncs_afterwards
+        in_doubt, committed = current.has_written and not link.closed, False
         if current.has_written:
             link.commits += 1
             current.unsent.append((_COUNT_COMMIT, (link.id, link.commits)))
+        if sync_later:
+            current.unsent.append(_UNSYNCED)
         try:
             try:
                 if current.has_written or current.has_begun:
                     current.send(_COMMIT)
-                link.head = current.head
+                link.head, committed = current.head, True
+                if sync_later:
+                    link.send([_BEGIN, (_SYNC, (link.id,)), _COMMIT])
             finally:
                 self._end(current)
         except StoreError as error:
-            if isinstance(error, Refused) or not (was_open and current.has_written):
+            if not in_doubt or (isinstance(error, Refused) and not committed):
                 raise
             self._resolve(link, error)
         finally:
@@ -242,11 +254,11 @@ class PostgresDatabase(Database):
         give_up = time.monotonic() + _DOUBT_WAIT
         while time.monotonic() < give_up:
             try:
-                committed = happened()
+                did = happened()
             except StoreError:
                 time.sleep(_RETRY_PAUSE)
             else:
-                if committed:
+                if did:
                     return
                 raise error
         raise InDoubt(str(error), happened)

@@ -88,7 +88,8 @@ class Target:
 
     def __init__(self, address: Address) -> None:
         self.name = str(address)
-        base, _, query = address.url.partition("?")
+        login, at, rest = address.url.rpartition("@")
+        base, _, query = rest.partition("?")
         own = {"schema": "gateway", "connections": "8"}
         others = []
         for option in filter(None, query.split("&")):
@@ -104,11 +105,12 @@ class Target:
             raise StoreError("In the store's URL, `connections` must be from 1 to 999.")
         self.connections = int(own["connections"])
         try:
-            given = conninfo_to_dict(f"{base}?{'&'.join(others)}" if others else base)
+            given = conninfo_to_dict(f"{login}{at}{base}?{'&'.join(others)}".rstrip("?"))
         except (psycopg.Error, ValueError) as error:
-            # Its message may quote the URL.
-            why = "In a password, write % as %25" if address.has_password else str(error).strip()
-            raise StoreError(f"The store's URL {self.name} is not valid. {why}.") from None
+            # Any other message of libpq's may quote the password.
+            harmless = "invalid URI query parameter" in str(error) or not address.has_password
+            why = _first_line(error) if harmless else "in a password, write % as %25"
+            raise StoreError(f"The store's URL {self.name} is not valid: {why}.") from None
         self.options: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "UTF8"}
 
     def number_for(self, name: object, size: int = 8) -> int:

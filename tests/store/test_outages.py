@@ -1,0 +1,131 @@
+"""While PostgreSQL is away nothing runs, and afterwards every call has one true record."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from gateway import Gateway
+from gateway.pipeline import recovery
+from gateway.store.postgres import database, link, owners
+from tests.audit.logs import opened
+from tests.store.relay import Relay
+from tests.support import cli, eventually, logged_calls, policy, records
+
+pytestmark = pytest.mark.one_store("postgresql")
+
+
+@pytest.fixture
+def relay(postgres, store_path):
+    with Relay(store_path, postgres.port) as network:
+        yield network
+
+
+class Till:
+    def __init__(self, store, during=lambda: None):
+        self.paid = []
+
+        def pay(amount: int):
+            self.paid.append(amount)
+            during()
+
+        def look():
+            self.paid.append("look")
+
+        tools = {"pay": {"effect": "write", "spend": {"money": "args.amount"}}}
+        tools["look"] = {"effect": "read"}
+        rules = policy(tools, budgets={"money": {"limit": 100, "per": "month"}})
+        self.gateway = Gateway(rules, tools=[pay, look], store=store)
+        self.session = self.gateway.session(id="till")
+
+    def pay(self, amount, **options):
+        return self.session.call("pay", {"amount": amount}, **options)
+
+
+def spent():
+    with opened() as store:
+        return sum(balance.used for balance in store.counters.current())
+
+
+def test_nothing_runs_while_it_is_away(relay):
+    till = Till(relay.url)
+    assert till.pay(1).ok
+    relay.cut()
+    for result in (till.pay(2), till.session.call("look")):
+        assert (result.status, result.rule) == ("denied", "store")
+    assert till.session.check("pay", {"amount": 2}).verdict == "deny"
+    relay.down = False
+    assert till.pay(3).ok
+    assert (till.paid, spent(), cli("audit", "verify").returncode) == ([1, 3], 4, 0)
+
+
+def test_a_server_that_says_nothing_is_not_waited_for(relay, monkeypatch):
+    till = Till(relay.url)
+    assert till.pay(1).ok
+    monkeypatch.setattr(link, "SILENCE", 0.3)
+    monkeypatch.setitem(till.gateway._engine.store.database.target.options, "connect_timeout", 1)
+    relay.silent = True
+    assert (till.pay(2).rule, till.paid) == ("store", [1])
+
+
+@pytest.mark.parametrize("delivered", [True, False])
+def test_an_admission_that_was_cut_off_runs_only_if_it_was_committed(relay, delivered):
+    till = Till(relay.url)
+    relay.cut_at('"verdict":"allow"', delivered=delivered, stay_down=False)
+    assert till.pay(5).status == ("ok" if delivered else "denied")
+    assert (till.paid, spent()) == (([5], 5) if delivered else ([], 0))
+    assert till.pay(1).ok and cli("audit", "verify").returncode == 0
+
+
+@pytest.mark.parametrize("delivered", [True, False])
+def test_an_admission_in_doubt_does_not_run_and_is_given_back(relay, delivered, monkeypatch):
+    monkeypatch.setattr(database, "_DOUBT_WAIT", 0.1)
+    till = Till(relay.url)
+    relay.cut_at('"verdict":"allow"', delivered=delivered, stay_down=True)
+    assert till.pay(5, call_id="a").rule == "store"
+    assert spent() == (5 if delivered else 0)
+    relay.down = False
+    assert till.pay(5, call_id="a").ok
+    assert (till.paid, spent()) == ([5], 5)
+    assert [call["status"] for call in logged_calls()] == ["denied"] * delivered + ["ok"]
+
+
+@pytest.mark.parametrize("delivered", [True, False])
+def test_an_outcome_in_doubt_is_written_exactly_once(relay, delivered, monkeypatch):
+    monkeypatch.setattr(database, "_DOUBT_WAIT", 0.1)
+    till = Till(relay.url)
+    relay.cut_at('"kind":"outcome"', delivered=delivered, stay_down=True)
+    assert till.pay(5).ok
+    relay.down = False
+    assert till.pay(1).ok
+    assert [record["status"] for record in records("outcome")] == ["ok", "ok"]
+    assert cli("audit", "verify").returncode == 0
+
+
+def test_a_gateway_that_lost_its_connection_is_not_taken_for_dead(relay, monkeypatch):
+    monkeypatch.setattr(owners, "GRACE", 600)
+    started, finish = Event(), Event()
+    till = Till(relay.url, lambda: (started.set(), finish.wait(60)))
+    with opened() as other, ThreadPoolExecutor() as pool:
+        paying = pool.submit(till.pay, 5)
+        started.wait(60)
+        (work,) = other.effects.running()
+        relay.cut()
+        eventually(lambda: not other.owners.is_alive(work.owner))
+        recovery.tidy_up(other)
+        relay.down = False
+        eventually(lambda: other.owners.is_alive(work.owner))
+        finish.set()
+        assert paying.result().ok
+    assert [record["status"] for record in records("outcome")] == ["ok"]
+
+
+def test_a_gateway_that_stays_away_has_its_call_settled_by_another(relay, store_path, monkeypatch):
+    monkeypatch.setattr(owners, "GRACE", 0.2)
+    other, cut_off = Till(store_path), Till(relay.url, relay.cut)
+    assert cut_off.pay(5).ok  # but it can't say so
+    with opened() as store:
+        (work,) = store.effects.running()
+        eventually(lambda: not store.owners.is_alive(work.owner))
+    again = other.gateway.session().call("pay", {"amount": 5}, wait=False)
+    assert (again.status, again.rule, other.paid, spent()) == ("pending", "after unknown", [], 5)
