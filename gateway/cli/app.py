@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gateway.base.errors import GatewayError
-from gateway.cli import approvals, audit, hook, mcp
+from gateway.cli import approvals, audit, hook, mcp, tokens
 from gateway.cli.budgets import budgets_command
 from gateway.cli.check import check_command
 from gateway.cli.common import fail
@@ -22,6 +22,7 @@ from gateway.cli.learn import learn_command
 from gateway.cli.replay import replay_command
 from gateway.cli.run import run_command
 from gateway.cli.schema import schema_command
+from gateway.cli.serve import serve_command
 from gateway.cli.test import test_command
 
 app = typer.Typer(
@@ -45,6 +46,8 @@ app.command("budgets")(budgets_command)
 app.add_typer(audit.app, name="audit")
 app.add_typer(mcp.app, name="mcp")
 app.add_typer(hook.app, name="hook")
+app.command("serve")(serve_command)
+app.add_typer(tokens.app, name="tokens")
 app.command("doctor")(doctor)
 app.command("schema")(schema_command)
 

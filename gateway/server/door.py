@@ -9,7 +9,7 @@ import traceback
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
 
@@ -17,7 +17,7 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
 from gateway.server.address import Address
 from gateway.server.refusal import Refused, store_is_away
-from gateway.server.service import Service
+from gateway.server.service import NotInForce, Service
 
 # A load balancer probes them under any name, and they tell nothing.
 HEALTH_PATHS = ("/healthz", "/readyz")
@@ -54,7 +54,7 @@ class Door:
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = self._refusal(error)
+            refusal = self._refusal(scope, error)
             if not answered:
                 await refusal.response()(scope, receive, answer)
 
@@ -97,9 +97,11 @@ class Door:
     def _too_large(self) -> Refused:
         return Refused(413, "too_large", f"A body may have {self._limits.body:,} bytes at most.")
 
-    def _refusal(self, error: Exception) -> Refused:
+    def _refusal(self, scope: Scope, error: Exception) -> Refused:
         if isinstance(error, Refused):
             return error
+        if isinstance(error, NotInForce):
+            return self._service.failed(Request(scope))
         if isinstance(error, HTTPException):
             message = f"{error.detail}. The routes are listed at /openapi.json."
             code = "not_found" if error.status_code == 404 else "bad_request"

@@ -26,6 +26,7 @@ class Limits:
     connections: int = 8192
     head_seconds: float = 10  # for a request's headers to arrive
     body_seconds: float = 30
+    patience: float = 45  # that an MCP call waits for a person: less than most clients would
 
 
 class RateLimiter:
@@ -56,8 +57,8 @@ class Places:
         self._total, self._share, self._what = total, max(total // 2, 1), what
         self._held = Counter[str]()
 
-    def take(self, holder: str) -> None:
-        if self.taken >= self._total or self._held[holder] >= self._share:
+    def take(self, holder: str, *, even_if_full: bool = False) -> None:
+        if not even_if_full and (self.taken >= self._total or self._held[holder] >= self._share):
             whose = "The gateway" if self.taken >= self._total else "This token"
             message = f"{whose} has too many {self._what}. Wait for some to end."
             raise Refused(429, "queue_full", message, retry_after=1)

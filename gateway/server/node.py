@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Iterator
 
 import uvicorn
@@ -20,7 +21,7 @@ _TIDY_EVERY = 3.0
 # Longer than a proxy's usual minute, or it would now and then send into a closing connection.
 _KEEP_ALIVE = 75
 _UNREAD_MS = 60_000
-_LAST_WORDS = 2.0
+_LAST_WORDS = 5.0
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -75,15 +76,15 @@ class Node(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.service.stop()
         closing = asyncio.ensure_future(super().shutdown(sockets))
-        await self._until_idle()
-        # A client that neither reads its answer nor leaves must not hold the process.
-        while not (await asyncio.wait([closing], timeout=_LAST_WORDS))[0]:
-            await self._until_idle()
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
-
-    async def _until_idle(self) -> None:
-        while self.service.running.taken:
+        idle_since = time.monotonic()
+        while self.service.running.taken or not closing.done():
+            if self.service.running.taken:
+                idle_since = time.monotonic()
+            elif (
+                time.monotonic() > idle_since + _LAST_WORDS
+            ):  # some client neither reads nor leaves
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
             await asyncio.sleep(0.02)
 
     def _keep_house(self, ended: threading.Event) -> None:

@@ -11,15 +11,25 @@ from starlette.requests import Request
 
 from gateway.base import threads
 from gateway.pipeline.engine import Engine
+from gateway.server.backlog import Backlog
 from gateway.server.changes import Changes
 from gateway.server.limits import Limits, Places, RateLimiter
 from gateway.server.metrics import Metrics
 from gateway.server.refusal import Refused
-from gateway.store.tokens import Token, Tokens
+from gateway.store.tokens import Role, Token, Tokens
 
 T = TypeVar("T")
 
 _FAILURES_AT_ONCE = 20
+
+
+class NotInForce(Exception):
+    """Raised on a thread. The door counts it as a failed sign-in."""
+
+
+def bearer_secret(request: Request) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
 
 
 class Service:
@@ -28,6 +38,7 @@ class Service:
         self.url = url  # as clients know it, with no slash at the end
         self.tokens = Tokens(engine.store, engine.name)
         self.changes = Changes()
+        self.backlog = Backlog(engine, limits.pending)
         self.running = Places(limits.running, "requests at work")
         self.waiting = Places(limits.waiting, "long polls and streams open")
         self.metrics = Metrics(engine, self.running, self.waiting)
@@ -48,6 +59,16 @@ class Service:
         token = await self.run(lambda: self.tokens.find(secret), holder)
         if token is None:
             raise self.failed(request)
+        return token
+
+    def bearer(self, secret: str, roles: tuple[Role, ...]) -> Token:
+        """Blocking. The token behind an `Authorization` header, if it has one of these roles."""
+        token = self.tokens.find(secret)
+        if token is None or token.parent:
+            raise NotInForce
+        if token.role not in roles:
+            wanted = " or ".join(f"an {role}'s" for role in roles)
+            raise Refused(403, "forbidden", f"This needs {wanted} token, not an {token.role}'s.")
         return token
 
     def admit(self, request: Request, secret: str) -> str:

@@ -52,7 +52,7 @@ class Running:
 def serving(policy, tools=(), *, store=None, url=None, **limits):
     """A node in a thread. `url` is its public address; other keywords are those of Limits."""
     with contextlib.ExitStack() as stack:
-        engine = Engine(policy, tools, (), store, None, proxying=Proxying())
+        engine = Engine(policy, tools, (), store, None, proxying=Proxying(shared=True))
         stack.callback(engine.close)
         listener = stack.enter_context(listen("127.0.0.1", 0))
         local = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -1,0 +1,219 @@
+"""What approvers and auditors may do. Only a call's own approvers see its arguments unmasked."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import threading
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from gateway.api.balances import balances
+from gateway.approval.request import Answer, Grant, Request
+from gateway.audit.calls import Call, calls, summary
+from gateway.audit.search import Filter, Search
+from gateway.base.errors import ApprovalError, NotCounted
+from gateway.base.jsonvalue import dump
+from gateway.base.units import amount_text
+from gateway.server.api import shapes
+from gateway.server.api.operation import Asked, Operation, bad_request
+from gateway.server.refusal import Refused
+from gateway.store.log import timestamp
+from gateway.store.tokens import Role
+
+_PAGE_BYTES = 8 * 1024 * 1024
+# Nodes' clocks differ, so the log's order is not quite that of its times.
+_SKEW = 5
+_LAST_MOMENT = 1e10
+_searches = threading.Semaphore(4)
+
+
+def list_requests(asked: Asked) -> Any:
+    """List the calls that wait for an answer which you may give, oldest first."""
+    service, query = asked.service, asked.query
+    page: list[dict[str, Any]] = []
+    size = 0
+    for id in service.store.requests.waiting_ids(service.engine.name):
+        if id <= (query.cursor or ""):
+            continue
+        if len(page) == query.limit or size > _PAGE_BYTES:
+            return {"requests": page, "next": page[-1]["id"]}
+        with contextlib.suppress(ApprovalError):  # it has just been answered
+            if (request := service.engine.approvals.get(id)).quorum.includes(asked.token.name):
+                page.append(_shown(request))
+                size += len(dump(page[-1]))
+    return {"requests": page, "next": None}
+
+
+def get_request(asked: Asked) -> Any:
+    """Show one waiting call, whole."""
+    return _shown(_request(asked))
+
+
+def answer_request(asked: Asked) -> Any:
+    """Approve, edit or reject a call, in your token's name."""
+    request, given = _request(asked), vars(asked.body)
+    version = given.pop("version")
+    if version not in (None, _version(request)):
+        raise Refused(409, "conflict", "The request has changed. Look at it again.")
+    try:
+        answer = Answer(**given, by=asked.token.name, verified=True)
+    except ValueError as error:
+        raise bad_request(str(error)) from None
+    approvals = asked.service.engine.approvals
+    try:
+        return {"needed": approvals.answer(request.id, answer, shown=request if version else None)}
+    except NotCounted as error:
+        raise Refused(403, "not_counted", str(error)) from None
+    except ApprovalError as error:
+        raise Refused(409, "conflict", str(error)) from None
+
+
+def _request(asked: Asked) -> Request:
+    service, id = asked.service, asked.path["id"]
+    stored = service.store.requests.find(id) if re.fullmatch(shapes.ID, id) else None
+    if stored is None or stored.policy != service.engine.name:
+        raise Refused(404, "not_found", "There is no such request.")
+    try:
+        request = service.engine.approvals.get(id)
+    except ApprovalError as error:
+        raise Refused(409, "conflict", str(error)) from None
+    if not request.quorum.includes(asked.token.name):
+        raise Refused(403, "forbidden", f"This request is for {request.quorum}.")
+    return request
+
+
+def _version(request: Request) -> str:
+    return request.created.hex()
+
+
+def _shown(request: Request) -> dict[str, Any]:
+    uses = [
+        vars(use) | {name: amount_text(getattr(use, name)) for name in ("amount", "left", "limit")}
+        for use in request.budgets
+    ]
+    return {name: getattr(request, name, None) for name in shapes.Request.model_fields} | {
+        "version": _version(request),
+        "created": timestamp(request.created),
+        "expires": timestamp(request.expires),
+        "budgets": uses,
+        "required": request.quorum.required,
+    }
+
+
+def list_grants(asked: Asked) -> Any:
+    """List the standing approvals for tools that you may answer for."""
+    return {
+        "grants": [
+            dataclasses.asdict(grant) | {"expires": grant.expires and timestamp(grant.expires)}
+            for grant in _grants(asked)
+        ]
+    }
+
+
+def revoke_grant(asked: Asked) -> None:
+    """End a standing approval."""
+    if asked.path["id"] in {grant.id for grant in _grants(asked)}:
+        with contextlib.suppress(ApprovalError):
+            return asked.service.engine.approvals.revoke(asked.path["id"], by=asked.token.name)
+    raise Refused(404, "not_found", "There is no such grant.")
+
+
+def _grants(asked: Asked) -> Iterator[Grant]:
+    engine = asked.service.engine
+    tools = engine.current().policy.tools
+    for grant in engine.approvals.grants():
+        if grant.tool in tools and tools[grant.tool].quorum.includes(asked.token.name):
+            yield grant
+
+
+def list_budgets(asked: Asked) -> Any:
+    """Show each budget's limit, what is spent and what running calls hold."""
+    service = asked.service
+    return {"budgets": balances(service.store, service.engine.current().policy.file)}
+
+
+def search_log(asked: Asked) -> Any:
+    """Search the policy's calls, newest first. Secrets are masked."""
+    wanted = vars(asked.query)
+    limit, cursor = wanted.pop("limit"), wanted.pop("cursor")
+    since, until = (_moment(wanted.pop(name)) for name in ("since", "until"))
+    second, _, last = (cursor or "").partition("-")
+    if cursor:
+        until = min(filter(None, (until, timestamp(int(second) + _SKEW))))
+    with _searching():
+        found: Any = calls(asked.service.store, Filter(since, until, **wanted), newest_first=True)
+        with contextlib.closing(found):
+            own = (call for call in found if call.get("policy") == asked.service.engine.name)
+            rest = _after(own, last, timestamp(int(second))) if cursor else own
+            page = list(itertools.islice(rest, limit + 1))
+    if len(page) <= limit:
+        return {"calls": page, "next": None}
+    end = page[limit - 1]
+    second = str(int(datetime.fromisoformat(end["time"]).timestamp()))
+    return {"calls": page[:limit], "next": f"{second}-{end['id']}"}
+
+
+def _after(found: Iterator[Call], last: str, second: str) -> Iterator[Call]:
+    """If the call `last` no longer matches, as when its status has changed, ids tell the place."""
+    for call in found:
+        if call["id"] == last:
+            break
+        if call["id"] < last and call["time"] < second:
+            yield call
+            break
+    yield from found
+
+
+def get_story(asked: Asked) -> Any:
+    """Show one call, with all of its records."""
+    service, id, records = asked.service, asked.path["id"], []
+    if re.fullmatch(shapes.ID, id):
+        with _searching(), service.store.snapshot() as snapshot:
+            records = Search(snapshot).records_of(id)
+    if not any(record.get("policy") == service.engine.name for record in records):
+        raise Refused(404, "not_found", "The log has no such call.")
+    return {"call": summary(service.store, records), "records": records}
+
+
+def _moment(given: datetime | None) -> str | None:
+    return timestamp(min(max(given.timestamp(), 0), _LAST_MOMENT)) if given else None
+
+
+@contextlib.contextmanager
+def _searching() -> Iterator[None]:
+    if not _searches.acquire(blocking=False):
+        raise Refused(429, "queue_full", "Too many searches are running.", retry_after=1)
+    try:
+        yield
+    finally:
+        _searches.release()
+
+
+_APPROVERS: tuple[Role, ...] = ("approver",)
+_PEOPLE: tuple[Role, ...] = ("approver", "auditor")
+_MISSING = {404: "There is none with that id."}
+_SETTLED = _MISSING | {409: "It is settled or has changed, or the answer does not fit it."}
+
+OPERATIONS = (
+    Operation(
+        *("GET", "/v1/requests", _APPROVERS, list_requests, shapes.Requests),
+        query=shapes.RequestsQuery,
+    ),
+    Operation(
+        "GET", "/v1/requests/{id}", _APPROVERS, get_request, shapes.Request, statuses=_SETTLED
+    ),
+    Operation(
+        *("POST", "/v1/requests/{id}/answer", _APPROVERS, answer_request, shapes.Answered),
+        body=shapes.Answer,
+        statuses=_SETTLED,
+    ),
+    Operation("GET", "/v1/grants", _APPROVERS, list_grants, shapes.Grants),
+    Operation("DELETE", "/v1/grants/{id}", _APPROVERS, revoke_grant, None, statuses=_MISSING),
+    Operation("GET", "/v1/budgets", _PEOPLE, list_budgets, shapes.Budgets),
+    Operation("GET", "/v1/log", _PEOPLE, search_log, shapes.Log, query=shapes.LogQuery),
+    Operation("GET", "/v1/log/{id}", _PEOPLE, get_story, shapes.Story, statuses=_MISSING),
+)

@@ -1,0 +1,237 @@
+"""What is sent and what comes back. The descriptions go into the OpenAPI document."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SkipValidation
+
+from gateway.pipeline.messages import Status
+from gateway.server.sessions import NAME
+from gateway.store.tokens import Permission, Role
+
+LONGEST_WAIT = 120
+ID = "[0-9a-f]{21}"
+
+Json = dict[str, Any]
+SessionId = Annotated[
+    str | None, Field(max_length=200, description="A session's id. Default: the token's own.")
+]
+Word = Annotated[str | None, Field(min_length=1, max_length=300, pattern=r"^[^\x00]*$")]
+Names = Annotated[list[str], Field(max_length=1000)]
+PageSize = Annotated[int, Field(ge=1, le=500)]
+
+
+class Sent(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Problem(BaseModel):
+    error: str = Field(description="A code for programs, such as `rate_limited`.")
+    message: str
+
+
+class Me(BaseModel):
+    id: str = Field(description="For an agent, also the id of its own session.")
+    policy: str
+    role: Role
+    name: str
+    created: datetime
+    expires: datetime | None
+    principal: str | None
+    scopes: list[str] | None = Field(description="Null: all of the principal's.")
+    context: list[str] = Field(description="The keys of `context` that the token fixes.")
+    may: list[Permission]
+
+
+class NewSession(Sent):
+    name: str | None = Field(
+        None, pattern=f"^{NAME}$", description="The same name gives the same session again."
+    )
+    parent: str | None = Field(
+        None, min_length=1, description="For a sub-agent: whose budgets and memory it shares."
+    )
+    scopes: Names | None = None
+    context: Json | None = None
+
+
+class NewContext(Sent):
+    context: Json
+
+
+class TrustedText(Sent):
+    text: str = Field(max_length=1_000_000)
+
+
+class Session(BaseModel):
+    id: str
+    root: str = Field(description="The session whose budgets and memory it shares.")
+    principal: str | None
+    scopes: list[str]
+
+
+class ToolsQuery(Sent):
+    session: SessionId = None
+    format: Literal["anthropic", "openai", "openai-responses"] = "anthropic"
+
+
+class Tools(BaseModel):
+    tools: list[Json]
+
+
+class Call(Sent):
+    tool: SkipValidation[str]
+    args: SkipValidation[Json | str | None] = Field(
+        None, description="An object, or the JSON text that the model wrote."
+    )
+    session: SessionId = None
+
+
+class Wait(Sent):
+    wait: float = Field(
+        0, ge=0, le=LONGEST_WAIT, description="How many seconds to wait for a person's answer."
+    )
+
+
+class Decision(BaseModel):
+    verdict: Literal["allow", "ask", "deny"]
+    rule: str | None
+    reason: str
+
+
+class Result(BaseModel):
+    id: str
+    tool: str
+    status: Status
+    content: str = Field(description="Text for the model.")
+    value: Any = Field(description="What the tool returned.")
+    rule: str | None
+    approver: str | None
+
+
+class BudgetUse(BaseModel):
+    name: str
+    amount: str
+    left: str
+    limit: str
+    per: str
+
+
+class Request(BaseModel):
+    id: str
+    version: str = Field(description="Changes whenever the question does.")
+    tool: str
+    args: Json
+    reason: str
+    rule: str
+    principal: str | None
+    session: str
+    effect: str
+    description: str
+    created: datetime
+    expires: datetime
+    budgets: list[BudgetUse]
+    bound: list[str] = Field(description="Arguments that can't be edited.")
+    grantable: bool
+    diff: str | None
+    origins: dict[str, str] = Field(description="Where an untrusted argument first appeared.")
+    required: int = Field(description="How many people must approve.")
+    approved_by: list[str]
+    edited_by: str | None
+    original: Json | None = Field(description="The arguments before that edit.")
+
+
+class RequestsQuery(Sent):
+    limit: PageSize = 50
+    cursor: str | None = Field(None, pattern=f"^{ID}$", description="The last page's `next`.")
+
+
+class Requests(BaseModel):
+    requests: list[Request]
+    next: str | None
+
+
+class Answer(Sent):
+    approved: bool
+    version: str | None = Field(None, description="With it, the answer counts only for that one.")
+    reason: str | None = None
+    args: Json | None = Field(None, description="Edited arguments. They are checked again.")
+    grant: Literal["session"] | Annotated[float, Field(gt=0, lt=1e9)] | None = Field(
+        None, description="Also approve like calls, for the session or for so many seconds."
+    )
+    free: Names = Field(default_factory=list, description="Arguments that the grant lets vary.")
+
+
+class Answered(BaseModel):
+    needed: int = Field(description="How many more people must approve. 0: it is settled.")
+
+
+class Grant(BaseModel):
+    id: str
+    principal: str | None
+    session: str | None
+    tool: str
+    pinned: Json
+    free: list[str]
+    rules: list[str]
+    expires: datetime | None
+    by: str
+
+
+class Grants(BaseModel):
+    grants: list[Grant]
+
+
+class Balance(BaseModel):
+    policy: str
+    budget: str
+    period: str
+    session: str | None
+    by: str | None
+    limit: str | None
+    spent: str
+    held: str
+    left: str | None
+
+
+class Budgets(BaseModel):
+    budgets: list[Balance]
+
+
+class LogQuery(Sent):
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    session: Word = None
+    principal: Word = None
+    tool: Word = None
+    status: Literal[Status, "running"] | None = None
+    rule: Word = None
+    text: Word = Field(None, description="Anywhere in the call, in either case.")
+    limit: PageSize = 50
+    cursor: str | None = Field(
+        None, pattern=f"^[0-9]{{1,10}}-{ID}$", description="The last page's `next`."
+    )
+
+
+class LoggedCall(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    time: datetime
+    session: str | None
+    principal: str | None
+    tool: str | None
+    args: Any
+    status: str
+    rule: str | None
+
+
+class Log(BaseModel):
+    calls: list[LoggedCall]
+    next: str | None
+
+
+class Story(BaseModel):
+    call: LoggedCall
+    records: list[Json]

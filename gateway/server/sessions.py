@@ -1,0 +1,97 @@
+"""An agent's sessions. Each id begins with its token's, so a token can name no other's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gateway.base.errors import SessionError
+from gateway.base.jsonvalue import canonical
+from gateway.pipeline.conversation import Conversation, open_conversation
+from gateway.pipeline.engine import Engine
+from gateway.policy.values import Identity
+from gateway.server.refusal import Refused
+from gateway.store.log import new_id
+from gateway.store.tokens import Permission, Token
+
+OWN = "own"  # stands for the id of the token's own session
+NAME = r"[A-Za-z0-9_:@.-]{1,100}"
+_AFTER_TOKEN = re.compile(rf"(?:\.{NAME})?")
+_DEEDS = {
+    "sessions": "open more sessions",
+    "context": "set `context`",
+    "trust": "vouch for the user's words",
+    "turns": "start a new turn",
+}
+
+
+def require(token: Token, permission: Permission) -> None:
+    if permission not in token.may:
+        message = f"This token may not {_DEEDS[permission]}. That needs `--may {permission}`."
+        raise Refused(403, "forbidden", message)
+
+
+def owns(token: Token, session: str) -> bool:
+    return session.startswith(token.id) and bool(_AFTER_TOKEN.fullmatch(session, len(token.id)))
+
+
+def conversation(engine: Engine, token: Token, id: str | None = None) -> Conversation:
+    """Read anew for each request, since another node may have changed its context."""
+    id = token.id if id in (None, OWN) else str(id)
+    stored = engine.store.sessions.find(engine.name, id) if owns(token, id) else None
+    if stored is None and id == token.id:
+        return _open(engine, token, id, token.scopes, token.context or {})
+    if stored is None or stored.principal != token.principal:
+        raise Refused(404, "not_found", "This token has no such session.")
+    return Conversation(engine, Identity(id, *stored))
+
+
+def open_another(
+    engine: Engine,
+    token: Token,
+    name: str | None,
+    parent: str | None,
+    scopes: Sequence[str] | None,
+    context: Mapping[str, Any] | None,
+) -> Conversation:
+    require(token, "sessions")
+    source = conversation(engine, token, parent).identity
+    if wider := set(scopes or ()) - source.scopes:
+        whose = "The parent session" if parent else "This token"
+        raise Refused(403, "forbidden", f"{whose} lacks the scope {min(wider)[:100]!r}.")
+    id = f"{token.id}.{name or new_id()}"
+    given = None if context is None else _vouched(token, context)
+    if not parent and engine.store.sessions.find(engine.name, id) is None:
+        given = (token.context or {}) if given is None else given
+        if scopes is None:
+            scopes = sorted(source.scopes_under(engine.current().policy))
+    return _open(engine, token, id, scopes, given, source if parent else None)
+
+
+def set_context(engine: Engine, token: Token, id: str, context: Mapping[str, Any]) -> Conversation:
+    given = _vouched(token, context)
+    return _open(engine, token, conversation(engine, token, id).identity.session, None, given)
+
+
+def _vouched(token: Token, context: Mapping[str, Any]) -> dict[str, Any]:
+    require(token, "context")
+    fixed = token.context or {}
+    for key in fixed.keys() & context.keys():
+        if canonical(fixed[key]) != canonical(context[key]):
+            raise Refused(403, "forbidden", f"The token fixes `context.{key}`. Leave it out.")
+    return {**context, **fixed}
+
+
+def _open(
+    engine: Engine,
+    token: Token,
+    id: str,
+    scopes: Sequence[str] | None,
+    context: Mapping[str, Any] | None,
+    parent: Identity | None = None,
+) -> Conversation:
+    try:
+        return open_conversation(engine, token.principal, id, scopes, context, parent)
+    except SessionError as error:
+        raise Refused(409, "session_conflict", str(error)) from None
