@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -39,7 +39,7 @@ def conclude(
     earlier_harmless = len(attempts) == 1 or all(_is_harmless(call, one) for one in attempts[:-1])
     unsure: Status = "error" if tool.repeatable else "unknown"
     if last.kind == "returned":
-        ending = _returned(call, last, values, unsure)
+        ending = _returned(call, _as_judged(last) if tool.withholds else last, values, unsure)
         ending.released &= earlier_harmless
         ending.taints = not tool.trusted
         if tool.withholds:
@@ -65,9 +65,13 @@ def conclude(
         what = last.detail or "its worker crashed"
     if len(attempts) > 1:
         what += f" (after {len(attempts)} attempts)"
-    # Even a trusted tool does not choose the words of an exception.
-    taints = last.failure is not None or bool(last.blocked)
-    return Ending(status, wording.failure(status, what), released=harmless, taints=taints)
+    ending = Ending(status, wording.failure(status, what), released=harmless)
+    if last.failure is not None and tool.withholds:
+        # It may quote the very data that the rules would have withheld.
+        ending.withheld = wording.failure(status, f"{last.failure.name}, whose message is withheld")
+    else:  # even a trusted tool does not choose the words of an exception
+        ending.taints = last.failure is not None or bool(last.blocked)
+    return ending
 
 
 def amounts(call: Admitted, ending: Ending, values: Values) -> list[Decimal]:
@@ -93,6 +97,21 @@ def _is_harmless(call: Admitted, attempt: Outcome) -> bool:
     if attempt.failure is not None:
         return retry.changed_nothing(attempt.failure, call.tool.entry.errors)
     return attempt.kind == "not_started"
+
+
+def _as_judged(outcome: Outcome) -> Outcome:
+    """Rules see an MCP result's structured content, so that takes the place of its text."""
+    value, reply = outcome.value, outcome.reply
+    if not (reply and type(value) is dict and value.get("structuredContent", ...) is reply.result):
+        return outcome
+    text, blocks = dump_text(reply.result), value.get("content")
+    media = [
+        block
+        for block in (blocks if type(blocks) is list else ())
+        if type(block) is dict and block.get("type") in ("image", "audio")
+    ]
+    value = value | {"content": [{"type": "text", "text": text}, *media]}
+    return replace(outcome, value=value, reply=replace(reply, text=text))
 
 
 def _returned(call: Admitted, outcome: Outcome, values: Values, unsure: Status) -> Ending:

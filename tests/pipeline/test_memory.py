@@ -4,14 +4,16 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway import Gateway, PolicyError, ToolError
+from gateway import Gateway, PolicyError, Tool, ToolError
 from gateway.base import clock
 from gateway.policy import trust
+from gateway.upstream import runners
 from tests.support import logged_calls, policy, reply, session_for, stored_bytes
 
 pytestmark = pytest.mark.both_stores
@@ -245,6 +247,32 @@ class TestWithhold:
         session = shop({"rules": [{"withhold": "result.secret"}]}).session()
         result = session.call("get_order", {"id": "A"})
         assert (result.status, "delivered" in result.content) == ("denied", False)
+
+    @pytest.mark.parametrize(("effect", "status"), [("read", "error"), ("write", "unknown")])
+    def test_an_exceptions_message_is_withheld_but_a_tool_errors_is_not(self, effect, status):
+        def find(id: str):
+            raise ToolError("No such order.") if id == "C" else ValueError(f"bad: {ORDERS[id]}")
+
+        session = session_for(find, {"effect": effect, "rules": [{"withhold": "false"}]})
+        result = session.call("find", {"id": "B"})
+        assert result.status == status
+        assert "ValueError" in result.content and "c2" not in result.content
+        assert "c2" in logged_calls()[0]["message"]
+        assert session.call("find", {"id": "C"}).content == "No such order."
+
+    @pytest.mark.parametrize("rules", [[], [{"withhold": 'result.owner != "c1"'}]])
+    def test_of_an_mcp_result_the_model_gets_no_text_that_rules_did_not_see(self, rules):
+        image = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+        blocks = [{"type": "text", "text": "Like the order of c2."}, image]
+        sent = {"result": {"content": blocks, "structuredContent": ORDERS["A"]}}
+        tool = Tool({"name": "find", "input_schema": {"type": "object"}}, dict)
+        tool.runner = SimpleNamespace(isolation="none", run=lambda *_: runners.returned(sent))
+        result = session_for(tool, {"rules": rules}).call("find")
+        assert result.ok and image in result.value["content"]
+        assert ("c2" in repr(result[3:5]), "delivered" in result.content) == (
+            not rules,
+            bool(rules),
+        )
 
 
 class TestDataFlow:
