@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from gateway.adapters import anthropic_messages, hosted, openai_chat, routes
+from gateway.adapters import anthropic_messages, history, hosted, openai_chat, routes
 from gateway.adapters.prices import PriceList, fingerprint, unmeterable
 from gateway.adapters.wire import Json, member, plain, text_of
 from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
@@ -127,6 +127,12 @@ class Bill:
         # A server that holds the history holds the tools too.
         held = member(body, "thread").get("previous_message_id")
         self._offers_tools = bool(body.get("tools") or held)
+        history.note(
+            self._account.conversation,
+            body.get("messages") or body.get("input"),
+            unseen=bool(held or body.get("previous_response_id")),
+            aside=not self._offers_tools,
+        )
         self._model = text_of(body.get("model")) or routes.model_in(request.url.path) or "unknown"
         # A signature covers the body, so a signed request must go as it is.
         signed = request.headers.get("authorization", "").startswith("AWS4")

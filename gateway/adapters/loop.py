@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from gateway.adapters import formats, meter, retries, structured, turns
+from gateway.adapters import formats, history, meter, retries, structured, turns
 from gateway.adapters.billing import Account
 from gateway.adapters.wire import Assembler, Json, Reply, member, objects, plain, text_of
 from gateway.adapters.worst_case import output_limit
@@ -20,7 +20,6 @@ from gateway.base.errors import Pending
 from gateway.base.running import Caller, running_call
 from gateway.pipeline.messages import Observer, Result
 from gateway.pipeline.threads import in_thread
-from gateway.policy.decide import printable
 
 if TYPE_CHECKING:
     from gateway.pipeline.conversation import Conversation
@@ -136,8 +135,7 @@ class _Loop:
         self.retries = retries.plan(int(client.max_retries) + 1, lambda: not self._shown)
 
     def begin(self) -> None:
-        if self._conversation.is_new() and any(map(_holds_results, self._messages)):
-            self._conversation.taint("the earlier messages", printable(self._messages, 100_000))
+        history.note(self._conversation, self._messages, aside=True)
         if self._prompt is not None:
             self._conversation.new_turn()
             # Inside a tool, the prompt is likely to be another model's words.
@@ -256,14 +254,3 @@ def _check(prompt: Any, messages: list[Any], output: Any, request: Json) -> None
                 f"`run` keeps the history and waits for each reply, so it can't take `{key}`. "
                 "Pass `messages=`, or write the loop around `session.handle`."
             )
-
-
-def _holds_results(message: Any) -> bool:
-    """Whether it brings the model a tool's output, in any of the formats."""
-    parts = (
-        objects([message, *objects(message.get("content"))]) if isinstance(message, dict) else []
-    )
-    return any(
-        part.get("role") == "tool" or text_of(part.get("type")).endswith(("_result", "_output"))
-        for part in parts
-    )

@@ -28,8 +28,9 @@ _LONGEST_TRUSTED = 1_000_000
 
 
 class Conversation:
-    def __init__(self, engine: Engine, identity: Identity) -> None:
-        self.engine, self.identity = engine, identity
+    def __init__(self, engine: Engine, identity: Identity, *, created: bool = False) -> None:
+        self.engine, self.identity, self._created = engine, identity, created
+        self.under_way = False  # tool results in a model's history may be its own by now
         self.models = ModelSpend(engine, identity)
 
     def offers(self) -> list[Offer]:
@@ -96,12 +97,14 @@ class Conversation:
         fresh: bool = False,
         observer: Observer | None = None,
     ) -> TurnOutcome:
+        self.under_way = True
         life = TurnLife(self.engine, self.identity, caller, observer)
         return life.live(turn, wait=wait, fresh=fresh)
 
     def is_new(self) -> bool:
-        """Whether it has seen no reply yet, so that any history comes from another session."""
-        return not any(self.engine.store.sessions.progress(self.engine.name, self.identity.session))
+        """Whether it saw no reply before it was opened, so that any history is another's."""
+        sessions, name = self.engine.store.sessions, self.engine.name
+        return self._created or not any(sessions.progress(name, self.identity.session))
 
     def trust(self, text: str) -> None:
         """These are the user's own words."""
@@ -166,6 +169,7 @@ def open_conversation(
     id = id or new_id()
     with store.transaction(("session", id)):
         session = store.sessions.find(policy.name, id)
+        created = session is None
         if session is None:
             root, inherited = (parent.root, dict(parent.context)) if parent else (id, {})
             session = StoredSession(root, principal, held if wanted is None else wanted, inherited)
@@ -178,7 +182,7 @@ def open_conversation(
         if given is not None:
             session = session._replace(context=given)
         store.sessions.save(policy.name, id, session)
-    return Conversation(engine, Identity(id, *session))
+    return Conversation(engine, Identity(id, *session), created=created)
 
 
 def _check_same(

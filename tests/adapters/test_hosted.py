@@ -1,9 +1,9 @@
 import pytest
 
 from gateway import Gateway, GatewayError
-from tests.adapters.asking import ask
+from tests.adapters.asking import HELLO, ask
 from tests.adapters.loopback import Raw, body_of, calls, says
-from tests.support import policy, session_for
+from tests.support import logged_calls, policy, session_for
 
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 MCP = {"type": "mcp", "server_label": "wiki", "server_url": "http://127.0.0.1:1"}
@@ -72,3 +72,27 @@ def test_results_carried_into_a_new_session_taint_it(server, format):
     earlier = run(session).messages
     assert run(session, earlier).results[0].ok
     assert run(session_for(send, entry), earlier).results[0].status == "denied"
+
+
+@pytest.mark.parametrize("format", ["anthropic", "openai", "openai-responses"])
+def test_a_metered_client_sees_results_that_were_carried_into_a_new_session(server, format):
+    def step(session, messages):
+        server.play(calls(("send", {"to": "a"})))
+        session.new_turn()
+        client = session.meter(server.client(format))
+        ask(client, format)  # as for a title
+        return messages + session.handle(ask(client, format, messages, tools=session.tools(format)))
+
+    entry = {"returns": "trusted", "rules": [{"deny": "session.tainted"}]}
+    session, other = session_for(send, entry), session_for(send, entry)
+    step(other, step(session, step(session, HELLO)))
+    assert [call["status"] for call in logged_calls()] == ["ok", "ok", "denied"]
+
+
+def test_so_does_a_history_that_the_provider_holds(server):
+    session, format = (
+        session_for(send, {"rules": [{"deny": "session.tainted"}]}),
+        "openai-responses",
+    )
+    ask(session.meter(server.client(format)), format, previous_response_id="resp_1")
+    assert session.check("send", {"to": "a"}).verdict == "deny"

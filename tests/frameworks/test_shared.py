@@ -1,14 +1,17 @@
 """What holds in every framework."""
 
+import asyncio
 import base64
 import json
 from decimal import Decimal
 from typing import Annotated
 
 import pytest
+from agents import Runner
 from pydantic import AfterValidator, BaseModel
 
 from gateway import LimitReached
+from gateway.adapters.frameworks.metering import Metering
 from gateway.adapters.prices import UnknownPrice
 from tests.adapters.loopback import calls, says
 from tests.frameworks.agents_of import (
@@ -235,3 +238,22 @@ def test_a_tool_of_the_gateway_that_the_agent_lacks_does_not_run(kind, open_gate
     server.play(calls(("look", {}), ("pay", {"amount": 1})), says("Done."))
     kind(gateway.session(), server, [look]).run()
     assert statuses() == [("look", "ok"), ("pay", "denied")]
+
+
+@pausing
+def test_results_carried_into_a_new_session_taint_it(kind, open_gateway, server, monkeypatch):
+    def go_on(session, history):
+        server.play(calls(("look", {})), says("Done."))
+        agent, prompt = kind(session, server, [look]), [{"role": "user", "content": "Go."}]
+        if kind is OpenAIAgents:
+            return asyncio.run(Runner.run(agent.agent, history + prompt)).to_input_list()
+        if kind is PydanticAI:
+            return asyncio.run(agent.agent.run("Go.", message_history=history)).all_messages()
+        return agent.invoke({"messages": history + prompt})["messages"]
+
+    monkeypatch.setattr(Metering, "holder", lambda self, holder, *_: holder)  # as for any provider
+    rules = [{"deny": "session.tainted"}]
+    gateway = open_gateway({"look": READ | {"returns": "trusted", "rules": rules}})
+    session = gateway.session()
+    go_on(gateway.session(), go_on(session, go_on(session, [])))
+    assert [call["status"] for call in logged_calls()] == ["ok", "ok", "denied"]

@@ -19,7 +19,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import interrupt
 
-from gateway.adapters import hosted
+from gateway.adapters import history, hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
 from gateway.adapters.frameworks.handler import parts
 from gateway.adapters.frameworks.langchain_models import (
@@ -115,6 +115,7 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
 
     def _narrowed(self, request: Any) -> Any:
         guard = self._guard
+        history.note(guard.conversation, request.messages)
         guard.before_request()
         definitions = [tool for tool in request.tools if isinstance(tool, dict)]
         hosted.check_request(guard.conversation, request.model_settings | {"tools": definitions})

@@ -14,7 +14,7 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.types import Command
 
-from gateway.adapters import hosted
+from gateway.adapters import history, hosted
 from gateway.adapters.billing import Recent
 from gateway.adapters.frameworks.guard import Call, Guard
 from gateway.adapters.frameworks.metering import Metering, changed
@@ -135,7 +135,9 @@ class Watcher(BaseCallbackHandler):
             self._asked.add(_place(call["name"], run), 1)
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **run: Any) -> None:
-        hosted.check_request(self._guard.conversation, run.get("invocation_params") or {})
+        conversation, options = self._guard.conversation, member(run, "invocation_params")
+        hosted.check_request(conversation, options)
+        history.note(conversation, messages[0], aside=not options.get("tools"))
         self._guard.before_request()
         self._requests[run["run_id"]] = member(run, "metadata")
 

@@ -18,7 +18,7 @@ from agents import (
 from agents.models import get_default_model
 from agents.run_internal import run_loop, turn_preparation
 
-from gateway.adapters import hosted, openai_responses
+from gateway.adapters import history, hosted, openai_responses
 from gateway.adapters.frameworks.guard import Call, Guard, aside
 from gateway.adapters.frameworks.metering import Metering
 from gateway.adapters.wire import Json, count, plain, qualified
@@ -95,6 +95,7 @@ class Hooks(AgentHooks[Any]):
         is_first = vars(context).pop(_ANSWERED, False) or context.usage.requests == 0
         if is_first and items and not _is_output(items[-1]):
             self.guard.begin_run()
+        history.note(self.guard.conversation, items)
         self.guard.before_request()
 
     def _after(self, context: Any, agent: Any, response: Any) -> None:

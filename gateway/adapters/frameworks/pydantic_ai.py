@@ -31,7 +31,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
-from gateway.adapters import hosted
+from gateway.adapters import history, hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, data_or_text, narrowed
 from gateway.adapters.frameworks.handler import Extra, Live
 from gateway.adapters.frameworks.metering import Metering, changed
@@ -114,6 +114,8 @@ class GatewayCapability(AbstractCapability[Any]):
         for tool in parameters.function_tools:
             if tool.name not in self.offered and tool.tool_kind not in _DISCOVERY:
                 hosted.check(conversation, tool.name)
+        if not conversation.under_way:
+            history.note(conversation, _results_in(request.messages))
         reply = _last_reply(request.messages)
         calls = {call.id: call for call in _calls(reply)} if reply else {}
         for part in request.messages[-1].parts:
@@ -368,6 +370,15 @@ def _output(result: Result, own: Live, extra: Extra) -> Any:
 
 def _last_reply(messages: list[Any]) -> ModelResponse | None:
     return next((one for one in reversed(messages) if isinstance(one, ModelResponse)), None)
+
+
+def _results_in(messages: list[Any]) -> list[dict[str, str]]:
+    return [
+        {"role": "tool", "content": str(part.content)}
+        for message in messages
+        for part in message.parts
+        if isinstance(part, ToolReturnPart | NativeToolReturnPart)
+    ]
 
 
 def _reply_id(reply: ModelResponse) -> str:
