@@ -24,7 +24,6 @@ from gateway.store.upkeep import Upkeep
 from gateway.store.watch import Watch
 
 __all__ = ["Location", "Place", "Store", "locate", "store_files"]
-store_path = locate
 
 
 class Store:
@@ -34,7 +33,7 @@ class Store:
     log: Log
 
     def __init__(self, location: Location = None, *, create: bool = True) -> None:
-        self.place = self.path = locate(location)
+        self.place = locate(location)
         if isinstance(self.place, Address):
             self._open_postgresql(self.place, create)
         else:

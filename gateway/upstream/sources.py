@@ -17,7 +17,7 @@ from gateway.base.running import Caller, Runner
 from gateway.policy.document import Document
 from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
-from gateway.store import Store, store_path
+from gateway.store import Store, locate
 from gateway.store.pins import INSTRUCTIONS, Change, Pins
 from gateway.tooling.tool import Tool
 from gateway.upstream import catalog, protocol
@@ -84,8 +84,8 @@ class Upstreams:
         self._offering = self._proposed = _Offering(catalog.Catalog(()), "", ())
         self._closed = threading.Event()
         self._watcher: threading.Thread | None = None
-        usual = store.path == store_path(None) and not os.environ.get("GATEWAY_STORE")
-        self.store_option = "" if usual else f" --store {shlex.quote(str(store.path))}"
+        usual = store.place == locate(None) and not os.environ.get("GATEWAY_STORE")
+        self.store_option = "" if usual else f" --store {shlex.quote(str(store.place))}"
 
     @property
     def catalog(self) -> catalog.Catalog:
@@ -166,7 +166,7 @@ class Upstreams:
     ) -> dict[Spec, Declared]:
         specs: dict[Spec, Declared] = {}
         for one in declared(document, file, self._proxying.command if self._proxying else ()):
-            spec = resolve(one, document, file, protected, servers_folder(self._store.path))
+            spec = resolve(one, document, file, protected, servers_folder(self._store.place))
             if any(spec.name == other.name for other in specs):
                 message = f"Two servers go by the name `{spec.name}`."
                 raise PolicyError(document.problem(one.place, message, "Give one a `name`."))

@@ -75,6 +75,10 @@ class Server:
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def log(self):
         return (self._folder / "log").read_text()
 
