@@ -1,10 +1,14 @@
 """Real servers on loopback, in a thread of the test's or in a process of their own."""
 
 import contextlib
+import http.client
+import json
+import socket
 import subprocess
 import sys
 import threading
 import time
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -84,3 +88,24 @@ def process(policy_file, *options, **popen):
                 child.wait(30)
             finally:
                 child.kill()
+
+
+@contextlib.contextmanager
+def raw(url, head, secret=None, body=b""):
+    """A connection on which a request has begun. `head` is its first line, and any headers."""
+    address = urlsplit(url)
+    with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
+        if head:
+            line, *headers = head.split("\n")
+            headers += [f"host: {address.netloc}", f"authorization: Bearer {secret}"]
+            if body:
+                headers.append(f"content-length: {len(body)}")
+            connection.sendall("\r\n".join([f"{line} HTTP/1.1", *headers, "", ""]).encode() + body)
+        yield connection
+
+
+def reply_on(connection):
+    """The status, and the body as JSON."""
+    with contextlib.closing(http.client.HTTPResponse(connection)) as response:
+        response.begin()
+        return response.status, json.loads(response.read() or "null")

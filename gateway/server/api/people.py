@@ -18,6 +18,7 @@ from gateway.audit.search import Filter, Search
 from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import dump
 from gateway.base.units import amount_text
+from gateway.pipeline import asking
 from gateway.server.api import shapes
 from gateway.server.api.operation import Asked, Operation, bad_request
 from gateway.server.refusal import Refused
@@ -63,7 +64,12 @@ def answer_request(asked: Asked) -> Any:
         answer = Answer(**given, by=asked.token.name, verified=True)
     except ValueError as error:
         raise bad_request(str(error)) from None
-    approvals = asked.service.engine.approvals
+    engine = asked.service.engine
+    # Another gateway's tool is checked by that gateway, when the call goes on.
+    edit = answer.args if answer.approved and request.tool in engine.latest.tools else None
+    if edit is not None and (fault := asking.edit_fault(engine, request, edit)):
+        raise Refused(422, "edit_refused", f"The edited call would be refused. {fault}")
+    approvals = engine.approvals
     try:
         return {"needed": approvals.answer(request.id, answer, shown=request if version else None)}
     except NotCounted as error:
@@ -141,31 +147,36 @@ def search_log(asked: Asked) -> Any:
     wanted = vars(asked.query)
     limit, cursor = wanted.pop("limit"), wanted.pop("cursor")
     since, until = (_moment(wanted.pop(name)) for name in ("since", "until"))
-    second, _, last = (cursor or "").partition("-")
+    micros, _, last = (cursor or "0").partition("-")
+    moment = int(micros) / 1e6
     if cursor:
-        until = min(filter(None, (until, timestamp(int(second) + _SKEW))))
+        until = min(filter(None, (until, timestamp(moment + _SKEW))))
     with _searching():
         found: Any = calls(asked.service.store, Filter(since, until, **wanted), newest_first=True)
         with contextlib.closing(found):
             own = (call for call in found if call.get("policy") == asked.service.engine.name)
-            rest = _after(own, last, timestamp(int(second))) if cursor else own
-            page = list(itertools.islice(rest, limit + 1))
+            page = list(itertools.islice(_after(own, last, moment) if cursor else own, limit + 1))
     if len(page) <= limit:
         return {"calls": page, "next": None}
     end = page[limit - 1]
-    second = str(int(datetime.fromisoformat(end["time"]).timestamp()))
-    return {"calls": page[:limit], "next": f"{second}-{end['id']}"}
+    return {"calls": page[:limit], "next": f"{round(_began(end) * 1e6)}-{end['id']}"}
 
 
-def _after(found: Iterator[Call], last: str, second: str) -> Iterator[Call]:
-    """If the call `last` no longer matches, as when its status has changed, ids tell the place."""
+def _after(found: Iterator[Call], last: str, moment: float) -> Iterator[Call]:
+    """If the call `last` matches no longer, as when its status has changed, its time stands in."""
+    earlier: list[Call] = []
     for call in found:
         if call["id"] == last:
+            return found
+        if _began(call) < moment:
+            earlier.append(call)
+        if _began(call) < moment - _SKEW:
             break
-        if call["id"] < last and call["time"] < second:
-            yield call
-            break
-    yield from found
+    return itertools.chain(earlier, found)
+
+
+def _began(call: Call) -> float:
+    return datetime.fromisoformat(call["time"]).timestamp()
 
 
 def get_story(asked: Asked) -> Any:
@@ -194,7 +205,8 @@ def _searching() -> Iterator[None]:
 
 
 _APPROVERS: tuple[Role, ...] = ("approver",)
-_PEOPLE: tuple[Role, ...] = ("approver", "auditor")
+_AUDITORS: tuple[Role, ...] = ("auditor",)
+_PEOPLE = _APPROVERS + _AUDITORS
 _MISSING = {404: "There is none with that id."}
 _SETTLED = _MISSING | {409: "It is settled or has changed, or the answer does not fit it."}
 
@@ -209,11 +221,11 @@ OPERATIONS = (
     Operation(
         *("POST", "/v1/requests/{id}/answer", _APPROVERS, answer_request, shapes.Answered),
         body=shapes.Answer,
-        statuses=_SETTLED,
+        statuses=_SETTLED | {422: "The policy would refuse the edit. The request still waits."},
     ),
     Operation("GET", "/v1/grants", _APPROVERS, list_grants, shapes.Grants),
     Operation("DELETE", "/v1/grants/{id}", _APPROVERS, revoke_grant, None, statuses=_MISSING),
     Operation("GET", "/v1/budgets", _PEOPLE, list_budgets, shapes.Budgets),
-    Operation("GET", "/v1/log", _PEOPLE, search_log, shapes.Log, query=shapes.LogQuery),
-    Operation("GET", "/v1/log/{id}", _PEOPLE, get_story, shapes.Story, statuses=_MISSING),
+    Operation("GET", "/v1/log", _AUDITORS, search_log, shapes.Log, query=shapes.LogQuery),
+    Operation("GET", "/v1/log/{id}", _AUDITORS, get_story, shapes.Story, statuses=_MISSING),
 )

@@ -1,0 +1,239 @@
+import contextlib
+import resource
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.base.errors import StoreError
+from gateway.server import limits
+from gateway.server.address import Address, public_url
+from gateway.server.refusal import Refused
+from tests.server.harness import raw, reply_on, until
+from tests.server.office import answer, ask_to_pay, call, refusal
+
+
+def is_told_to_wait(response, code):
+    return refusal(response) == (429, code) and int(response.headers["retry-after"]) >= 1
+
+
+def is_dropped(connection):
+    with contextlib.suppress(ConnectionError):
+        while connection.recv(4096):
+            pass
+    return True
+
+
+@pytest.mark.parametrize("path", ["/v1/calls", "/mcp"])
+def test_a_large_body_is_refused_whether_or_not_it_says_so(start, path):
+    node = start(body=1000)
+    secret = node.token()
+    with raw(node.url, f"POST {path}\ncontent-length: 1001", secret) as connection:
+        assert reply_on(connection)[0] == 413
+    assert refusal(node.client(secret).post(path, content=iter([b" " * 600] * 2))) == (
+        413,
+        "too_large",
+    )
+    exact = b'{"tool": "look"}'.ljust(1000)
+    assert node.client(secret).post("/v1/calls", content=exact).status_code == 200
+
+
+def test_slow_or_endless_requests_are_cut_off(start):
+    node = start(body_seconds=0.1, head_seconds=1)
+    with (
+        raw(node.url, "") as silent,
+        raw(node.url, "") as halfway,
+        raw(node.url, "POST /v1/calls\ncontent-length: 9", node.token()) as slow,
+    ):
+        halfway.sendall(b"GET /healthz HTTP/1.1\r\nx: ")
+        assert reply_on(slow)[0] == 408
+        assert is_dropped(silent) and is_dropped(halfway)
+    assert node.service.running.taken == 0
+
+
+def test_headers_are_bounded_in_size(node):
+    with raw(node.url, "") as endless:
+        endless.sendall(b"GET /healthz HTTP/1.1\r\nx: " + b"x" * 65_536)
+        assert reply_on(endless)[0] == 431
+
+
+def test_each_token_has_its_own_rate(start, office):
+    node = start(rate=0.001, burst_seconds=3500)
+    agent = node.client_as(principal="clerk")
+    responses = [call(agent, "note", {"text": "a"}) for _ in range(4)]
+    assert is_told_to_wait(responses[3], "rate_limited") and len(office.done) == 3
+    assert is_told_to_wait(agent.post("/mcp", json={}), "rate_limited")
+    assert call(node.client_as(), "look").status_code == 200
+
+
+@given(st.lists(st.floats(0, 2), max_size=60), st.integers(1, 5))
+def test_a_limiter_keeps_to_its_rate_and_its_word(gaps, rate):
+    now, let_in = 0.0, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "time", type("Clock", (), {"monotonic": lambda: now}))
+        limiter = limits.RateLimiter(rate, 2, "requests")
+        for gap in gaps:
+            now += gap
+            try:
+                limiter.take("key")
+            except Refused as refused:
+                now += int(refused.headers["retry-after"]) + 1e-9
+                limiter.take("key")
+            let_in.append(now)
+    for first, then in enumerate(let_in):
+        assert len(let_in) - first <= (now - then + 2) * rate + 1e-6
+
+
+def test_failed_sign_ins_are_limited_and_lock_nobody_out(start, monkeypatch):
+    node = start(failures=0.001)
+    secret = node.token()
+    wrong = node.client(secret[:-1] + ("0" if secret[-1] != "0" else "1"))
+    with monkeypatch.context() as patch:
+        patch.setattr(node.service.tokens, "find", None)  # the store is not asked
+        responses = [wrong.get("/v1/me") for _ in range(22)]
+    assert responses[0].headers["www-authenticate"] == "Bearer"
+    assert is_told_to_wait(responses[-1], "rate_limited")
+    assert node.client(secret).get("/v1/me").status_code == 200
+
+
+def test_one_token_cannot_take_every_running_place(start, office):
+    node = start(running=4)
+    greedy, other = node.client_as(), node.client_as()
+    with ThreadPoolExecutor() as pool:
+        slow = [pool.submit(call, greedy, "slow_note", {"text": text}) for text in "ab"]
+        until(lambda: node.service.running.taken == 2)
+        assert is_told_to_wait(call(greedy, "look"), "queue_full")
+        assert call(other, "look").status_code == 200
+        slow += [pool.submit(call, other, "slow_note", {"text": text}) for text in "cd"]
+        until(lambda: node.service.running.taken == 4)
+        assert is_told_to_wait(call(node.client_as(), "look"), "queue_full")
+        assert node.client().get("/readyz").status_code == 200
+        office.gate.set()
+    assert [one.result().json()["status"] for one in slow] == ["ok"] * 4
+
+
+def test_long_polls_are_bounded_and_end_with_their_clients(start):
+    node = start(waiting=2)
+    agent = node.client(secret := node.token(principal="clerk"))
+    id = ask_to_pay(agent)
+    with raw(node.url, f"GET /v1/calls/{id}?wait=120", secret):
+        until(lambda: node.service.waiting.taken)
+        assert is_told_to_wait(agent.get(f"/v1/calls/{id}?wait=60"), "queue_full")
+        ask_to_pay(agent, 6, wait=120)  # it has been made, so it is not refused
+    until(lambda: not node.service.waiting.taken)
+
+
+@pytest.mark.both_stores
+def test_an_agent_cannot_bury_the_approvers(start):
+    node = start(pending=2)
+    agent = node.client_as(principal="clerk")
+    first, _ = ask_to_pay(agent, 1, key="first"), ask_to_pay(agent, 2)
+    assert is_told_to_wait(call(agent, "pay", {"amount": 3}, key="third"), "queue_full")
+    assert ask_to_pay(agent, 1, key="first") == first
+    assert call(agent, "look").status_code == 200
+    ask_to_pay(node.client_as(principal="clerk"), 4)
+    answer(node.client_as("approver"), first, False)
+    ask_to_pay(agent, 3, key="third")
+
+
+def test_a_thousand_waiting_approvals_hold_no_thread_and_ask_the_store_nothing(start, monkeypatch):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    node = start(rate=1e6)
+    service, secret = node.service, node.token(principal="clerk")
+    announced, looks, find = set(), [], service.store.requests.find
+    announce = service.changes.announce
+    monkeypatch.setattr(
+        service.changes, "announce", lambda ids: announce(ids) or announced.update(ids)
+    )
+    threads_before = threading.active_count()
+    with contextlib.ExitStack() as stack:
+        polls = []
+        for amount in range(1, 1001):
+            body = b'{"tool": "pay", "args": {"amount": %d}}' % amount
+            polls.append(
+                stack.enter_context(raw(node.url, "POST /v1/calls?wait=120", secret, body))
+            )
+            if amount % 20 == 0:
+                until(lambda: service.waiting.taken == len(polls))
+        assert threading.active_count() < threads_before + 60
+
+        until(lambda: len(announced) == 1000)
+        other = node.client_as(principal="clerk")
+        other.get("/v1/me")
+        until(lambda: not service.running.taken)
+
+        monkeypatch.setattr(service.store.requests, "find", lambda id: looks.append(id) or find(id))
+        for _ in range(50):
+            assert call(other, "note", {"text": "a"}).json()["status"] == "ok"
+        (id,) = (one.id for one in node.engine.approvals.list() if one.args["amount"] == 500)
+        answer(node.client_as("approver"), id)
+        assert reply_on(polls[499])[1]["value"] == "paid 500"
+        assert (service.waiting.taken, set(looks)) == (999, {id})
+
+
+def test_nothing_runs_while_the_store_is_away(node, office, store_path, capfd):
+    agent, anybody = node.client_as(principal="clerk"), node.client()
+    id = ask_to_pay(agent)
+    answer(node.client_as("approver"), id)
+    assert anybody.get("/readyz").json() == {"status": "ok"}
+    away = store_path.rename(store_path.with_name("away"))
+    until(lambda: anybody.get("/readyz").status_code == 503)
+    for response in (call(agent, "note", {"text": "a"}, key="k"), agent.get(f"/v1/calls/{id}")):
+        assert refusal(response) == (503, "store_unavailable") and response.headers["retry-after"]
+        assert str(store_path) not in response.text
+    assert anybody.get("/healthz").status_code == 200 and not office.done
+    assert str(store_path) in capfd.readouterr().err
+    away.rename(store_path)
+    assert call(agent, "note", {"text": "a"}, key="k").json()["status"] == "ok"
+    assert agent.get(f"/v1/calls/{id}").json()["status"] == "ok"
+    until(lambda: anybody.get("/readyz").status_code == 200)
+
+
+@pytest.mark.parametrize(("error", "status"), [(StoreError, 503), (KeyError, 500)])
+def test_a_fault_in_checking_a_token_lets_nobody_in(node, monkeypatch, capfd, error, status):
+    def fail(secret):
+        raise error(secret)
+
+    agent = node.client(secret := node.token())
+    monkeypatch.setattr(node.service.tokens, "find", fail)
+    response = call(agent, "look")
+    assert response.status_code == status
+    assert secret not in response.text + capfd.readouterr().err
+
+
+def test_other_sites_are_turned_away(start):
+    agent = start(url="https://gateway.example.com").client_as()
+    statuses = [
+        agent.get(path, headers=headers).status_code
+        for path, headers in [
+            ("/v1/me", {"host": "gateway.example.com", "origin": "https://gateway.example.com"}),
+            ("/v1/me", {"host": "evil.example"}),
+            ("/v1/me", {"origin": "https://evil.example"}),
+            ("/readyz", {"host": "load-balancer"}),
+        ]
+    ]
+    assert statuses == [200, 421, 403, 200]
+
+
+def test_the_rules_for_names():
+    address = Address(public_url(" HTTPS://Gateway.example.com:443/ "))
+    good = ["gateway.example.com", "GATEWAY.example.com:443", "localhost:1", "[::1]:8", "192.0.2.1"]
+    bad = [
+        "",
+        "localhost.evil.example",
+        "127.0.0.1.evil.example",
+        "a@localhost",
+        "192.0.2.2",
+        "::1",
+    ]
+    assert [host for host in good + bad if address.admits_host(host, "192.0.2.1")] == good
+    good = ["https://gateway.example.com", "http://localhost:1"]
+    bad = ["null", "http://gateway.example.com", "http://localhost:2", "http://localhost:1.example"]
+    assert [origin for origin in good + bad if address.admits_origin(origin, "localhost:1")] == good
+    assert not address.admits_origin("http://gateway.example.com", "gateway.example.com")
+    for text in ("gateway.example.com", "https://a.example/gateway", "https://u:p@a.example"):
+        with pytest.raises(ValueError):
+            public_url(text)

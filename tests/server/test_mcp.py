@@ -1,0 +1,175 @@
+import asyncio
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx2
+import mcp
+import pytest
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.mcp.harness import GENERATIONS, Toy, policy_for
+from tests.server.harness import raw, serving, until
+from tests.server.mcp_client import Client
+from tests.server.office import POLICY, answer, call, changed, first_request
+from tests.support import logged_calls
+
+generations = pytest.mark.parametrize("generation", GENERATIONS)
+
+
+def text_of(result):
+    return result["content"][0]["text"]
+
+
+def begun(node, secret, generation, method, **params):
+    headers, message = Client(node.client(secret), generation).compose(method, params)
+    head = "\n".join(["POST /mcp", *(f"{name}: {value}" for name, value in headers.items())])
+    return raw(node.url, head, secret, json.dumps(message).encode())
+
+
+@pytest.mark.both_stores
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+def test_the_sdk_works_through_a_balancer_and_is_never_asked_to_approve(
+    start, office, tmp_path, mode
+):
+    upstream = policy_for(Toy(tmp_path / "toy").source())
+    tools = POLICY["tools"] | {"echo": {"effect": "read"}}
+    nodes = [start(POLICY | {"sources": upstream["sources"], "tools": tools}) for _ in range(2)]
+    secret, sent, asked = nodes[0].token(principal="clerk", scopes=["money"]), [], []
+
+    async def take_turns(request):
+        sent.append(request)
+        request.url = httpx2.URL(f"{nodes[len(sent) % 2].url}/mcp")
+
+    async def say_yes(context, params):
+        asked.append(params)
+        return mcp.types.ElicitResult(action="accept", content={"approve": True})
+
+    async def use():
+        options = {"headers": {"authorization": f"Bearer {secret}"}, "trust_env": False}
+        async with httpx2.AsyncClient(
+            event_hooks={"request": [take_turns]}, timeout=60, **options
+        ) as http:
+            transport = streamable_http_client(f"{nodes[0].url}/mcp", http_client=http)
+            async with mcp.Client(transport, mode=mode, elicitation_callback=say_yes) as client:
+                listed = await client.list_tools()
+                assert {tool.name for tool in listed.tools} == tools.keys() - {"note"}
+                assert (await client.call_tool("look", {"text": "hi"})).content[0].text == "hi"
+                assert (await client.call_tool("echo", {"a": 1})).content[0].text == '{"a": 1}'
+                assert (await client.call_tool("note", {"text": "a"})).is_error
+                paying = asyncio.ensure_future(client.call_tool("pay", {"amount": 5}))
+                id = await asyncio.to_thread(first_request, nodes[0])
+                assert not office.done
+                answer(nodes[0].client_as("approver"), id)
+                assert (await paying).content[0].text == "paid 5"
+
+    asyncio.run(use())
+    assert (office.done, asked) == ([5], [])
+    assert {one["session"] for one in logged_calls()} == {nodes[0].service.tokens.find(secret).id}
+
+
+@generations
+def test_a_call_that_waits_too_long_says_so_and_its_repeat_runs_once(start, office, generation):
+    node = start(patience=0.05, pending=2)
+    client = Client(node.client_as(principal="clerk"), generation)
+    told = text_of(client.call("pay", amount=5))
+    id = first_request(node)
+    assert id in told and node.url in told
+    answer(node.client_as("approver"), id)
+    assert (text_of(client.call("pay", amount=5)), office.done) == ("paid 5", [5])
+    client.call("pay", amount=6), client.call("pay", amount=7)
+    assert client.post("tools/call", name="pay", arguments={"amount": 8}).status_code == 429
+
+
+def test_waiting_calls_hold_no_thread_and_do_not_hold_up_writes(node):
+    secret, before = node.token(principal="clerk"), threading.active_count()
+    with ExitStack() as stack:
+        for amount in range(1, 61):
+            call = {"name": "pay", "arguments": {"amount": amount}}
+            stack.enter_context(begun(node, secret, "stateless", "tools/call", **call))
+            until(lambda wanted=amount: node.service.waiting.taken == wanted)
+        assert threading.active_count() < before + 30
+        assert text_of(Client(node.client(secret), "stateless").call("note", text="a")) == "1"
+    until(lambda: not node.service.waiting.taken)
+
+
+@generations
+def test_a_write_outlives_its_client(node, office, generation):
+    call = {"name": "slow_note", "arguments": {"text": "a"}}
+    with begun(node, node.token(), generation, "tools/call", **call):
+        until(lambda: office.started)
+    until(lambda: not node.node.server_state.tasks)
+    office.gate.set()
+    until(lambda: not node.service.running.taken)
+    assert [one["status"] for one in logged_calls()] == ["ok"]
+
+
+def test_a_session_id_is_of_no_use_to_another_token_or_once_ended(node):
+    mine, other = (Client(node.client_as(), "handshake") for _ in range(2))
+    for other.session in (mine.session, "made-up", ""):
+        headers = {"mcp-session-id": other.session}
+        assert other.http.get("/mcp", headers=headers).status_code == 404
+    assert mine.post("ping").status_code == 200
+    mine.http.delete("/mcp", headers={"mcp-session-id": mine.session})
+    assert mine.post("ping").status_code == 404
+
+
+def test_mcp_and_the_api_share_a_tokens_session(start, monkeypatch):
+    monkeypatch.setattr("gateway.server.mcp._MOST_SEATS", 1)
+    node = start(changed("look", rules=[{"deny": "session.tainted"}]))
+    http = node.client_as(may=["context"])
+    client = Client(http, "handshake")
+    for user in ("ana", "bo"):
+        http.put("/v1/sessions/own/context", json={"context": {"user": user}})
+        assert text_of(client.call("sign")) == user
+    assert call(http, "look").json()["status"] == "denied"
+    assert not Client(node.client_as(), "handshake").call("look")["isError"]
+    assert client.call("look")["isError"]  # though the other has taken its seat
+
+
+@generations
+def test_a_stream_hears_of_changed_tools_and_ends_with_its_token(node, generation, monkeypatch):
+    monkeypatch.setattr("gateway.server.mcp._CHECK_TOKEN_EVERY", 0.02)
+    secret = node.token()
+    if generation == "stateless":
+        wanted = {"notifications": {"toolsListChanged": True}}
+        stream = begun(node, secret, generation, "subscriptions/listen", **wanted)
+    else:
+        client = Client(node.client(secret), generation)
+        greeting = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+        client.http.post("/mcp", json=greeting, headers={"mcp-session-id": client.session})
+        stream = raw(node.url, f"GET /mcp\nmcp-session-id: {client.session}", secret)
+    with stream as connection, connection.makefile("rb") as lines:
+        connection.recv(1, socket.MSG_PEEK)
+        node.engine.reload(changed("look", scopes=["notes"]))
+        assert any(b"tools/list_changed" in line for line in lines)
+        node.revoke(secret)
+        assert b"0\r\n" in iter(lines.readline, b"")
+
+
+def test_a_servers_words_never_reach_another_tokens_call(tmp_path):
+    toy = Toy(tmp_path / "toy")
+    with serving(policy_for(toy.source())) as node, ThreadPoolExecutor() as pool:
+        asker, bystander = (
+            Client(node.client_as(), "handshake", {"elicitation": {}}) for _ in range(2)
+        )
+        hanging = pool.submit(bystander.call, "hang", until="go")
+        until(lambda: toy.heard("tools/call"))
+        log = ["notifications/message", {"level": "error", "data": "private"}]
+        other = node.client_as()
+        call(other, "reply", {"body": {"result": {"content": []}}, "before": [log]})
+        told = call(other, "ask", {"method": "elicitation/create"}).json()["content"]
+        assert "no one client" in told
+        (toy.folder / "go").touch()
+        assert (text_of(hanging.result()), bystander.heard) == ("late", [])
+
+        headers, message = asker.compose(
+            "tools/call", {"name": "ask", "arguments": {"method": "elicitation/create"}}
+        )
+        with asker.http.stream("POST", "/mcp", json=message, headers=headers) as response:
+            events = (json.loads(one[5:]) for one in response.iter_lines() if one[:5] == "data:")
+            reply = {"jsonrpc": "2.0", "id": next(events)["id"], "result": {"action": "decline"}}
+            asker.http.post("/mcp", json=reply, headers=headers)
+            assert "decline" in text_of(next(events)["result"])
