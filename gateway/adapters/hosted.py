@@ -32,14 +32,14 @@ _USE = re.compile(
 )
 
 
-def check(conversation: Conversation, *names: str | None) -> None:
+def check(conversation: Conversation, *names: str | None, so: str = "nothing was sent") -> None:
     """Raises GatewayError unless the policy lists this tool, by any of its names."""
     known = [_VERSION.sub("", name, count=1) for name in names if name]
     listed = conversation.engine.current().policy.file.hosted
     if not {*known, *names}.intersection(listed):
         name = visible(shorten(known[0], 100))
         raise GatewayError(
-            f"The gateway can't intercept calls to the tool `{name}`, so nothing was sent. To "
+            f"The gateway can't intercept calls to the tool `{name}`, so {so}. To "
             f"permit it unchecked, add `hosted: [{name}]` to the policy."
         )
 

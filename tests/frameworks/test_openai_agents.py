@@ -245,3 +245,17 @@ def test_an_mcp_tools_error_is_recorded_as_one(open_gateway, server):
     run(open_gateway({"read": READ}).session().openai_agents(agent))
     assert statuses() == [("read", "error"), ("read", "ok")]
     assert told(server)["a"] == "Hello." and "No such file." in told(server)["b"]
+
+
+@pytest.mark.parametrize(("functions", "status"), [([pay], "unknown"), ([], "ok")])
+def test_an_unguarded_agent_with_tools_does_not_run_inside_a_tool(
+    functions, status, open_gateway, server
+):
+    async def delegate(context: RunContextWrapper) -> str:
+        return (await Runner.run(context.context, "Pay.")).final_output
+
+    server.play(calls(("delegate", {}, "a")), says("Done."))
+    agent = OpenAIAgents(open_gateway({"delegate": WRITE}).session(), server, [delegate]).agent
+    run(agent, context=openai_agent(server, functions))
+    assert statuses() == [("delegate", status)]
+    assert ("Guard it too" in told(server)["a"]) == bool(functions)

@@ -117,11 +117,12 @@ def test_overridden_arguments_are_an_edit_that_is_judged(amount, status, open_ga
     ]
 
 
-def test_a_delegate_is_guarded_and_charged(open_gateway, server):
+@pytest.mark.parametrize("built", [False, True], ids=["named", "built"])
+def test_a_delegate_is_guarded_and_charged(built, open_gateway, server):
     helper = pydantic_agent(server, [pay])
 
     async def delegate() -> str:
-        return (await helper.run("Pay.")).output
+        return (await (pydantic_agent(server, [pay]) if built else helper).run("Pay.")).output
 
     server.play(calls(("delegate", {})), calls(("pay", {"amount": 1})), says("Done."))
     PydanticAI(open_gateway({"delegate": WRITE}).session(), server, [delegate]).run()
@@ -201,3 +202,15 @@ def test_a_client_that_a_tracer_has_patched_keeps_its_patch(open_gateway, server
     client.beta.messages.create = lambda **request: traced.append(1) or create(**request)
     PydanticAI(open_gateway({}).session(), server, [], client=client).run()
     assert (traced, len(records("model"))) == ([1], 1)
+
+
+def test_an_output_function_runs_only_if_the_policy_names_it(open_gateway, server):
+    def run(**top):
+        capability = open_gateway({}, **top).session().pydantic_ai()
+        return asyncio.run(agent.run("Go.", output_type=pay, capabilities=[capability])).output
+
+    agent = pydantic_agent(server, [])
+    server.play(calls(("final_result", {"amount": 1})))
+    with pytest.raises(GatewayError, match=r"hosted: \[pay\]"):
+        run()
+    assert run(hosted=["pay"]) == "Paid 1."

@@ -24,7 +24,7 @@ from agents.tool_context import ToolContext
 from gateway.adapters import hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
 from gateway.adapters.frameworks.handler import Live
-from gateway.adapters.frameworks.openai_agents_models import BY, Hooks, decision
+from gateway.adapters.frameworks.openai_agents_models import BY, Hooks, decision, unguarded
 from gateway.adapters.frameworks.tools import Brought, mentioned
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import Json, images_of, member
@@ -212,10 +212,7 @@ class _Team:
     def _tool(self, original: FunctionTool, policy: ToolPolicy) -> FunctionTool:
         for agent in _delegates(original):
             if not isinstance(agent, _Guarded):
-                raise GatewayError(
-                    f"`{original.name}` uses the agent `{agent.name}`, which would go round the "
-                    "gateway. Guard it too: `agent = session.openai_agents(agent)`."
-                )
+                raise unguarded(original.name, agent)
         guard, brought, tool = self.guard, _brought(original), copy.copy(original)
         invoke_original = _holding(_invoker(original), MCPUtil, _MCPUtil) or _invoker(original)
 

@@ -20,18 +20,29 @@ from agents.run_internal import run_loop, turn_preparation
 
 from gateway.adapters import history, hosted, openai_responses
 from gateway.adapters.frameworks.guard import Call, Guard, aside
+from gateway.adapters.frameworks.handler import live
 from gateway.adapters.frameworks.metering import Metering
 from gateway.adapters.wire import Json, count, plain, qualified
+from gateway.base.errors import GatewayError
 
 BY = "OpenAI Agents resume"
 _ANSWERED = "_gateway_answered"  # on a context, which a later run may be given again
 _metering: ContextVar[Metering | None] = ContextVar("gateway_metering", default=None)
 
 
+def unguarded(tool: str, agent: Any) -> GatewayError:
+    return GatewayError(
+        f"`{tool}` uses the agent `{agent.name}`, which would go round the gateway. Guard it too: "
+        "`agent = session.openai_agents(agent)`."
+    )
+
+
 def _get_model(agent: Any, run_config: Any) -> Any:
     """An agent, a run or a provider may supply the model, and only here do all three meet."""
     model, hooks = turn_preparation.get_model(agent, run_config), agent.hooks
     if not isinstance(hooks, Hooks):
+        if (agent.tools or agent.mcp_servers) and (running := live.get(None)):
+            raise unguarded(next(iter(running)), agent)
         return model
     metering = Metering(hooks.guard.conversation)
     _metering.set(metering)

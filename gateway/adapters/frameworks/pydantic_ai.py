@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,7 +35,7 @@ from gateway.adapters import history, hosted
 from gateway.adapters.frameworks.guard import Call, Guard, aside, data_or_text, narrowed
 from gateway.adapters.frameworks.handler import Extra, Live
 from gateway.adapters.frameworks.metering import Metering, changed
-from gateway.adapters.frameworks.tools import Brought, mentioned, sent_name, uses
+from gateway.adapters.frameworks.tools import Brought, sent_name, uses
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
 from gateway.approval.request import Answer
@@ -54,6 +54,7 @@ _COUNTS = (
     *("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
     *("input_audio_tokens", "output_audio_tokens"),
 )
+_calling_guard: ContextVar[Guard] = ContextVar("gateway_calling_guard")
 
 
 @dataclass(repr=False, eq=False)
@@ -105,6 +106,14 @@ class GatewayCapability(AbstractCapability[Any]):
         except decide.Refusal:
             refused = Call(call.tool_call_id, call.tool_name, args)
             raise ToolFailed((await aside(lambda: self.guard.refuse(refused))).content) from None
+
+    async def before_output_process(
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any
+    ) -> Any:
+        if output_context.has_function:
+            name = output_context.function_name or "output"
+            await aside(lambda: hosted.check(self.guard.conversation, name, so="it did not run"))
+        return output
 
     def _before(self, request: Any) -> None:
         conversation, parameters = self.guard.conversation, request.model_request_parameters
@@ -163,9 +172,11 @@ class GatewayCapability(AbstractCapability[Any]):
         call = Call(id, name, sent, *origin)
         if not self.wait:
             call = await aside(lambda: self._pause(call, reply, ctx.tool_call_approved))
-        own = Live(function)
-        with self._guarding_delegates(getattr(function, "func", None)):
+        own, token = Live(function), _calling_guard.set(self.guard)
+        try:
             result = await self.guard.acall(call, own, self.wait)
+        finally:
+            _calling_guard.reset(token)
         return _output(result, own, extra)
 
     def _unconverted(self, name: str, args: dict[str, Any], id: str) -> Any:
@@ -200,18 +211,24 @@ class GatewayCapability(AbstractCapability[Any]):
             raise ApprovalRequired({"id": id, "args": asked.args, "reason": asked.reason})
         return call
 
-    @contextlib.contextmanager
-    def _guarding_delegates(self, function: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for agent in mentioned(function):
-                if not isinstance(agent, Agent):
-                    continue
-                own = agent._effective_root_capability().capabilities
-                if not any(isinstance(one, GatewayCapability) for one in own):
-                    # A pause can't pass out through the tool that runs the agent.
-                    added = GatewayCapability(self.guard, wait=True)
-                    stack.enter_context(agent.override(capabilities=[*own, added]))
-            yield
+
+def _guarding_delegates(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Every run starts at `Agent.iter`. One inside a guarded tool is guarded like its caller."""
+
+    @functools.wraps(start)
+    def guarded(agent: Agent[Any, Any], *arguments: Any, **options: Any) -> Any:
+        if guard := _calling_guard.get(None):
+            given = options.get("capabilities") or ()
+            own = [*agent._effective_root_capability().capabilities, *given]
+            if not any(isinstance(one, GatewayCapability) for one in own):
+                # A pause can't pass out through the tool that runs the agent.
+                options["capabilities"] = [*given, GatewayCapability(guard, wait=True)]
+        return start(agent, *arguments, **options)
+
+    return guarded
+
+
+Agent.iter = _guarding_delegates(Agent.iter)  # type: ignore[method-assign]
 
 
 @dataclass
