@@ -12,7 +12,12 @@ from gateway.policy.fields import Sandbox
 from gateway.sandbox.grants import Grants
 
 _LIMITS = {"memory", "cpu", "file_size", "processes", "output", "workers", "setup"}
-_STORE_VARIABLES = frozenset({"GATEWAY_KEY", "GATEWAY_STORE"})
+_OWN_VARIABLES = {
+    "GATEWAY_KEY": "opens the gateway's own store",
+    "GATEWAY_STORE": "opens the gateway's own store",
+    "GATEWAY_APPROVER_TOKEN": "would let the tool approve calls",
+    "GATEWAY_MCP_TOKEN": "would let the tool make calls through the proxy",
+}
 _HARMLESS_VARIABLES = {"PATH", "HOME", "USER", "LANG", "LANGUAGE", "LC_ALL", "TZ", "TERM", "SHELL"}
 # A value this short is a setting such as "true" or "8080", unless its name says otherwise.
 _SHORTEST_UNNAMED_SECRET = 8
@@ -67,9 +72,9 @@ def grant_faults(
             elif not os.path.exists(path):
                 fix = "Create it, or grant its folder. Patterns and variables are not expanded."
                 yield key, f"The {key} grant `{text}` ({path}) does not exist.", fix
-    for name in _STORE_VARIABLES.intersection(settings.env):
-        if settings.env[name] is None:
-            yield "env", f"`{name}` opens the gateway's own store.", "Remove it."
+    for name, placeholder in settings.env.items():
+        if name in _OWN_VARIABLES and placeholder is None:
+            yield "env", f"`{name}` {_OWN_VARIABLES[name]}.", "Remove it."
     if not settings.confine:
         for key in ("read", "write", "network"):
             if getattr(settings, key):
