@@ -158,6 +158,8 @@ class Layout:
             while (name := name.rpartition(".")[0]) and name not in sys.modules:
                 modules.setdefault(name, (None, ()))
         self.imports = Imports(path, tuple(project), modules, library_roots())
+        packages = (folder for _, folders in modules.values() for folder in folders or ())
+        self._searched = sorted(set(map(os.path.realpath, (*map(str, sys.path), *packages))))
 
         code = _ProjectCode()
         for file, folders in modules.values():
@@ -200,6 +202,14 @@ class Layout:
                         f"The {verb} grant {path} covers {covered[0]}, which no tool may {verb}. "
                         "Grant a narrower folder, or move that file."
                     )
+        for path in grants.write:
+            if searched := next((one for one in self._searched if lies_in(one, {path})), None):
+                raise SandboxError(
+                    f"The write grant {path} covers {searched}, from which this program imports "
+                    "modules, so a tool could plant one there and leave its sandbox. Grant a "
+                    "folder for data alone, such as ./data, or start the program from a script "
+                    "outside the grant, with no part of the grant in PYTHONPATH."
+                )
         write = frozenset({*grants.write, os.devnull})
         return Access(self._implicit.union(grants.read), write, self._listed)
 
