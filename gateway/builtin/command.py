@@ -10,7 +10,9 @@ from typing import Annotated
 from pydantic import Field
 
 from gateway.base.errors import ToolError
+from gateway.base.masking import Masker
 from gateway.builtin.disk import MAX_OUTPUT
+from gateway.builtin.hiding import folder_secrets
 
 _HALF = MAX_OUTPUT // 2
 _POLL_SECONDS = 0.05
@@ -32,6 +34,7 @@ def run_command(command: Annotated[str, Field(min_length=1, max_length=32_000)])
     # The rules judged this text alone: -p stops bash from taking start-up files, functions and
     # options from the environment, and without PWD it starts from the resolved folder.
     environment = {name: value for name, value in os.environ.items() if name != "PWD"}
+    masker = Masker(folder_secrets())
     try:
         process = subprocess.Popen(
             [bash, "--norc", "-p", "-c", "--", command],
@@ -43,7 +46,7 @@ def run_command(command: Annotated[str, Field(min_length=1, max_length=32_000)])
     except OSError as error:
         raise ToolError(f"bash did not start: {error.strerror}.") from error
     with process:
-        output = _collect(process)
+        output: str = masker.for_model(_collect(process))
     code = process.returncode
     ending = f"[Exit code {code}.]" if code >= 0 else f"[Ended by signal {-code}.]"
     return f"{output}\n{ending}" if output and not output.endswith("\n") else output + ending

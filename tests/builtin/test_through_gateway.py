@@ -173,3 +173,16 @@ def test_coding_asks_before_a_listed_name_that_the_folder_supplies(
     monkeypatch.setenv("PATH", entry.format(work=work), prepend=":")
     assert verdict("which ls") == "ask"
     assert verdict("ls") == "allow"
+
+
+def test_an_approved_command_does_not_show_the_folders_secrets(coding, work, person):
+    (work / ".env.local").write_bytes(
+        b'\xef\xbb\xbfexport API_TOKEN="one-canary" # live\r\nDB=pg://app:two-canary@db/x\r\n'
+        b"DB_PASSWORD=postgres\r\nSTAGE=production-1\r\n"
+    )
+    (work / "secrets.json").write_text('{"user": "ann", "password": "three-canary"}')
+    (work / "tls.key").write_text(f"-----BEGIN PRIVATE KEY-----\n{'Qq+9' * 16}\n")
+    person.answer = True
+    shown = run(coding, "cat $(ls -A | grep -v src)").content
+    assert "canary" not in shown and "Qq+9" not in shown and "KEY=[masked]" in shown
+    assert all(word in shown for word in ("postgres", "production-1", "ann", "hello"))
