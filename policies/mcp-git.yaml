@@ -19,18 +19,30 @@ tools:
   git_status: {effect: read}
   git_log: {effect: read}
   git_branch: {effect: read}
-  git_diff_unstaged: {effect: read}
-  git_diff_staged: {effect: read}
+  git_diff_unstaged: &diff
+    effect: read
+    rules:
+      # Each file's part of a diff starts with the lines `--- OLD` and `+++ NEW`.
+      - &secret-in-diff
+        id: secret-in-diff
+        withhold: >-
+          result.split("\n--- ").map(part, part.split("\n", 3)).exists(lines,
+            lines.size() > 1 && lines[1].startsWith("+++ ")
+            && secret_file([lines[0], lines[1]].map(name, "/" + name.replace('"', "").trim())))
+        reason: This diff covers a file that may hold secrets. Show other files with git_show.
+  git_diff_staged: *diff
   git_diff:
     effect: read
     rules:
       - {id: one-revision, deny: args.target.contains(":"), reason: Name a branch or a commit.}
+      - *secret-in-diff
   git_show:
     effect: read
     rules:
       - id: secret-file
         deny: args.revision.split(":").exists(part, secret_file("/" + part))
         reason: This file may hold secrets. Ask the user for what you need from it.
+      - *secret-in-diff
 
   git_add:
     effect: write
@@ -57,3 +69,11 @@ tests:
   - {call: git_add, args: {repo_path: *repo, files: [note.txt]}, expect: allow}
   - {call: git_add, args: {repo_path: *repo, files: [.env]}, expect: ask, rule: may-stage-a-secret}
   - {call: git_reset, args: {repo_path: *repo}, expect: ask}
+  - name: a secret file that is tracked
+    steps:
+      - {call: git_diff_staged, args: {repo_path: *repo}, result: "\n--- a/note.txt\n+++ b/note.txt\n+a", expect: ok}
+      - call: git_diff_staged
+        args: {repo_path: *repo}
+        result: "\n--- a/.env\n+++ /dev/null\n-KEY=1"
+        expect: denied
+        rule: secret-in-diff

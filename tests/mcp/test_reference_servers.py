@@ -126,6 +126,11 @@ def test_the_git_server_under_its_policy(workspace):
         assert "ERROR" not in await call("git_checkout", branch_name="next", **here)
         assert await call("git_show", revision="HEAD:src/a.txt", **here) == "one"
         assert "may hold secrets" in await call("git_show", revision="HEAD:.env", **here)
+        assert "+one" in await call("git_show", revision="HEAD", **here)
+        assert "withheld" in await call("git_show", revision="HEAD~1", **here)
+        (workspace / ".env").write_text("KEY=changed")
+        assert "withheld" in await call("git_diff_unstaged", **here)
+        assert "withheld" in await call("git_diff", target="HEAD~1", **here)
         assert "Only the repository" in await call("git_log", repo_path=str(workspace.parent))
         assert not questions
         for files in (["."], [".env"], ["*"]):
