@@ -14,6 +14,7 @@ from gateway.base.errors import GatewayError
 from gateway.base.text import shorten, suggest
 
 DEFAULT_MODELS = {"anthropic": "claude-sonnet-5", "openai": "gpt-5.4-mini"}
+_PROVIDERS_OWN = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com"}
 _NO_KEY = "none"  # the SDKs insist on a key, though a local server needs none
 
 
@@ -39,6 +40,8 @@ def connect(provider: str | None, model: str | None, base_url: str | None) -> Co
     if url and not _is_web_address(url):
         raise GatewayError("The base URL must look like http://127.0.0.1:8080/v1.")
     key = os.environ.get(_key_name(sdk), "").strip() or None
+    if url and not _is_keys_server(sdk, url):
+        key = _NO_KEY
     if key and not (key.isascii() and key.isprintable()):
         raise GatewayError(f"{_key_name(sdk)} holds characters that no key has. Copy it again.")
     client = _anthropic(key, url) if sdk == "anthropic" else _openai(key, url)
@@ -60,6 +63,17 @@ def _is_web_address(url: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+
+
+def _is_keys_server(sdk: str, url: str) -> bool:
+    """A key belongs to the base URL that is set beside it or, with none, to its provider."""
+    home = os.environ.get(f"{sdk.upper()}_BASE_URL") or _PROVIDERS_OWN[sdk]
+    return _is_web_address(home) and _origin(home) == _origin(url)
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _key_name(sdk: str) -> str:
@@ -100,6 +114,11 @@ def explain(error: Exception, client: Any) -> str | None:
     if type(error).__module__.partition(".")[0] not in (sdk, "httpx2", "json"):
         return None
     status = getattr(error, "status_code", None)
+    if status in (401, 403) and client.api_key == _NO_KEY:
+        return (
+            f"{server} needs a key (HTTP {status}), and none was sent. Set {_key_name(sdk)} to its "
+            f"key, and {sdk.upper()}_BASE_URL to its URL."
+        )
     if status in (401, 403):
         # The server's own message may quote the key.
         return f"{server} refused the key (HTTP {status}). Check {_key_name(sdk)}."

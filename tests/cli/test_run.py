@@ -119,7 +119,7 @@ def test_a_reply_that_was_cut_short_is_a_finding(ask, server):
 @pytest.mark.parametrize(
     ("step", "complaint"),
     [
-        (fails(401, "Bad key sk-secret"), "refused the key"),
+        (fails(401, "Bad key sk-secret"), "_API_KEY"),
         (fails(404, "No such\nmodel"), "No such model"),
         (fails(503), "HTTP 503"),
         (Raw("<html>", headers={"content-type": "text/html"}), "not a model's reply"),
@@ -201,3 +201,17 @@ def test_a_chat_in_a_terminal(policy, server):
 def test_the_closing_line_names_the_store_that_was_given(ask, tmp_path_factory):
     store = tmp_path_factory.mktemp("elsewhere") / "log.db"
     assert f"--store {store}`" in ask("Hello", "--store", str(store)).stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "OPENAI_ADMIN_KEY"]
+)
+def test_a_key_goes_only_to_the_server_that_it_is_for(ask, server, monkeypatch, name):
+    sdk = name.partition("_")[0]
+    monkeypatch.setenv(name, "key-canary")
+    server.play(says("One."), says("Two."))
+    assert ask("Hi", format=sdk.lower()).exit_code == 0
+    assert "key-canary" not in str(server.headers[0])
+    monkeypatch.setenv(f"{sdk}_BASE_URL", server.base_url(sdk.lower()))
+    assert ask("Hi", format=sdk.lower()).exit_code == 0
+    assert ("key-canary" in str(server.headers[1])) == ("ADMIN" not in name)
