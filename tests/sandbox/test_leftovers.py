@@ -44,10 +44,12 @@ def test_a_file_that_stays_open_is_written_once(tmp_path, mode, notes, expected)
 
 def test_work_that_a_fresh_call_leaves_running_is_pointed_out(confined):
     def thread() -> None:
-        threading.Thread(target=lambda: time.sleep(60)).start()
+        threading.Thread(target=lambda: time.sleep(60), daemon=True).start()
 
     def timer() -> None:
-        threading.Timer(60, lambda: None).start()
+        later = threading.Timer(60, lambda: None)
+        later.daemon = True
+        later.start()
 
     async def task() -> None:
         async def later():
@@ -64,3 +66,12 @@ def test_work_that_a_fresh_call_leaves_running_is_pointed_out(confined):
         assert "that work was not finished" in session.call(name, {}).content
     assert session.call("idle_pools", {}).content == "3"
     assert "not finished" not in confined(thread, mode="warm").call("thread", {}).content
+
+
+def test_a_call_lasts_until_its_threads_end_as_a_script_does(confined, tmp_path):
+    def later(seconds: float) -> None:
+        threading.Timer(seconds, lambda: (tmp_path / "sent").touch()).start()
+
+    result = confined(later, write=[str(tmp_path)]).call("later", {"seconds": 0.2})
+    assert result.ok and "not finished" not in result.content and (tmp_path / "sent").exists()
+    assert confined(later, timeout="0.2s").call("later", {"seconds": 60}).status == "timeout"

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import io
 import sys
+import time
 import traceback
 import weakref
 from typing import IO, Any
@@ -65,6 +66,15 @@ def is_users_work(thread: Any, library_roots: tuple[str, ...]) -> bool:
     functions = (getattr(thread, name, None) for name in ("run", "_target", "function"))
     codes += filter(None, (getattr(function, "__code__", None) for function in functions))
     return any(not is_library_file(code.co_filename, library_roots) for code in codes)
+
+
+def await_threads(earlier: set[Any], library_roots: tuple[str, ...]) -> None:
+    """As Python does before it exits. The call's deadline still holds."""
+    while any(
+        not thread.daemon and is_users_work(thread, library_roots)
+        for thread in running_threads() - earlier
+    ):
+        time.sleep(0.005)
 
 
 def has_users_task(loop: Any, library_roots: tuple[str, ...]) -> bool:

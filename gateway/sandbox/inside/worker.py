@@ -144,7 +144,7 @@ class Tools:
             channel.send(wire.frame(wire.STARTED))
         running_call.set(CallInfo(*call))
         threads = leftovers.running_threads()
-        reply = self._call(self._handlers[index], arguments)
+        reply = self._call(self._handlers[index], arguments, threads)
         if self._plan.grants.mode == "fresh" and self._is_still_working(threads):
             reply = wire.frame(wire.UNFINISHED) + reply
         if compare and (changed := self._memories[index].changed() + self._imported_late.changed()):
@@ -159,10 +159,14 @@ class Tools:
             self._loop is not None and leftovers.has_users_task(self._loop, roots)
         )
 
-    def _call(self, handler: Callable[..., Any], arguments: dict[str, Any]) -> bytes:
+    def _call(
+        self, handler: Callable[..., Any], arguments: dict[str, Any], earlier_threads: set[Any]
+    ) -> bytes:
         try:
             try:
                 value = self._finish(handler(**arguments))
+                if self._plan.grants.mode == "fresh":
+                    leftovers.await_threads(earlier_threads, self._plan.imports.library_roots)
             finally:
                 leftovers.flush_files()
         except BaseException as error:
@@ -185,8 +189,10 @@ class Tools:
 
     def rehearse(self) -> None:
         """Touch the pages that a call will, so that a spare copies them while it waits."""
-        self._call(dict, pickle.load(io.BytesIO(pickle.dumps({"text": "a", "number": 1.5}))))
-        self._is_still_working(leftovers.running_threads())
+        arguments = pickle.load(io.BytesIO(pickle.dumps({"text": "a", "number": 1.5})))
+        threads = leftovers.running_threads()
+        self._call(dict, arguments, threads)
+        self._is_still_working(threads)
         self._imported_late.changed()
         running_call.set(CallInfo("", "", "", 0))
         for _ in wire.Frames(0).feed(wire.frame(wire.CALL)):
