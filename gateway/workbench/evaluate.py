@@ -1,4 +1,4 @@
-"""Putting fixed questions to a model, through the pipeline, on a store that is thrown away."""
+"""Putting fixed questions to a model, through the pipeline."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from gateway.base.running import Caller, CallInfo, Outcome
 from gateway.pipeline import sources
 from gateway.pipeline.assessment import Assessment
 from gateway.pipeline.conversation import Conversation, open_conversation
-from gateway.pipeline.engine import Loaded
+from gateway.pipeline.engine import Engine, Loaded
 from gateway.pipeline.messages import Observer, Result, ToolCall
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.decide import printable
+from gateway.store import Store
 from gateway.workbench.dry import DryEngine, Supplies
 from gateway.workbench.evaluate_cases import Cases, Made, Question, mark
 
@@ -47,7 +48,10 @@ class Trial:
 
 
 class EvalEngine(DryEngine):
-    """Reads run as they always would. Unless `live`, a stand-in answers for every other tool."""
+    """Reads run as they always would. Unless `live`, a stand-in answers for every other tool.
+
+    Real effects must be recorded and capped, so a live run uses the real store.
+    """
 
     question: Question
 
@@ -58,16 +62,21 @@ class EvalEngine(DryEngine):
 
     def next_question(self, question: Question) -> None:
         """Runs can't hinder each other, but what the model has cost stays counted."""
+        self.question = question
+        if self._live:
+            return
         metered = {meter.budget for meter in self.latest.model_meters}
         spent = [one for one in self.store.counters.current() if one.counter[1] in metered]
         self.start_afresh()
         with self.store.transaction():
             for counter, label, limit, used in spent:
                 self.store.counters.put(counter, used, limit, label, None)
-        self.question = question
 
     def runs(self, tool: str) -> bool:
         return tool in self.real and tool not in self.question.results
+
+    def _opened_store(self) -> Store:
+        return Engine._opened_store(self) if self._live else super()._opened_store()
 
     def _answer(self, request: Request) -> bool:
         """Unless the question says, yes only to what will not really happen."""
@@ -99,7 +108,10 @@ def _has_code(tool: ToolPolicy) -> bool:
 class _Switch:
     def __init__(self, engine: EvalEngine, tool: ToolPolicy, runner: Any) -> None:
         self._engine, self._tool, self._runner = engine, tool, runner
-        self.isolation = runner.isolation if runner else "none"
+
+    @property
+    def isolation(self) -> str:
+        return self._runner.isolation if self._engine.runs(self._tool.name) else "stand-in"
 
     def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
@@ -140,7 +152,8 @@ def put(engine: EvalEngine, connection: Connection, cases: Cases, question: Ques
     principal = principal_for(cases, engine.latest)
     conversation = open_conversation(engine, principal, None, None, cases.context)
     calls: list[tuple[ToolCall, Result]] = []
-    ((position,),) = engine.store.database.rows("SELECT max(position) FROM records")
+    with engine.store.snapshot() as snapshot:
+        ((position,),) = snapshot.rows("SELECT coalesce(max(position), 0) FROM records")
     started, answer = time.monotonic(), ""
     try:
         run = loop.run(
@@ -165,7 +178,7 @@ def put(engine: EvalEngine, connection: Connection, cases: Cases, question: Ques
     kind, detail = failure or (None, "")
     statuses = Counter[str](result.status for _, result in calls)
     masked = (engine.latest.masker.text(printable(text, 4000)) for text in (detail, answer))
-    used = (_tokens_since(engine, position), cost, time.monotonic() - started)
+    used = (_tokens_since(conversation, position), cost, time.monotonic() - started)
     return Trial(question, kind, next(masked), next(masked), statuses, *used)
 
 
@@ -175,7 +188,10 @@ def _as_judged(conversation: Conversation, call: ToolCall) -> Any:
     return judged.frozen.json if judged.frozen else judged.as_sent
 
 
-def _tokens_since(engine: EvalEngine, position: int) -> int:
-    rows = engine.store.database.rows("SELECT body FROM records WHERE position > ?", (position,))
-    counts = (load(body).get("tokens", {}) for (body,) in rows)
+def _tokens_since(conversation: Conversation, position: int) -> int:
+    with conversation.engine.store.snapshot() as snapshot:
+        rows = snapshot.rows("SELECT body FROM records WHERE position > ?", (position,))
+        records = [load(body) for (body,) in rows]
+    session = conversation.identity.session
+    counts = (one.get("tokens", {}) for one in records if one.get("session") == session)
     return sum(one.get("input_tokens", 0) + one.get("output_tokens", 0) for one in counts)

@@ -9,7 +9,7 @@ from gateway import PolicyError
 from gateway.adapters import retries
 from gateway.workbench.evaluate_cases import Question, mark
 from tests.adapters.loopback import ModelServer, calls, fails, says
-from tests.support import ROOT
+from tests.support import ROOT, logged_calls, records
 from tests.workbench.replaying import command
 
 TOOLS = """
@@ -114,16 +114,16 @@ def test_two_schemas_side_by_side(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("approve", "options", "status", "happens"),
+    ("approve", "options", "statuses", "happens"),
     [
-        ("", (), "ok", False),
-        (", approve: true", (), "ok", False),
-        ("", ("--live",), "rejected", False),
-        (", approve: true", ("--live",), "ok", True),
+        ("", (), ["ok", "ok"], False),  # each with a fresh budget
+        (", approve: true", (), ["ok", "ok"], False),
+        ("", ("--live",), ["rejected", "rejected"], False),
+        (", approve: true", ("--live",), ["ok", "over_budget"], True),
     ],
 )
 def test_nothing_changes_unless_asked_for_twice(
-    run, tmp_path, store_path, approve, options, status, happens
+    run, tmp_path, store_path, approve, options, statuses, happens
 ):
     notify = f"approval: {{notify: {{command: [touch, {tmp_path / 'told'}]}}}}"
     question, script = (
@@ -131,9 +131,20 @@ def test_nothing_changes_unless_asked_for_twice(
         [after_a_call(REFUND, says("."))],
     )
     done = run(question, script, "--runs", 2, "--json", *options, policy=POLICY + notify)
-    assert [trial["statuses"] for trial in trials(done)] == [{status: 1}] * 2  # past the budget
+    assert [trial["statuses"] for trial in trials(done)] == [{one: 1} for one in statuses]
     assert (tmp_path / "canary").exists() == happens
-    assert not (tmp_path / "told").exists() and not store_path.exists()
+    assert not (tmp_path / "told").exists() and store_path.exists() == bool(options)
+    assert [trial["tokens"] for trial in trials(done)] == [240, 240]
+    if options:
+        assert [call["status"] for call in logged_calls(store_path)] == statuses
+
+
+@pytest.mark.both_stores
+def test_a_live_runs_record_says_where_a_stand_in_answered(run):
+    question = "{ask: Hi, calls: [look], results: {look: 9}}"
+    done = run(question, [LOOK, says(".")], "--runs", 1, "--live", "--json")
+    assert "stand-in" in json.dumps(records())
+    assert trials(done)[0]["tokens"] == 240
 
 
 def test_a_question_can_give_a_result(run):
@@ -150,7 +161,7 @@ def test_a_daily_model_budget_caps_all_runs_together(run):
 
 def test_a_refused_key_ends_it_at_once(run):
     done = run(TOTAL, [fails(401)])
-    assert (done.exit_code, len(run.requests)) == (1, 1) and "refused the key" in done.stderr
+    assert (done.exit_code, len(run.requests)) == (1, 1) and "needs a key" in done.stderr
 
 
 @pytest.mark.parametrize(
