@@ -164,25 +164,24 @@ class _Draft:
         names = sorted({*tool.arguments.shape.fields, *approved} - tool.bind.keys())
         terms = {name: _term(name, approved) for name in names}
         free = [name for name in names if terms[name] is None]
-        open_ended = [name for name in free if approved[name].addresses]
-        if open_ended or (free and not any(terms[name] for name in approved.keys() & names)):
+        text = " && ".join(filter(None, terms.values())) or "true"
+        if free:
+            # Nothing tells a remark from an account's number, so a person has to.
+            by_hand = f" If any {' and any '.join(free)} is harmless, add `allow: {text}`."
             self.notes.append(
                 f"All {approved.calls:,} requests for `{tool.name}` were approved, but "
-                f"`{(open_ended or free)[0]}` varied too much for a safe `allow` rule."
+                f"`{free[0]}` varied too much for a safe `allow` rule."
+                + ("" if any(approved[name].addresses for name in free) else by_hand)
             )
             return None
-        text = " && ".join(filter(None, terms.values())) or "true"
         if any(rule.expression.text == text for rule in tool.rules):
             return None
         taken = {rule.id for rule in (*tool.rules, *tool.withholds)}
         ids = (
             _APPROVED + (f"-{number}" if number > 1 else "") for number in range(1, len(taken) + 2)
         )
-        above = [f"All {approved.calls:,} such requests were approved."]
-        above += [f"This lets through any {', '.join(free)}."] if free else []
-        return Noted(
-            {"id": next(id for id in ids if id not in taken), "allow": text}, above=(*above,)
-        )
+        above = (f"All {approved.calls:,} such requests were approved.",)
+        return Noted({"id": next(id for id in ids if id not in taken), "allow": text}, above=above)
 
     def _with_grants(self, tool: ToolPolicy, sandbox: dict[str, Any], use: Use) -> dict[str, Any]:
         for line, chosen in sorted(use.blocked.items()):

@@ -135,7 +135,7 @@ def test_nothing_is_learnt_from_a_masked_value(path):
     calls = [("pay", args | {"password": "long-secret" * 9}) for _, args in SAME * 2]
     log(path, calls)
     adopt(path)
-    assert verdicts(path, calls[0]) == ["allow"] and "masked" not in path.read_text()
+    assert verdicts(path, calls[0]) == ["ask"] and "masked" not in path.read_text()
 
 
 def test_an_unused_tool_that_rules_need_is_kept_and_denied(path):
@@ -221,3 +221,10 @@ def test_a_learnt_policy_lets_every_call_run_again(tmp_path_factory, columns):
     has_rule = "rules" in adopt(path, store, tools).policy["tools"]["do"]
     again = log(path, [*calls[:2], ("idle", {})], lambda _: not has_rule, tools=tools, store=store)
     assert again == ["ok", "ok", "denied"]
+
+
+def test_no_allow_rule_leaves_an_argument_free(path):
+    log(path, [("pay", {"amount": 5, "to": f"DE89 3704 00{number}"}) for number in range(11)])
+    note = adopt(path).notes[0]
+    assert "`to` varied too much" in note and "args.amount <= 5" in note
+    assert verdicts(path, ("pay", {"amount": 5, "to": "GB29 6016 1331"})) == ["ask"]
