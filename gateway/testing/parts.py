@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
+import shutil
+import tempfile
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -46,6 +50,7 @@ class Clock:
     """Inside `with`, the time that rules, budgets, facts, grants and requests go by.
 
     It stands still until it is moved. Deadlines and the log keep the real time.
+    A gateway that is opened meanwhile, with no store named, gets a temporary one.
     """
 
     def __init__(self, start: str | datetime | None = None) -> None:
@@ -68,6 +73,12 @@ class Clock:
 
     def __enter__(self) -> Self:
         self._entered.enter_context(going_by(lambda: self._seconds))
+        # In the user's own store, a false time would spend budgets and expire requests and grants.
+        if not os.environ.get("GATEWAY_STORE"):
+            folder = tempfile.mkdtemp(prefix="gateway-test-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)  # a gateway may outlast this
+            os.environ["GATEWAY_STORE"] = os.path.join(folder, "gateway.db")
+            self._entered.callback(os.environ.pop, "GATEWAY_STORE", None)
         return self
 
     def __exit__(self, *details: object) -> None:

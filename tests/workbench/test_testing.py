@@ -1,4 +1,5 @@
 import asyncio
+import os
 from datetime import timedelta
 
 import anthropic
@@ -82,3 +83,14 @@ def test_a_policys_tests_run_with_tools_from_code():
         assert_policy_passes(shop(tests=[case]), tools=[refund], every_rule=True)
     with pytest.raises(AssertionError, match="Expected ask, but got allow"):
         assert_policy_passes(shop(tests=[case | {"expect": "ask"}]), tools=[refund])
+
+
+def test_a_false_clock_keeps_away_from_the_users_own_store(tmp_path, monkeypatch):
+    monkeypatch.delenv("GATEWAY_STORE")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for _ in range(2):
+        with Clock("2027-01-04T09:00"), Gateway(shop(), tools=[refund]) as gateway:
+            assert gateway.session().call("refund", {"amount": 5}).ok
+            assert len(logged_calls(gateway)) == 1
+    assert not list(tmp_path.iterdir()) and "GATEWAY_STORE" not in os.environ
