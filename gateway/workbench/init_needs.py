@@ -24,6 +24,8 @@ _WRITES = re.compile(
 _ACTS = re.compile(r"post|put|patch|delete|sendmail|send_message|os\.system|subprocess\.\w+")
 _MUTATES = re.compile(r"append|extend|insert|pop|remove|clear|update|add|discard")
 _CHANGING_SQL = re.compile(r"\s*(insert\s+(into|or)|update\s+\w+\s+set|delete\s+from)\b", re.I)
+_CHANGING_METHODS = ("POST", "PUT", "PATCH", "DELETE")
+_REQUESTS = re.compile(r"urlopen|Request")
 _LASTING = (str, bytes, int, float, tuple, frozenset, PurePath, re.Pattern, type(None), ModuleType)
 
 
@@ -87,7 +89,7 @@ class Source:
             needs.variables.update(filter(None, [_variable(node)]))
             needs.paths.update(self._paths(node))
             needs.writes_files |= _writes_a_file(node)
-            needs.changes |= needs.writes_files or self._acts(node)
+            needs.changes |= needs.writes_files or self._acts(node) or _sends(node)
         return needs
 
     def _reach(self, roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -190,6 +192,13 @@ def _writes_a_file(node: ast.AST) -> bool:
         modes = [*node.args[:2], *(word.value for word in node.keywords if word.arg == "mode")]
         return any(re.fullmatch(r"[rbt]*[wax+][bt+]*", _text(mode)) for mode in modes)
     return _is(_WRITES, node)
+
+
+def _sends(node: ast.AST) -> bool:
+    """Whether it names an HTTP method that changes things, or gives urllib a body to POST."""
+    if isinstance(node, ast.Call) and _is(_REQUESTS, node):
+        return len(node.args) > 1 or any(word.arg == "data" for word in node.keywords)
+    return _text(node).upper() in _CHANGING_METHODS
 
 
 def _variable(node: ast.AST) -> str:

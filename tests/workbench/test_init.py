@@ -283,3 +283,19 @@ def test_a_draft_reads_back_as_what_was_put_in(tmp_path_factory, key, value, com
     path = tmp_path_factory.getbasetemp() / "draft.yaml"
     path.write_text(render({"a": {key: noted}, "b": [noted, value]}, (comment,)), encoding="utf-8")
     assert document.from_file(path, "draft").data == {"a": {key: value}, "b": [value, value]}
+
+
+def test_a_request_that_is_not_a_get_is_never_guessed_to_be_a_read(bench):
+    bench.write("tools.py", """
+        from urllib.request import Request, urlopen
+
+        API = "https://api.example.com/v1"
+
+        def get_rate(): urlopen(API, timeout=5)
+        def get_ticket(): urlopen(API, b"new")
+        def get_label(): urlopen(Request(API, data=b"buy"))
+        def get_next(): urlopen(Request(API, method="DELETE"))
+    """)  # fmt: skip
+    bench.run("init", "tools.py")
+    effects = [tool["effect"] for tool in written(bench)["tools"].values()]
+    assert effects == ["read", *["irreversible"] * 3]
