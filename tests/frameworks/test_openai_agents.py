@@ -259,3 +259,11 @@ def test_an_unguarded_agent_with_tools_does_not_run_inside_a_tool(
     run(agent, context=openai_agent(server, functions))
     assert statuses() == [("delegate", status)]
     assert ("Guard it too" in told(server)["a"]) == bool(functions)
+
+
+@pytest.mark.parametrize("behavior", ["stop_on_first_tool", {"stop_at_tool_names": ["pay"]}])
+def test_a_denial_is_never_the_final_output(behavior, open_gateway, server):
+    session = open_gateway({"pay": WRITE | {"rules": [{"deny": "args.amount > 9"}]}}).session()
+    server.play(*[calls(("pay", {"amount": n})) for n in (10, 9)], says("Done."))
+    agent = openai_agent(server, [pay], tool_use_behavior=behavior)
+    assert run(session.openai_agents(agent)).final_output == "Paid 9."

@@ -19,9 +19,11 @@ from agents import (
 )
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.mcp.util import MCPUtil
+from agents.run_internal import turn_resolution
 from agents.tool_context import ToolContext
 
 from gateway.adapters import hosted
+from gateway.adapters.billing import Recent
 from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
 from gateway.adapters.frameworks.handler import Live
 from gateway.adapters.frameworks.openai_agents_models import BY, Hooks, decision, unguarded
@@ -140,6 +142,7 @@ class _Team:
 
     def __init__(self, guard: Guard, wait: bool) -> None:
         self.guard, self.wait = guard, wait
+        self.failed = Recent()  # by the id of the call
         self._copies: dict[int, tuple[Any, Any]] = {}  # by the id of the original, which is kept
 
     def guarded(self, target: Any) -> Any:
@@ -225,6 +228,7 @@ class _Team:
             if tool._is_agent_tool and _is_paused(context):
                 call = Call("", call.name, call.args)  # it goes on, as a call of its own
             result = await guard.acall(call, own, self.wait)
+            self.failed.add(context.tool_call_id, not result.ok)
             if not (images := images_of(result)):
                 return result.content
             pictures = [{"type": "image", "image_url": image.url} for image in images]
@@ -256,6 +260,19 @@ class _Team:
             id = id if request and request.grantable else None
         if id:
             self.guard.answer(id, Answer(True, by=BY))
+
+
+_sdk_final_output = turn_resolution.check_for_final_output_from_tools
+
+
+async def _final_output(agent: Any, results: list[Any], context: Any) -> Any:
+    """Under `stop_on_first_tool` and the like, a denial would pass for the run's answer."""
+    ids = (result.run_item.call_id for result in results if result.run_item)
+    failed = isinstance(agent, _Guarded) and any(map(agent._team.failed.get, ids))
+    return await _sdk_final_output(agent, [] if failed else results, context)
+
+
+vars(turn_resolution)["check_for_final_output_from_tools"] = _final_output
 
 
 def _invoker(tool: FunctionTool) -> Any:
