@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic_core import from_json, to_json
 
 from gateway.base.text import shorten
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 64
@@ -45,6 +48,18 @@ def parse(text: str | bytes, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DE
     return checked_copy(decode(text, max_depth), max_bytes, max_depth)
 
 
+def parse_file(path: Path) -> Any:
+    """Read a JSON file that someone saved, in any of JSON's encodings. Raises ValueError."""
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes. Split it.")
+    try:
+        return parse(data.decode(json.detect_encoding(data)))
+    except UnicodeError as error:
+        raise ValueError(f"it is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
 def decode(text: str | bytes, max_depth: int = MAX_DEPTH) -> Any:
     """The first half of `parse`. The value has yet to pass `checked_copy`."""
     try:
@@ -53,8 +68,23 @@ def decode(text: str | bytes, max_depth: int = MAX_DEPTH) -> Any:
         raise _too_deep(max_depth) from None
     except BadJson:
         raise
-    except ValueError as error:
+    except json.JSONDecodeError as error:
+        raise BadJson(f"is not valid JSON ({error}{_likely_slip(error)})") from None
+    except UnicodeError as error:
         raise BadJson(f"is not valid JSON ({error})") from None
+    except ValueError:  # Python's own limit on integers
+        raise _too_many_digits() from None
+
+
+def _likely_slip(error: json.JSONDecodeError) -> str:
+    before, here = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 2]
+    if here in ("//", "/*") or here.startswith("#"):
+        return "; it can't have comments"
+    if here == "``":
+        return "; remove the lines of backticks"
+    if before == "," and here.startswith(("]", "}")):
+        return "; remove the comma before the closing bracket"
+    return "" if before or here else "; it is empty"
 
 
 def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
@@ -91,15 +121,17 @@ def _copy(container: Any, room: int, levels: int, limits: tuple[int, int]) -> tu
             if kind is str:
                 room -= len(item) + 2 if item.isascii() and "\0" not in item else _text_size(item)
             elif kind is int:
-                if item.bit_length() > _MAX_INTEGER_BITS:
-                    raise BadJson("has too many digits")
+                if (bits := item.bit_length()) > 64:
+                    room -= bits * 3 // 10
+                    if bits > _MAX_INTEGER_BITS:
+                        raise _too_many_digits()
             elif kind is float:
                 if not math.isfinite(item):
                     raise BadJson("must be a finite number")
             elif item is not None and kind is not bool:
                 copy[step], room = _copy(item, room, levels - 1, limits)
         except BadJson as error:
-            if not isinstance(error, _OverLimit):
+            if not isinstance(error, OverLimit):
                 error.path.insert(0, step)
             raise
         if room < 0:
@@ -137,16 +169,24 @@ def _text_size(text: str) -> int:
         raise BadJson("must not contain a lone surrogate") from None
 
 
-class _OverLimit(BadJson):
+class OverLimit(BadJson):
     """A fault of the whole value, so no path is given."""
+
+    def __init__(self, measure: str, why: str) -> None:
+        super().__init__(why)
+        self.measure = measure  # "size" or "depth"
 
 
 def _too_large(max_bytes: int) -> BadJson:
-    return _OverLimit(f"is larger than the limit of {max_bytes:,} bytes")
+    return OverLimit("size", f"is larger than the limit of {max_bytes:,} bytes")
 
 
 def _too_deep(max_depth: int) -> BadJson:
-    return _OverLimit(f"is nested deeper than the limit of {max_depth} levels")
+    return OverLimit("depth", f"is nested deeper than the limit of {max_depth} levels")
+
+
+def _too_many_digits() -> BadJson:
+    return BadJson(f"has too many digits: over {_MAX_INTEGER_BITS:,} bits, write a number as text")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -158,7 +158,10 @@ class Masker:
             spans = _places_of(self._spellings, value)
             return _covered(value, spans) if spans else value
         if isinstance(value, dict):
-            return {self.for_model(key): self.for_model(item) for key, item in value.items()}
+            masked: dict[Any, Any] = {}
+            for key, item in value.items():
+                masked[_unused(self.for_model(key), masked)] = self.for_model(item)
+            return masked
         if isinstance(value, list):
             return [self.for_model(item) for item in value]
         return MASK if type(value) is int and str(value) in self._spellings else value
@@ -228,8 +231,7 @@ class Masker:
                 secret |= self._is_labelled(fields)
             elif shown == key and not secret and len(key) < _LONGEST_NAME and has_room:
                 self._plain.add(key)
-            if shown in masked:
-                shown = f"{shown} {len(masked)}"
+            shown = _unused(shown, masked)
             masked[shown] = MASK if secret and item is not None else self.for_record(item)
         return masked
 
@@ -299,6 +301,13 @@ class Masker:
             found.append(text := str(value))
             if text.startswith(("Bearer ", "Basic ", "Token ")):
                 found.append(text.partition(" ")[2])
+
+
+def _unused(key: str, taken: dict[str, Any]) -> str:
+    """Two keys may be masked alike, and neither's value may be lost."""
+    while key in taken:
+        key = f"{key} {len(taken)}"
+    return key
 
 
 def _spellings_of(secrets: Iterable[str]) -> set[str]:

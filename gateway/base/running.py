@@ -156,7 +156,8 @@ def encode_result(value: Any) -> bytes:
     except Exception as error:
         raise ValueError(f"its result has no JSON form ({error})") from None
     if len(encoded) > MAX_RESULT_BYTES:
-        raise ValueError(f"its result is larger than the limit of {MAX_RESULT_BYTES:,} bytes")
+        limit = f"the limit of {MAX_RESULT_BYTES:,} bytes"
+        raise ValueError(f"its result is larger than {limit}; ask for less at a time")
     return encoded
 
 

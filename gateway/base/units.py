@@ -30,6 +30,7 @@ _BYTES = {"b": Decimal(1), "bytes": Decimal(1)} | {
 }
 _TERM = re.compile(r"\s*(\d[\d_]*(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
 _LONGEST = 366 * 86400
+_LONGEST_TEXT = 100
 
 
 def parse_duration(value: object) -> float:
@@ -68,6 +69,8 @@ def _plain(value: object) -> str:
 
 
 def _sum_of_terms(text: str, units: Mapping[str, Decimal]) -> Decimal | None:
+    if len(text) > _LONGEST_TEXT:
+        return None
     total, position = Decimal(0), 0
     while term := _TERM.match(text, position):
         if term[2] not in units:

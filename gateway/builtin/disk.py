@@ -60,7 +60,7 @@ def read_whole(resolved: str, limit: int = MAX_FILE_BYTES) -> bytes:
         # It grew, or it reports no size, as files in /proc do.
         if size <= limit and len(data := data + file.read(limit + 1 - len(data))) <= limit:
             return data
-    raise OSError(f"it is larger than the limit of {limit:,} bytes")
+    raise OSError(f"it is larger than the limit of {limit:,} bytes; split it first")
 
 
 def replace(resolved: str, data: bytes) -> None:

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from gateway.base.jsonvalue import BadJson, checked_copy, dotted, dump, load
 from gateway.base.masking import is_secret_name
 from gateway.base.text import shorten
-from gateway.policy import faults
+from gateway.policy import faults, keywords
 from gateway.policy.faults import BadArguments, Fault
 from gateway.policy.repair import Path, Repairer
-from gateway.policy.schemas import validator_for
+from gateway.policy.schemas import parts_of, validator_for
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import Shape
 from gateway.tooling.tool import Tool
@@ -29,6 +29,11 @@ _JSON_TYPES = _SCALARS | {list, dict}
 # for each value sent, and in all, that are spent on judging it and on explaining it.
 _TRIES_TO_JUDGE = (50, 20_000)
 _TRIES_TO_EXPLAIN = (8, 200)
+# Validators build every error at once, each with a copy of its path and of its choices. These
+# bound the bytes that this could take: to explain a value, and to convert one.
+_BYTES_TO_EXPLAIN = 16 * 2**20
+_BYTES_AN_ERROR, _BYTES_A_CHOICE = 800, 50
+_BYTES_OF_PATHS = 256 * 2**20
 
 
 @dataclass(slots=True)
@@ -58,11 +63,25 @@ class ArgumentChecker:
         self._max_depth = max_depth
         self._named = frozenset(self.shape.fields) - self._hidden
         self._flat = not any(field.nests for field in self.shape.fields.values())
-        self._recursive = b'"$ref"' in dump(tool.schema)
+        self._schemas = [tool.schema, overlay]
+        text = dump(self._schemas)
+        self._recursive = b'"$ref"' in text
+        self._has_unions = b'"anyOf"' in text or b'"oneOf"' in text
+        self._converts_maps = bool(tool.signature) and b'"additionalProperties":{' in text
+        self._backtracks = keywords.backtracks(text)
         self._defaults = {} if tool.signature else self._valid_defaults()
 
     def freeze(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
         """Raises BadArguments. `sent` is left as it is."""
+        if not self._backtracks:
+            return self._freeze(sent, bound)
+        with keywords.matching:
+            frozen = self._freeze(sent, bound)
+            if keywords.matching.gave_up:  # under `not` or `if`, giving up can look like success
+                raise BadArguments([Fault((), f"A value {keywords.TOO_SLOW}.")])
+        return frozen
+
+    def _freeze(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
         if not (self._flat and sent.keys() <= self._named):
             self._refuse_unfit(sent)
         arguments = sent | bound
@@ -106,6 +125,9 @@ class ArgumentChecker:
             raise BadArguments(found)
         if not self._affordable(sent, *_TRIES_TO_JUDGE):
             raise BadArguments([Fault((), "They are nested too deeply to check. Flatten them.")])
+        if self._converts_maps and _error_bytes(sent, 0) > _BYTES_OF_PATHS:
+            text = f"The paths of the values add up to over {_BYTES_OF_PATHS:,} characters."
+            raise BadArguments([Fault((), f"{text} Use shorter keys.")])
 
     def _undeclared(self, sent: dict[str, Any]) -> Iterator[Fault]:
         for name, value in sent.items():
@@ -120,17 +142,25 @@ class ArgumentChecker:
         tries = list(self.shape.tries(arguments))
         return sum(tries) <= for_each * len(tries) + in_all
 
+    def _explicable(self, arguments: dict[str, Any]) -> bool:
+        """Whether there is room for an error about each value."""
+        longest = max(len(part) for part in parts_of(self._schemas) if isinstance(part, list))
+        each = _BYTES_AN_ERROR + _BYTES_A_CHOICE * longest
+        return _error_bytes(arguments, each) <= _BYTES_TO_EXPLAIN
+
     def _repaired(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
         arguments = load(dump(arguments))
         repairer = Repairer(self._max_depth)
         for _ in range(_REPAIR_ROUNDS):
             faulty: dict[Path, None] = {(): None}
-            if self._affordable(arguments, *_TRIES_TO_EXPLAIN):
+            if self._affordable(arguments, *_TRIES_TO_EXPLAIN) and self._explicable(arguments):
                 faulty = {tuple(e.instance_path): None for e in self._own.iter_errors(arguments)}
             if not repairer.mend(arguments, self.shape, faulty):
                 break
             # JSON text may have unfolded into objects with fields of their own.
             self._refuse_unfit({k: v for k, v in arguments.items() if k not in self._bound})
+            if self._own.is_valid(arguments):
+                break
         self._meet(self._own, arguments)
         return arguments, tuple(repairer.made[:100])
 
@@ -140,8 +170,17 @@ class ArgumentChecker:
         if not self._affordable(arguments, *_TRIES_TO_EXPLAIN):
             text = "A deeply nested value does not fit the schema. Try a flatter one to see why."
             raise BadArguments([Fault((), text)])
-        errors = itertools.islice(validator.iter_errors(arguments), _FAULTS_SHOWN)
-        raise BadArguments([faults.explain(e, self.shape, self._is_secret) for e in errors])
+        errors: list[jsonschema_rs.ValidationError] = []
+        if self._explicable(arguments):
+            errors += itertools.islice(validator.iter_errors(arguments), _FAULTS_SHOWN)
+        elif not self._has_unions:  # a union's first error holds all those of its branches
+            try:
+                validator.validate(arguments)
+            except jsonschema_rs.ValidationError as first:
+                errors.append(first)
+        found = [faults.explain(error, self.shape, self._is_secret) for error in errors]
+        text = "A value does not fit the schema, but there are too many to say which. Send fewer."
+        raise BadArguments(found or [Fault((), text)])
 
     def _is_secret(self, name: str) -> bool:
         return name in self._secret or is_secret_name(name[-100:])
@@ -170,6 +209,15 @@ class ArgumentChecker:
             return value if kind in _SCALARS else arguments[name]
         # A conversion can make what parsing refused: "nan" as a float, or a NUL.
         return checked_copy({name: json_form(value)}, 2**40, self._max_depth + 1)[name]
+
+
+def _error_bytes(value: Any, each: int) -> int:
+    """What an error for every member would take, at `each` bytes and the length of its path."""
+    total = each * len(value)
+    for key, member in value.items() if type(value) is dict else (("", item) for item in value):
+        if type(member) is dict or type(member) is list:
+            total += _error_bytes(member, each + len(key) + 1)
+    return total
 
 
 def _as_declared(form: Any, shape: Shape, aliases: dict[str, set[str]]) -> Any:

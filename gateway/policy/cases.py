@@ -61,7 +61,7 @@ class Step(Section):
 
 
 class Case(Step):
-    name: Name | None = None
+    name: Annotated[str, Field(min_length=1)] | None = None
     principal: Name | None = Field(default=None, alias="as", description="Whose session it is.")
     scopes: Names | None = Field(default=None, description="Narrows the principal's scopes.")
     context: dict[str, Any] = Field(default={}, description="What rules see as `context`.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from gateway.base.jsonvalue import BadJson, canonical, checked_copy, parse
+from gateway.base.jsonvalue import BadJson, OverLimit, canonical, checked_copy, parse
 from gateway.base.text import shorten, suggest
 from gateway.policy.arguments import Frozen
 from gateway.policy.cel.compiler import Expression, RuleError, Unmet
@@ -58,6 +58,9 @@ def parse_arguments(policy: Policy, raw: Any) -> dict[str, Any]:
             value = {} if blank else parse(raw, limits.argument_size, limits.argument_depth)
         else:
             value = checked_copy(raw, limits.argument_size, limits.argument_depth)
+    except OverLimit as error:
+        fix = f"Send less at a time; the policy's `limits.argument_{error.measure}` sets this."
+        raise Refusal("invalid", "parse", f"In the arguments, {error}. {fix}") from None
     except BadJson as error:
         raise Refusal("invalid", "parse", f"In the arguments, {error}.") from None
     if value is None:
@@ -95,10 +98,19 @@ def printable(value: Any, length: int = 200) -> str:
     """Whatever a model sent, as bounded text that can be stored."""
     if not isinstance(value, str):
         try:
-            value = _SKETCH.encode(value)
+            value = _sketch(value, length)
         except (ValueError, TypeError, RecursionError):
             value = f"<{type(value).__name__}>"
     return shorten(value, length).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def _sketch(value: Any, length: int) -> str:
+    """Only its start is written, since the value may have been refused for its size."""
+    text = ""
+    for piece in _SKETCH.iterencode(value):
+        if len(text := text + piece) > length:
+            break
+    return text
 
 
 def bind(policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy) -> dict[str, Any]:
@@ -130,6 +142,7 @@ def judge(
     asks: dict[str, str] = {}
     allowed_by = None
     charges: tuple[Charge, ...] = ()
+    note = ""
     if tool.rules or tool.meters:
         values = Values(policy, identity, memory, tool.reads, args, None, tool.arguments.shape)
         objections, broken = [], None
@@ -149,8 +162,9 @@ def judge(
                 allowed_by = allowed_by or rule.id
             else:
                 objections.append(rule)
+        note = values.note
         if objections:
-            reason = " ".join(dict.fromkeys(rule.reason for rule in objections))
+            reason = " ".join(dict.fromkeys(rule.reason for rule in objections)) + note
             raise Refusal("denied", objections[0].id, reason, passing=tool.recalls)
         if broken:
             raise broken
@@ -158,6 +172,8 @@ def judge(
             charges += (_charge(meter, values),)
     if tool.effect == "irreversible" and not allowed_by and not asks:
         asks[IRREVERSIBLE] = "It can't be undone, and no rule allows it without approval."
+    if note and asks:
+        asks[next(iter(asks))] += note
     return Judgement(asks, allowed_by, charges)
 
 

@@ -27,7 +27,7 @@ def checker_for(draft: Draft, tool: Tool, shape: Shape) -> ArgumentChecker | Non
     except schemas.BadSchema as error:
         own = not entry.schema_ or not is_valid_schema(tool.schema)
         message = f"The {'' if own else 'added '}schema of `{tool.name}` is faulty: {error}."
-        fix = "Correct it. A `$ref` may point only inside the schema."
+        fix = "Correct or flatten it. A `$ref` may point only inside the schema."
         draft.problem(place if own else overlay_place, message, fix)
         return None
     if shape.types is not None and "object" not in shape.types:

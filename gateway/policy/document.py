@@ -5,8 +5,9 @@ Scalars follow YAML 1.2, so `no` is a word and `1:30` is not 90.
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import yaml
 
 from gateway.base.errors import PolicyError, Problem
-from gateway.base.jsonvalue import BadJson, checked_copy, dump_text
+from gateway.base.jsonvalue import BadJson, OverLimit, checked_copy, dump_text
 from gateway.base.text import visible
 from gateway.tooling.jsonform import json_form
 
@@ -23,11 +24,14 @@ Place = tuple[str | int, ...]
 MAX_BYTES = 4 * 1024 * 1024
 MAX_VALUES = 500_000  # with aliases expanded
 MAX_DEPTH = 48
+MAX_PROBLEMS = 100  # each may cost a search for the name that was meant
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)*")
-_FLOAT = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_FLOAT = re.compile(r"[-+]?(?:[0-9]++(?:_[0-9]++)*+\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
 _QUOTE_IT = "Put the whole value in quotes."
+_TOO_DEEP = f"Nesting is over the limit of {MAX_DEPTH} levels."
+_SHRINK_IT = "Move long lists into a host function, or split the policy."
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class Document:
         known = (place[:length] for length in range(len(place), -1, -1))
         line = next((self.lines[above] for above in known if above in self.lines), None)
         return Problem(visible(message), self.name, line, suggestion and visible(suggestion), place)
+
+    def error(self, problems: Iterable[Problem]) -> PolicyError:
+        """Takes no more of them than a person would read."""
+        first = list(itertools.islice(problems, MAX_PROBLEMS + 1))
+        if len(first) > MAX_PROBLEMS:
+            message = f"It has over {MAX_PROBLEMS} faults."
+            first[-1] = Problem(message, self.name, None, "Fix these to see the rest.")
+        return PolicyError(*first)
 
 
 def from_mapping(policy: Mapping[str, Any]) -> Document:
@@ -61,13 +73,15 @@ def from_file(path: Path, name: str) -> Document:
         message = f"The policy can't be read: {error.strerror}."
         raise PolicyError(Problem(message, name, None, "Check the path.")) from None
     if len(content) > MAX_BYTES:
-        raise PolicyError(Problem(f"The policy is over the limit of {MAX_BYTES:,} bytes.", name))
+        message = f"The policy is over the limit of {MAX_BYTES:,} bytes."
+        raise PolicyError(Problem(message, name, None, _SHRINK_IT))
     reader = _Reader(name, content)
     try:
         data = checked_copy(reader.read(), 4 * MAX_BYTES, MAX_DEPTH + 1)
     except BadJson as error:
         line = reader.lines.get(tuple(error.path))
-        raise PolicyError(Problem(visible(f"In the policy, {error}."), name, line)) from None
+        fix = _SHRINK_IT if isinstance(error, OverLimit) else None
+        raise PolicyError(Problem(visible(f"In the policy, {error}."), name, line, fix)) from None
     return Document(data, dump_text(data), path.parent, path, name, reader.lines)
 
 
@@ -114,13 +128,14 @@ class _Reader:
         elif isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style else self._plain(event, place)
         elif len(place) >= MAX_DEPTH:
-            raise self._error(event, f"Nesting is over the limit of {MAX_DEPTH} levels.")
+            raise self._error(event, _TOO_DEEP, "Flatten it.")
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(item, (*place, i)) for i, item in enumerate(self._members())]
         else:
             value = self._mapping(place)
         if self._count > MAX_VALUES:
-            raise self._error(event, f"With aliases expanded, it has over {MAX_VALUES:,} values.")
+            message = f"With aliases expanded, it has over {MAX_VALUES:,} values."
+            raise self._error(event, message, _SHRINK_IT)
         if event.anchor and not isinstance(event, yaml.AliasEvent):
             self._anchors[event.anchor] = (value, self._count - before)
         return value
@@ -144,11 +159,12 @@ class _Reader:
                 message = f"The comma before `{key}` ends the number."
                 raise self._error(event, message, "Write numbers like 1000 or 1.50.")
         merged = own.pop("<<", [])
-        for base in merged if isinstance(merged, list) else [merged]:
+        inherited: dict[str, Any] = {}
+        for base in reversed(merged) if isinstance(merged, list) else [merged]:
             if not isinstance(base, dict):
                 raise self._error(event, "`<<` takes a mapping.", "Point it at an anchored one.")
-            own = {**base, **own}
-        return own
+            inherited |= base
+        return inherited | own
 
     def _plain(self, event: Any, place: Place) -> Any:
         text: str = event.value
@@ -174,11 +190,16 @@ class _Reader:
         opened = any(word in context for word in ("flow", "quoted", "simple key"))
         mark = (error.context_mark if opened else None) or error.problem_mark
         number = mark.line + 1 if mark else 1
-        line = b"".join(self._content.splitlines()[number - 1 : number])
+        if "nesting depth" in str(error.problem):  # the parser looks ahead, so it can be first
+            return PolicyError(Problem(_TOO_DEEP, self._name, number, "Flatten it."))
+        lines = self._content.splitlines()
+        line = b"".join(lines[number - 1 : number])
+        # A key with the wrong space after it is noticed on the next line.
+        nearby = b"".join(lines[max(number - 2, 0) : number])
         if re.match(rb"[ -]*\t", line):
             fix = "Indent with spaces, not tabs."
-        elif "\u00a0".encode() in line or "\u3000".encode() in line:
-            fix = "The line holds a no-break or wide space: use plain spaces."
+        elif "\u00a0".encode() in nearby or "\u3000".encode() in nearby:
+            fix = "This line or the one above holds a no-break or wide space: use plain spaces."
         elif line.lstrip().startswith(b"```"):
             fix = "Remove the lines of backticks that came with the copied text."
         elif "：".encode() in line:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gateway.base.errors import Problem
 from gateway.policy import model
-from gateway.policy.document import Document, Place
+from gateway.policy.document import MAX_PROBLEMS, Document, Place
 
 
 class Draft:
@@ -24,6 +24,8 @@ class Draft:
 
     def problem(self, place: Place, message: str, fix: str | None) -> None:
         self.problems[self.document.problem(place, message, fix)] = None
+        if len(self.problems) > MAX_PROBLEMS:
+            raise self.document.error(self.problems)
 
     def warn(self, place: Place, message: str, fix: str | None) -> None:
         self.warnings[str(self.document.problem(place, message, fix))] = None

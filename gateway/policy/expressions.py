@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
 from decimal import Decimal
@@ -72,7 +71,7 @@ class Expressions:
                 text = getattr(rule, kind)
                 seen = {**variables, "result": ANY} if kind == "withhold" else variables
                 expression = self.compile(text, place, seen, condition=True, tool=name)
-                one_line = re.sub(r"\s*\n\s*", " ", text.strip())
+                one_line = " ".join(filter(None, map(str.strip, text.split("\n"))))
                 rule_id = rule.id or f"{kind}: {one_line}"
                 if rule_id in rules and (rule.id or rules[rule_id].expression.text != text):
                     fix = "Give each its own `id`."

@@ -9,6 +9,7 @@ import jsonschema_rs
 
 from gateway.base.jsonvalue import dotted, dump_text
 from gateway.base.text import nearest, shorten, suggest
+from gateway.policy.keywords import TOO_SLOW
 from gateway.policy.repair import Path
 from gateway.policy.schemas import PLACEHOLDER
 from gateway.tooling.shape import Shape, type_of
@@ -79,7 +80,7 @@ def explain(
     if isinstance(kind, kinds.AnyOf | kinds.OneOfNotValid):
         return Fault(path, f"{where} fits none of its forms ({shape.describe()}): {given}.")
     if isinstance(kind, kinds.BacktrackLimitExceeded):
-        return Fault(path, f"{where} takes too long to match against its pattern.")
+        return Fault(path, f"{where} {TOO_SLOW}.")
     return Fault(path, f"{where}: {shorten(error.message, 240).replace(PLACEHOLDER, given)}.")
 
 

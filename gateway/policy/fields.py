@@ -34,7 +34,7 @@ def _quantity(value: Any) -> Decimal | str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("This must be a number or an expression.")
     text = str(value).strip()
-    if re.fullmatch(r"\+?\d*\.?\d+(e[-+]?\d{1,3})?", text):
+    if re.fullmatch(r"\+?(\d++|\d*+\.\d++)(e[-+]?\d{1,3})?", text):
         return Decimal(text)
     if re.fullmatch(r"-[\d.e-]+", text):
         raise ValueError(f"{text} is negative. Use zero or more.")

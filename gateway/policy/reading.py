@@ -39,18 +39,17 @@ def read_policy(document: Document) -> PolicyFile:
         fix = "Start with `version: 1`, `name:` and `tools:`."
         raise PolicyError(document.problem((), f"The policy {what}.", fix))
     # An empty `deny:` or `sandbox:` must not read as "not set".
-    problems = [
-        document.problem(place, f"`{dotted(place)}` has no value.", "Fill it in, or remove it.")
-        for place in _empty_values(document.data, ())
-    ]
-    if problems:
-        raise PolicyError(*problems)
+    if empty := list(_empty_values(document.data, ())):
+        raise document.error(
+            document.problem(place, f"`{dotted(place)}` has no value.", "Fill it in, or remove it.")
+            for place in empty
+        )
     try:
         return PolicyFile.model_validate(document.data)
     except ValidationError as error:
         # A misspelt key also shows as a missing one, and is the better thing to read first.
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-        raise PolicyError(*(_explain(document, detail) for detail in details)) from None
+        raise document.error(_explain(document, detail) for detail in details) from None
 
 
 def _empty_values(value: Any, place: Place) -> Iterator[Place]:

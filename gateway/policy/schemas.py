@@ -7,14 +7,19 @@ from typing import Any
 
 import jsonschema_rs
 
+from gateway.base.jsonvalue import dump, dump_text
 from gateway.base.text import shorten, suggest
+from gateway.policy import keywords
 from gateway.policy.document import Place
 from gateway.tooling.shape import ANY, NUMBERS, Shape
 
 PLACEHOLDER = "\0"  # stands for the value in a validator's messages
 
-_BACKTRACK_STEPS = 100_000
+# For one value, with each `$ref` followed. A few dozen lines can stand for billions.
+_MOST_BRANCHES = 10_000
+_DEEPEST_BRANCH = 100
 
+_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 _KEYWORDS_BY_TYPE = {
     "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
     "string": "minLength maxLength pattern format",
@@ -33,18 +38,71 @@ class BadSchema(ValueError):
 
 def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Validator:
     try:
+        text = dump(schema)
+        if b'"$ref"' in text:
+            _limit_branches(schema)
         return jsonschema_rs.validator_for(
             schema,
             mask=PLACEHOLDER,
             offline=True,  # or a `$ref` could read a file or reach the network
             validate_formats=formats,
             ignore_unknown_formats=not formats,
-            pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=_BACKTRACK_STEPS),
+            pattern_options=jsonschema_rs.FancyRegexOptions(
+                backtrack_limit=keywords.BACKTRACK_STEPS
+            ),
+            keywords=keywords.replacements(text) or None,
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         where = "/".join(map(str, getattr(error, "instance_path", ())))
         message = shorten(getattr(error, "message", None) or str(error), 200)
+        if isinstance(error, jsonschema_rs.ValidationError):
+            if error.instance_path[-1:] == ["type"]:
+                message = f"{PLACEHOLDER} is not one of {', '.join(_TYPES)}"
+            message = message.replace(PLACEHOLDER, shorten(dump_text(error.instance), 60))
         raise BadSchema(f"{message}{f' (at {where})' if where else ''}") from None
+
+
+def _limit_branches(root: Any) -> None:
+    """Raises ValueError. It runs before the schema is known to be well formed."""
+    resolve = Shape.of(root).resolve
+    known: dict[int, tuple[int, int]] = {}
+
+    def measure(schema: Any, depth: int) -> tuple[int, int]:
+        """How many schemas apply to the same value through this one, and how deep they go."""
+        if not isinstance(schema, dict):
+            return 1, 0
+        if id(schema) not in known and depth <= _DEEPEST_BRANCH:
+            known[id(schema)] = (1, 0)  # for a loop
+            branches = [schema[key] for key in ("not", "if", "then", "else") if key in schema]
+            for key in ("allOf", "anyOf", "oneOf", "dependentSchemas"):
+                branches += _members(schema.get(key))
+            if isinstance(schema.get("$ref"), str):
+                branches.append(resolve(schema["$ref"]))
+            sizes = [measure(branch, depth + 1) for branch in branches]
+            levels = max((below + 1 for _, below in sizes), default=0)
+            known[id(schema)] = (1 + sum(count for count, _ in sizes), levels)
+        count, levels = known.get(id(schema), (1, 0))
+        if count > _MOST_BRANCHES or depth + levels > _DEEPEST_BRANCH:
+            raise ValueError(
+                f"with each `$ref` followed, one value has over {_MOST_BRANCHES:,} branches or "
+                f"{_DEEPEST_BRANCH} levels of them"
+            )
+        return count, levels
+
+    for part in parts_of(root):
+        measure(part, 0)
+
+
+def parts_of(schema: Any) -> list[Any]:
+    """Every list and object in it."""
+    parts = [schema]
+    for part in parts:
+        parts += (member for member in _members(part) if isinstance(member, dict | list))
+    return parts
+
+
+def _members(value: Any) -> Collection[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def overlay_faults(

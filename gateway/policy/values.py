@@ -48,6 +48,7 @@ class Values:
         "args",
         "context",
         "memory",
+        "note",
         "policy",
         "shape",
         "who",
@@ -67,6 +68,7 @@ class Values:
         self.args, self.context = args, who.context
         self._reads, self._result, self.shape = reads, result, shape
         self._activation: Activation | None = None
+        self.note = ""  # a function's words on a limit, to follow the rules' reasons
 
     def activation(self) -> Activation:
         if self._activation is None:

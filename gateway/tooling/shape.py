@@ -171,16 +171,16 @@ class Shape:
         return self._kin.setdefault(key, Shape(schemas, self._root, self._kin))
 
     def _conjuncts(self, schema: dict[str, Any]) -> list[Any]:
-        target = [self._resolve(schema["$ref"])] if isinstance(schema.get("$ref"), str) else []
+        target = [self.resolve(schema["$ref"])] if isinstance(schema.get("$ref"), str) else []
         return [*target, *schema.get("allOf", ())]
 
-    def _resolve(self, reference: str) -> Any:
+    def resolve(self, reference: str) -> Any:
         if reference != "#" and not reference.startswith("#/"):
             return {}
         target = self._root
         for step in unquote(reference).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list) and key.isdigit() and int(key) < len(target):
+            if isinstance(target, list) and key.isdecimal() and int(key) < len(target):
                 target = target[int(key)]
             else:
                 target = target.get(key, {}) if isinstance(target, dict) else {}

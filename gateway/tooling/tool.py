@@ -37,6 +37,8 @@ class Tool:
             "type": "object",
             "properties": {},
         }
+        if not isinstance(self.schema, Mapping):
+            raise TypeError(f"In the definition of `{name}`, `{key}` must be a JSON object.")
         self.format = "openai-responses" if flat_openai else _SCHEMA_KEYS.get(key or "")
         self.extras: dict[str, Any] = fields
         self.handler = handler

@@ -101,7 +101,7 @@ def decode(line: bytes | str) -> Any:
         with contextlib.suppress(RecursionError):
             if not _is_too_deep(message := json.loads(line)):
                 return message
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(f"it is nested too deeply (the limit is {_MAX_LEVELS} levels)") from None
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -128,7 +128,7 @@ def encode(message: Any) -> bytes:
     try:
         return dump(message, inf_nan_mode="strings")  # JSON has no NaN
     except ValueError:
-        return json.dumps(message).encode()
+        return json.dumps(json.loads(json.dumps(message), parse_constant=str)).encode()
 
 
 class Lines:

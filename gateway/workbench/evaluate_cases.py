@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ def _listed(value: Any) -> Any:
 
 
 def _wordings(value: Any) -> Any:
+    if value == []:
+        raise ValueError("This lists no wording. Give one, or remove it")
     return [str(one) if type(one) in (int, float) else one for one in _listed(value)]
 
 
@@ -80,9 +83,10 @@ def read_cases(path: Path, policies: Sequence[Policy]) -> Cases:
         cases = Cases.model_validate(text.data)
     except ValidationError as error:
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-        raise PolicyError(*(_problem(text, detail) for detail in details)) from None
-    if problems := list(_unknown_names(text, cases, policies)):
-        raise PolicyError(*problems)
+        raise text.error(_problem(text, detail) for detail in details) from None
+    problems = _unknown_names(text, cases, policies)
+    if first := next(problems, None):
+        raise text.error(itertools.chain([first], problems))
     return cases
 
 

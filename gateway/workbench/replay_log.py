@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from gateway.audit.search import Record, Search
@@ -56,10 +57,12 @@ class Past:
 
     def records(self) -> Iterator[Record]:
         """Those of every policy, since an outcome does not name its own."""
-        for (body,) in self._snapshot.stream("SELECT body FROM records ORDER BY position"):
+        sql = f"SELECT {self._snapshot.dialect.raw_records} FROM records ORDER BY position"
+        for stated, body, *_ in self._snapshot.stream(sql):
             try:
                 record = load(body)
                 whole = isinstance(record["time"], str) and isinstance(record["kind"], str)
+                whole &= sha256(body).hexdigest().encode() == stated
             except (ValueError, TypeError, KeyError):
                 whole = False
             if not whole:

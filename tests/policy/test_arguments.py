@@ -49,7 +49,7 @@ def add(a: int, b: int = 0):
         ({1: 2}, "not text"),
         ({"a": object()}, "not a JSON value"),
         (b"\xff", "not valid JSON"),
-        pytest.param('{"a": ' + "9" * 5000 + "}", "not valid JSON", id="digits"),
+        pytest.param('{"a": ' + "9" * 5000 + "}", "too many digits", id="digits"),
         pytest.param('{"a":' + "[" * 100_000, "64 levels", id="deep text"),
         pytest.param({"a": json.loads("[" * 70 + "]" * 70)}, "64 levels", id="deep value"),
         pytest.param({"a": "x" * (8 * 2**20 + 1)}, "larger than", id="large"),

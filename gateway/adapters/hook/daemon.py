@@ -84,7 +84,8 @@ class Daemon:
                 size -= len(piece)
         if request is None:
             self._service.bridge.missed_an_event()
-            message = f"gateway: the event is over the limit of {MAX_EVENT_BYTES:,} bytes.\n"
+            limit = f"the limit of {MAX_EVENT_BYTES:,} bytes"
+            message = f"gateway: the event is over {limit}. Send less at a time.\n"
             response = Response(client.BLOCK, "", message)
         else:
             inbox, *values, event = request.split(b"\0", len(client.VARIABLES) + 1)

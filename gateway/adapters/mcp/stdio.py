@@ -138,7 +138,8 @@ class Stdio:
         works = []
         for line in lines:
             if line is None:
-                self._send(unreadable(f"it is over {protocol.MAX_MESSAGE_BYTES:,} bytes"))
+                limit = protocol.MAX_MESSAGE_BYTES
+                self._send(unreadable(f"it is over {limit:,} bytes. Send less at a time"))
             elif line and not line.isspace():
                 try:
                     message = protocol.decode(line)

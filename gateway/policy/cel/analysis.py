@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import suggest
-from gateway.policy.cel import tree
+from gateway.policy.cel import cost, tree
 from gateway.policy.cel.tree import Message
 from gateway.tooling.shape import ANY, NUMBERS, Shape
 
@@ -57,6 +57,8 @@ class Analysis:
         # For each variable used, the fields that are read; None if it is used whole.
         self.reads: dict[str, set[str] | None] = {}
         self.computes = False
+        self.is_timed = False  # it has a loop whose every turn may read a large value
+        self._named: list[str] = []
         self.host_calls: list[tuple[str, tuple[Any, ...]]] = []  # each with its literals
 
     def shape_of(self, node: Message) -> Shape:
@@ -91,6 +93,7 @@ class Analysis:
             )
 
     def _name(self, name: str, field: str | None) -> Shape:
+        self._named.append(name)
         if name in self._locals:
             return self._locals[name]
         if name in self._variables:
@@ -145,8 +148,12 @@ class Analysis:
         outer = self._locals
         item = over.items if over.only("array") else ANY
         self._locals = {**outer, loop.text(1): item, loop.text(3): start}
+        before = len(self._named)
         self.shape_of(loop.child(5))
         self.shape_of(loop.child(6))
+        if set(self._named[before:]) - {loop.text(1), loop.text(3)}:
+            cost.bound_loop(loop)
+            self.is_timed = True
         result = self.shape_of(loop.child(7))
         self._locals = outer
         return result
@@ -268,6 +275,8 @@ class Analysis:
         if target is None and self._signatures.is_host_function(name):
             call.fields[2] = [(HOST + name).encode()]
             self.host_calls.append((name, tuple(literals)))
+        else:
+            cost.bound_call(node, name)
         if name in ("double", "math.sqrt"):
             tree.wrap(node, FINITE)
         return result

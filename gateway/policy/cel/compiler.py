@@ -16,10 +16,10 @@ from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import checked_copy
 from gateway.base.text import nearest, shorten
-from gateway.policy.cel import tree
+from gateway.policy.cel import cost, tree
 from gateway.policy.cel.analysis import ADD, FINITE, HOST, SUBTRACT, Analysis, ExpressionFault
 from gateway.policy.cel.shortcut import UNSURE, Shortcut, shortcut_for
-from gateway.policy.cel.spelling import refuse_misreadings, syntax_fault
+from gateway.policy.cel.spelling import refuse_misreadings, syntax_fault, too_deep
 from gateway.policy.library import RuleFunction
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
@@ -81,6 +81,7 @@ class Expression:
     computes: bool  # does arithmetic, so a float result may carry rounding noise
     host_calls: tuple[tuple[str, tuple[Any, ...]], ...]
     shortcut: Shortcut | None
+    is_timed: bool = False
 
     def evaluate(self, values: Values) -> Any:
         if self.shortcut and (value := self.shortcut(values.args, values.context)) is not UNSURE:
@@ -104,12 +105,16 @@ class Expression:
         activation = values.activation()
         if self.host_calls:
             evaluating.values, evaluating.failure = values, None
+        if self.is_timed:
+            cost.start_clock()
         try:
             result = self.program.eval(activation)
             failed = result.type() == cel.Type.ERROR
             value = result.value() if failed else result.plain_value()
         except RuntimeError as error:
             raise RuleError(_explain(str(error))) from None
+        except MemoryError:
+            raise RuleError("it ran out of memory") from None
         finally:
             if self.host_calls:
                 evaluating.values = None
@@ -127,6 +132,8 @@ class Compiler:
             self._functions.setdefault(function.name, {})[len(function.parameters)] = function
         declarations = [
             _declare(FINITE, {1: _finite}),
+            _declare(cost.IN_TIME, {1: cost.in_time}),
+            _declare(cost.AFFORDABLE, {3: cost.affordable}),
             _declare(ADD, {2: _mixing(operator.add)}),
             _declare(SUBTRACT, {2: _mixing(operator.sub)}),
         ] + [
@@ -169,13 +176,13 @@ class Compiler:
                 shape = analysis.shape_of(root)
             program = self._env.deserialize(parsed.encode())
         except (RuntimeError, ValueError):
-            raise ExpressionFault("It is nested too deeply.", "Split it up.") from None
+            raise too_deep() from None
         reads = {
             name: None if fields is None else frozenset(fields)
             for name, fields in analysis.reads.items()
         }
         traits = (analysis.computes, tuple(analysis.host_calls), shortcut_for(root))
-        return Expression(text, program, shape, reads, *traits)
+        return Expression(text, program, shape, reads, *traits, analysis.is_timed)
 
     def is_host_function(self, name: str) -> bool:
         return name in self._functions
@@ -300,7 +307,7 @@ def _explain(error: str) -> str:
     if "Unimplemented type" in error:
         return "it gave an optional value, which needs .orValue(…)"
     if "Iteration budget" in error:
-        return "it would loop over more than 10,000 items"
+        return "it would loop over more than 10,000 items. Send fewer"
     if "out of range for" in error:
         return "a number is too large to check"
     return shorten(re.sub(r"^[A-Z_]+: |\s*\[[A-Z_]+\]$", "", error).splitlines()[0], 200)

@@ -9,7 +9,8 @@ from gateway.policy.cel.analysis import ExpressionFault
 
 _STRINGS = re.compile(
     r"""[rR]('''.*?'''|\"\"\".*?\"\"\"|'[^']*'|"[^"]*")"""
-    r"""|'''(?:\\.|.)*?'''|\"\"\"(?:\\.|.)*?\"\"\"|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""",
+    r"""|'''(?:\\.|[^\\])*?'''|\"\"\"(?:\\.|[^\\])*?\"\"\""""
+    r"""|'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\"""",
     re.DOTALL,
 )
 _RAW = 'For a pattern or a path, write the text as r"…".'
@@ -29,7 +30,13 @@ def refuse_misreadings(text: str) -> None:
         raise ExpressionFault(f"`{number[0]}` has a leading zero.", "Write numbers like 1000.")
 
 
+def too_deep() -> ExpressionFault:
+    return ExpressionFault("It is nested too deeply: the limit is about 30 steps.", "Split it up.")
+
+
 def syntax_fault(text: str, error: str) -> ExpressionFault:
+    if "recursion limit" in error:
+        return too_deep()
     found = re.search(r"<input>:-?\d+:(-?\d+): (?:Syntax error: )?(.*)", error)
     where = f" at character {found[1]}: {found[2]}" if found else f": {error.splitlines()[0]}"
     bare = _STRINGS.sub("", text)

@@ -12,17 +12,18 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gateway.policy.cel.compiler import evaluating
 from gateway.policy.library import git
 from gateway.policy.library.paths import Location, PathRules
-from gateway.policy.library.programs import WRITE, Part, command_line, may_have
+from gateway.policy.library.programs import WRITE, CommandLine, Part, command_line, may_have
 from gateway.policy.library.reach import files_reached
-from gateway.policy.library.shell_words import Unknowable, Word
+from gateway.policy.library.shell_words import TooLarge, Unknowable, Word
 from gateway.policy.library.values import Texts, quoted, texts
 
 
 def only_runs(command: str, allowed: Texts) -> bool:
     entries = [_entry(text) for text in texts(allowed)]
-    line = command_line(command)
+    line = _read(command)
     return line is not None and all(
         part.kind == "read" or any(_is(part, entry) for entry in entries) for part in line.parts
     )
@@ -30,7 +31,7 @@ def only_runs(command: str, allowed: Texts) -> bool:
 
 def may_run(command: str, unwanted: Texts) -> bool:
     entries = [_entry(text) for text in texts(unwanted)]
-    line = command_line(command)
+    line = _read(command)
     return line is None or any(
         part.open_ended or _may_be(part, entry) for part in line.parts for entry in entries
     )
@@ -52,13 +53,28 @@ class CommandRules:
         return not self._every_file(command, lambda file: not file.secret)
 
     def _every_file(self, command: str, test: Callable[[Location], bool]) -> bool:
-        line = command_line(command)
+        line = _read(command)
         try:
             return line is not None and all(
                 map(test, files_reached(line, self.paths.working_folder))
             )
-        except Unknowable:
+        except Unknowable as doubt:
+            _note_limit(doubt)
             return False
+
+
+def _read(command: str) -> CommandLine | None:
+    try:
+        return command_line(command)
+    except TooLarge as doubt:
+        _note_limit(doubt)
+        return None
+
+
+def _note_limit(doubt: Unknowable) -> None:
+    """The rule's own reason would not say that a smaller command may pass."""
+    if isinstance(doubt, TooLarge) and (values := getattr(evaluating, "values", None)):
+        values.note = f" {doubt} Split it into smaller ones."
 
 
 @functools.lru_cache(maxsize=1024)

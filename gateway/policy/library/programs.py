@@ -11,7 +11,7 @@ from typing import Literal
 
 from gateway.policy.library import git, shell
 from gateway.policy.library.options import Options
-from gateway.policy.library.shell_words import SimpleCommand, Unknowable, Word
+from gateway.policy.library.shell_words import SimpleCommand, TooLarge, Unknowable, Word
 
 WRITE = ">"
 HARMLESS_DEVICES = ("/dev/null", "/dev/stdout", "/dev/stderr")
@@ -94,10 +94,12 @@ class CommandLine:
 
 @functools.lru_cache(maxsize=64)
 def command_line(text: str) -> CommandLine | None:
-    """None if what it runs can't be known."""
+    """None if what it runs can't be known. Raises TooLarge if a limit is the reason."""
     try:
         script = shell.parse(text)
         return CommandLine(tuple(_script_parts(script, 0)), script.loops, script.starts_with_cd)
+    except TooLarge:
+        raise
     except Unknowable:
         return None
 
@@ -151,7 +153,9 @@ def _program_parts(words: Sequence[Word], depth: int) -> Iterator[Part]:
     if not words:
         return
     written, arguments = words[0].text, tuple(words[1:])
-    if not written or "=" in written or written in _UNKNOWABLE.split() or depth > _MAX_WRAPPERS:
+    if depth > _MAX_WRAPPERS:
+        raise TooLarge(_MAX_WRAPPERS, "programs that run one another")
+    if not written or "=" in written or written in _UNKNOWABLE.split():
         raise Unknowable("a program is not known")
     name = written.rpartition("/")[2].casefold()
     _refuse_options(arguments, _RUNS_A_PROGRAM.get(name, ""))

@@ -11,7 +11,7 @@ from gateway.policy.library import git
 from gateway.policy.library.options import Arguments, Options
 from gateway.policy.library.paths import Location, locate
 from gateway.policy.library.programs import HARMLESS_DEVICES, CommandLine, Part
-from gateway.policy.library.shell_words import Unknowable, Word
+from gateway.policy.library.shell_words import TooLarge, Unknowable, Word
 
 _MAX_ENTRIES = 20_000
 _MAX_FOLDERS = 16
@@ -203,7 +203,7 @@ class _Survey:
     def _count(self) -> None:
         self.entries_left -= 1
         if self.entries_left < 0:
-            raise Unknowable("it reaches too many files to check")
+            raise TooLarge(_MAX_ENTRIES, "files reached")
 
     def _below(self, top: str, found: Arguments, follows_links: bool) -> Iterator[Location]:
         included, skipped = found.values("--include"), found.values("--exclude-dir")

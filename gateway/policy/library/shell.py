@@ -16,6 +16,7 @@ from gateway.policy.library.shell_words import (
     VARIABLE,
     WORD_ENDS,
     SimpleCommand,
+    TooLarge,
     Unknowable,
     Word,
     WordReader,
@@ -72,11 +73,13 @@ def _language() -> Language:
 def _syntax_tree(text: str) -> Node:
     from tree_sitter import Parser
 
+    if len(text) > _MAX_LENGTH:
+        raise TooLarge(_MAX_LENGTH, "characters")
     # The grammar's scanner is C, with a fixed buffer for here-documents.
-    if len(text) > _MAX_LENGTH or text.count("<<") > _MAX_HERE_DOCUMENTS:
-        raise Unknowable("it is too long")
+    if text.count("<<") > _MAX_HERE_DOCUMENTS:
+        raise TooLarge(_MAX_HERE_DOCUMENTS, "uses of `<<`")
     if sum(map(text.count, "|&;")) > _MAX_OPERATORS:
-        raise Unknowable("it has too many parts")
+        raise TooLarge(_MAX_OPERATORS, "uses of `|`, `&` and `;`")
     if _CONTROL.search(text) or _ODD_HERE_DOCUMENT.search(text):
         raise Unknowable("it has a control character or an unusual here-document")
     # One byte a character keeps offsets equal. To bash, all that is not ASCII is part of a word.
@@ -123,7 +126,7 @@ class _Reader:
         """Neighbouring words and redirections are one command, wherever the tree hangs them."""
         self.depth += 1
         if self.depth > _MAX_NESTING:
-            raise Unknowable("it is nested too deeply")
+            raise TooLarge(_MAX_NESTING, "levels of substitution")
         opened: int | None = None
         for node in _leaves(nodes):
             kind = node.type
@@ -180,7 +183,7 @@ class _Reader:
             if command.words or command.assignments or command.redirections:
                 self.script.commands.append(command)
             if len(self.script.commands) > _MAX_COMMANDS:
-                raise Unknowable("it has too many parts")
+                raise TooLarge(_MAX_COMMANDS, "parts")
 
     def _substitution(self, start: int) -> int:
         opener = self.root.descendant_for_byte_range(start + 1, start + 2)

@@ -29,6 +29,13 @@ class Unknowable(Exception):
     """What the command does can't be told without running it."""
 
 
+class TooLarge(Unknowable):
+    def __init__(self, limit: int, unit: str) -> None:
+        super().__init__(
+            f"The command is over the limit of {limit:,} {unit}, so it is not checked."
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class Word:
     text: str | None = None  # None if it is only known once the command runs
