@@ -18,10 +18,7 @@ lint: .venv/development
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/development
-	$(BIN)/python benchmarks/run.py
-	$(BIN)/python benchmarks/sandbox.py
-	$(BIN)/python benchmarks/mcp.py
-	$(BIN)/python benchmarks/hook.py
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -1,58 +1,90 @@
-"""The job that every subject does, and the loop that times it on request.
+"""The job that every subject does, and the checks that it was done.
 
 `refund(order_id, amount, email)`: allow up to 100, ask up to 1,000, deny above; the email must end
 in @example.com. Other tools, with one rule each, fill the policy.
 """
 
+import asyncio
 import itertools
-import json
-import statistics
-import sys
-import tempfile
+import random
+import string
 import time
-from pathlib import Path
 
-_orders = itertools.count()
+_random = random.Random(2718)
+_serials = itertools.count()
 
 
 def refund(order_id: str, amount: float, email: str):
+    """Refund an order."""
     return {"refunded": amount, "order": order_id}
 
 
-def arguments(**changed):
+async def async_refund(order_id: str, amount: float, email: str):
+    return refund(order_id, amount, email)
+
+
+def arguments():
     """Never the same call twice, so that no cache can help."""
-    number = next(_orders)
-    usual = {"order_id": f"A{number}", "amount": 1 + number % 100, "email": "c1@example.com"}
-    return usual | changed
+    prefix = "".join(_random.choices(string.ascii_uppercase, k=_random.randint(1, 4)))
+    name = "".join(_random.choices(string.ascii_lowercase + ".", k=_random.randint(2, 14)))
+    return {
+        "order_id": f"{prefix}-{next(_serials)}",
+        "amount": _random.randint(1, 100),
+        "email": f"c{name}@example.com",
+    }
 
 
-def confirm(allows):
-    """A subject is timed only once it has shown that it enforces the job's rules."""
-    assert allows(arguments())
-    assert not allows(arguments(amount=5000))
-    assert not allows(arguments(email="c1@example.org"))
+def timed(work, *args):
+    """The seconds that it took, and what it returned."""
+    start = time.perf_counter()
+    result = work(*args)
+    return time.perf_counter() - start, result
 
 
-def serve(cases):
-    """Each case takes a scratch folder, and returns a function that says if a call went through."""
-    with tempfile.TemporaryDirectory() as scratch:
-        ready = {}
-        for line in sys.stdin:
-            name, seconds, pause = json.loads(line)
-            if name not in ready:
-                ready[name] = cases[name](Path(tempfile.mkdtemp(dir=scratch)))
-                confirm(ready[name])
-            print(_median(ready[name], seconds, pause), flush=True)
+def expect(got, wanted):
+    if got != wanted:
+        raise AssertionError(f"Expected {wanted!r:.300}, but got {got!r:.300}.")
 
 
-def _median(work, seconds, pause):
-    samples, until = [], time.perf_counter() + seconds
-    while time.perf_counter() < until:
-        if pause:
-            time.sleep(pause)
+def refunds(work, expected=refund, forbidden=({"amount": 5000}, {"email": "c@example.org"})):
+    """Times `work(args)`, once it has shown that it refuses, with None or False, what it should."""
+    for change in forbidden:
+        expect(work(arguments() | change) or None, None)
+    while True:
         args = arguments()
-        start = time.perf_counter()
-        went_through = work(args)
-        samples.append(time.perf_counter() - start)
-        assert went_through
-    return statistics.median(samples)
+        seconds, result = timed(work, args)
+        expect(result, expected(**args))
+        yield seconds
+
+
+def decisions(allows):
+    return refunds(allows, lambda **_: True)
+
+
+def batches(work, calls):
+    """Times `work` on a list of that many refunds."""
+    expect(work([arguments() | {"amount": 5000}]), [None])
+    while True:
+        batch = [arguments() for _ in range(calls)]
+        seconds, results = timed(work, batch)
+        expect(results, [refund(**args) for args in batch])
+        yield seconds
+
+
+def awaited(work, calls):
+    """Times that many of a coroutine function's refunds, started at once."""
+
+    async def together(batch):
+        return await asyncio.gather(*map(work, batch)) if calls > 1 else [await work(*batch)]
+
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        yield from batches(lambda batch: loop.run_until_complete(together(batch)), calls)
+
+
+def loads(load):
+    """Times `load`, which returns a function that says whether a refund is allowed."""
+    while True:
+        seconds, allows = timed(load)
+        next(decisions(allows))
+        yield seconds

@@ -1,5 +1,6 @@
 import cedarpy
-import job
+
+from benchmarks.subjects import job
 
 REFUND = """
 permit (principal, action == Action::"refund", resource) when { context.amount <= 100 };
@@ -13,15 +14,19 @@ OTHER = 'permit (principal, action == Action::"tool_{}", resource) when {{ conte
 WHO = {"principal": 'Agent::"a"', "action": 'Action::"refund"', "resource": 'Shop::"s"'}
 
 
-def check(tools):
-    def prepare(_folder):
-        policies = cedarpy.PolicySet.from_str(REFUND + "".join(map(OTHER.format, range(tools - 1))))
-        entities = cedarpy.Entities.from_json_str("[]")
-        return lambda args: (
-            cedarpy.is_authorized(WHO | {"context": args}, policies, entities).allowed
-        )
-
-    return prepare
+def _text(tools):
+    return REFUND + "".join(map(OTHER.format, range(tools - 1)))
 
 
-job.serve({"check 20": check(20), "check 1000": check(1000)})
+def _loaded(text):
+    policies, entities = cedarpy.PolicySet.from_str(text), cedarpy.Entities.from_json_str("[]")
+    return lambda args: cedarpy.is_authorized(WHO | {"context": args}, policies, entities).allowed
+
+
+def check(_folder, tools=20):
+    return job.decisions(_loaded(_text(tools)))
+
+
+def load(_folder, tools):
+    text = _text(tools)
+    return job.loads(lambda: _loaded(text))

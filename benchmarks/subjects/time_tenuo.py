@@ -1,42 +1,74 @@
+import contextlib
 import logging
 
-import job
-from tenuo import Pattern, Range, SigningKey, Warrant, enforce_tool_call
+from tenuo import Pattern, Range, SigningKey, Warrant, Wildcard, enforce_tool_call
 from tenuo.identity import HolderIdentity
 from tenuo.receipts import FileReceiptSink
 from tenuo.runtime import Runtime
 
+from benchmarks.subjects import job
+
 logging.disable()
 
 
-def call(fsync):
-    def prepare(folder):
-        issuer, holder = SigningKey.generate(), HolderIdentity.generate()
+class Guard:
+    def __init__(self, folder, *, fsync=False, **document):
+        issuer, self.holder = SigningKey.generate(), HolderIdentity.generate()
         builder = Warrant.mint_builder().capability(
             "refund",
             order_id=Pattern("*"),
             amount=Range.max_value(100),
             email=Pattern("*@example.com"),
         )
-        for number in range(19):
+        builder = builder.capability(
+            "document", name=Pattern("*"), pages=Range.max_value(10), **document
+        )
+        for number in range(18):
             builder = builder.capability(f"tool_{number}", n=Range.max_value(10))
-        warrant = builder.holder(holder.public_key).ttl(3600).mint(issuer)
-        runtime = Runtime(holder, trusted_roots=[issuer.public_key], receipts="collect")
-        session = runtime.session_from_wire(warrant)
-        sink = FileReceiptSink(folder / "receipts.jsonl", fsync=fsync)
+        self.roots = [issuer.public_key]
+        self.warrant = builder.holder(self.holder.public_key).ttl(3600).mint(issuer)
+        self._runtime = Runtime(self.holder, trusted_roots=self.roots, receipts="collect")
+        self.bound = self._runtime.session_from_wire(self.warrant).bound
+        self._sink = FileReceiptSink(folder / "receipts.jsonl", fsync=fsync)
 
-        def work(args):
-            with runtime.bind():
-                allowed = enforce_tool_call("refund", args, session.bound).allowed
-            receipts = runtime.drain_receipts()
-            for receipt in receipts:
-                sink.handle(receipt)
-            runtime.acknowledge_receipts(len(receipts))
-            return allowed and receipts and job.refund(**args)
+    @contextlib.contextmanager
+    def recording(self):
+        with self._runtime.bind():
+            yield
+        receipts = self._runtime.drain_receipts()
+        for receipt in receipts:
+            self._sink.handle(receipt)
+        self._runtime.acknowledge_receipts(len(receipts))
+        self.recorded = bool(receipts)
 
-        return work
+    def allows(self, name, args):
+        with self.recording():
+            allowed = enforce_tool_call(name, args, self.bound).allowed
+        return allowed and self.recorded
 
-    return prepare
+    def caller(self, function):
+        return lambda args: function(**args) if self.allows(function.__name__, args) else None
 
 
-job.serve({"read": call(fsync=False), "write": call(fsync=True)})
+def read(folder):
+    return job.refunds(Guard(folder).caller(job.refund))
+
+
+def write(folder):
+    return job.refunds(Guard(folder, fsync=True).caller(job.refund))
+
+
+def async_read(folder, calls=1):
+    guard = Guard(folder)
+
+    async def call(args):
+        return await job.async_refund(**args) if guard.allows("refund", args) else None
+
+    return job.awaited(call, calls)
+
+
+def sized(folder, **payload):
+    from benchmarks.subjects import payloads
+
+    guard = Guard(folder, **({"body": Wildcard()} if payload["way"] == "argument" else {}))
+    return payloads.calls(guard.caller(payloads.tool(**payload)), **payload)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.sandbox import measure_leaks
+from benchmarks.leaks import measure_leaks
 from gateway import Gateway, Tool
 from gateway.base.running import Caller, CallInfo
 from gateway.sandbox import Sandbox, processes
