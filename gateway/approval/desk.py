@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dataclasses
 import getpass
+import math
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
-from gateway.approval.request import Answer, BudgetUse, Grant, Request
-from gateway.base.errors import ApprovalError
+from gateway.approval.request import Answer, Grant, Request
+from gateway.approval.stored import Answers, Details, answers_to, as_request, grant_covers
+from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
 from gateway.base.text import shorten, suggest
@@ -20,83 +21,37 @@ from gateway.store import Store
 from gateway.store.log import new_id, timestamp
 from gateway.store.requests import StoredRequest
 
+if TYPE_CHECKING:
+    from gateway.policy.compiled import Policy
+
 _SHORTEST_ID = 6
-
-
-class Details(TypedDict):
-    """All that is kept of a waiting call. An approval covers this, and nothing wider."""
-
-    tool: str
-    args: dict[str, Any]  # frozen: what the person sees
-    sent: dict[str, Any]  # what they were made from
-    edited: bool
-    asks: dict[str, str]
-    confinement: str
-    principal: str | None
-    session: str
-    root: str
-    effect: str
-    description: str
-    created: float
-    budgets: list[tuple[str, str, str, str, str]]
-    bound: list[str]
-    grantable: bool
-    diff: str | None
-    origins: dict[str, str]
-    secret_names: list[str]
-
-
-def as_request(stored: StoredRequest) -> Request:
-    details: Details = stored.details
-    return Request(
-        id=stored.id,
-        tool=details["tool"],
-        args=details["args"],
-        reason=" ".join(details["asks"].values()),
-        rule=next(iter(details["asks"])),
-        policy=stored.policy,
-        principal=details["principal"],
-        session=details["session"],
-        effect=details["effect"],
-        created=details["created"],
-        expires=stored.expires,
-        description=details["description"],
-        budgets=tuple(
-            BudgetUse(name, Decimal(amount), Decimal(left), Decimal(limit), per)
-            for name, amount, left, limit, per in details["budgets"]
-        ),
-        bound=tuple(details["bound"]),
-        grantable=details["grantable"],
-        diff=details["diff"],
-        origins=details["origins"],
-    )
-
-
-def grant_covers(grant: Mapping[str, Any], call: Mapping[str, Any]) -> bool:
-    """`call` has the keys of Details that are read here."""
-    fixed = {name: value for name, value in call["args"].items() if name not in grant["free"]}
-    return (
-        all(grant[key] == call[key] for key in ("tool", "principal", "confinement"))
-        and grant["session"] in (None, call["root"])
-        and call["asks"].keys() <= set(grant["rules"])
-        and canonical(fixed) == canonical(grant["pinned"])
-    )
+_NOT_AS_STORED = {"confinement", "verified", "free", "rules"}
 
 
 class Approvals:
     """Lists and answers requests: those of one policy, or of all."""
 
-    def __init__(self, store: Store, policy: str | None = None) -> None:
-        self._store, self._policy = store, policy
-        self._watchers: list[tuple[str, threading.Event]] = []
+    def __init__(
+        self, store: Store, policy: str | None = None, in_force: Callable[[], Policy] | None = None
+    ) -> None:
+        """Without `in_force`, a request takes answers from those whom it was opened for."""
+        self._store, self._policy, self._in_force = store, policy, in_force
 
     def list(self) -> builtins.list[Request]:
         """The requests that wait for an answer, oldest first."""
-        return [as_request(stored) for stored in self._store.requests.waiting(self._policy)]
+        view = self._viewer()
+        return [view(stored) for stored in self._store.requests.waiting(self._policy)]
 
     def get(self, id: str) -> Request:
         """One open request, by its id or the last digits of it."""
-        return as_request(self._open(id))
+        return self._viewer()(self._open(id))
+
+    def find(self, id: str) -> Request | None:
+        """The same by its whole id, or None if it is not open."""
+        with contextlib.suppress(ApprovalError):
+            if (request := self.get(id)).id == id:
+                return request
+        return None
 
     def is_open(self, id: str) -> bool:
         return self._store.requests.is_open(id)
@@ -109,43 +64,54 @@ class Approvals:
         grant: Literal["session"] | float | None = None,
         free: Sequence[str] = (),
         by: str | None = None,
+        verified: bool = False,
+    ) -> int:
+        answer = Answer(True, args=args, grant=grant, free=free, by=by, verified=verified)
+        return self.answer(id, answer)
+
+    def reject(
+        self, id: str, reason: str | None = None, *, by: str | None = None, verified: bool = False
     ) -> None:
-        self.answer(id, Answer(True, args=args, grant=grant, free=free, by=by))
+        self.answer(id, Answer(False, reason=reason, by=by, verified=verified))
 
-    def reject(self, id: str, reason: str | None = None, *, by: str | None = None) -> None:
-        self.answer(id, Answer(False, reason=reason, by=by))
+    def answer(self, id: str, answer: Answer, *, shown: Request | None = None) -> int:
+        """Returns how many more approvals it needs. Once it is settled, raises ApprovalError.
 
-    def answer(self, id: str, answer: Answer, *, shown: Request | None = None) -> None:
-        """The first answer wins; a later one raises ApprovalError.
-
-        A request is opened again if its call changes. Pass the Request that the person saw as
+        A request is asked anew if its call changes. Pass the Request that the person saw as
         `shown`, and the answer counts only for that one.
         """
-        by = _storable(answer.by or _user_name())
+        answer = dataclasses.replace(answer, by=_storable(answer.by or _user_name()))
+        view = self._viewer()
         _ = self._store.requests, self._store.grants  # loading the key may need a transaction
         with self._store.transaction("answers"):
             stored = self._open(id)
-            if shown is not None and shown.created != stored.details["created"]:
+            request = view(stored)
+            if shown is not None and shown.created != request.created:
                 raise ApprovalError(f"Request {stored.id} has changed. Look at it again.")
-            edit = _edit(stored.details, answer)
-            grant = self._grant(stored, answer, by, edit)
-            answered = [stored]
-            self._record(
-                stored, answer.approved, by, answer.reason, edit, grant["id"] if grant else None
-            )
+            _check_standing(request, answer)
+            if not answer.approved:
+                return self._record(stored, request, answer, {}, None)
+            if request.edited_by and shown is None and answer.args is None:
+                raise NotCounted(
+                    f"{request.edited_by} has edited request {stored.id}. Look at it again, and "
+                    "give its arguments with your approval."
+                )
+            edit = _edit(request, answer)
+            answers = self._with_approval(stored, request, answer, edit)
+            grant = self._grant(stored, request, answer, edit)
+            needed = self._record(stored, request, answer, answers, grant["id"] if grant else None)
             for other in self._store.requests.waiting(stored.policy) if grant else ():
-                if grant and other.details["grantable"] and grant_covers(grant, other.details):
-                    self._record(other, True, by, None, None, grant["id"], by_grant=True)
-                    answered.append(other)
-        ids = {request.id for request in answered}
-        for watched, event in self._watchers[:]:
-            if watched in ids:
-                event.set()
+                like = view(other)
+                if grant and like.grantable and grant_covers(grant, other.details, like.quorum):
+                    granted = Answer(True, by=answer.by, verified=answer.verified)
+                    answers = {"approvals": answers["approvals"][-1:], "by_grant": True}
+                    self._record(other, like, granted, answers, grant["id"])
+        return needed
 
     def grants(self) -> builtins.list[Grant]:
         return [
             Grant(
-                **{key: grant[key] for key in grant.keys() - {"confinement", "free", "rules"}},
+                **{key: grant[key] for key in grant.keys() - _NOT_AS_STORED},
                 free=tuple(grant["free"]),
                 rules=tuple(grant["rules"]),
             )
@@ -162,14 +128,15 @@ class Approvals:
             self._store.log.append("revoke", None, fields | {"by": _storable(by or _user_name())})
         self._store.database.sync()
 
-    @contextlib.contextmanager
-    def watching(self, id: str, event: threading.Event) -> Iterator[None]:
-        """Set `event` when this object answers that request, to spare the wait for a poll."""
-        self._watchers.append((id, event))
-        try:
-            yield
-        finally:
-            self._watchers.remove((id, event))
+    def _viewer(self) -> Callable[[StoredRequest], Request]:
+        """Made outside any transaction, since the policy may have to be read again."""
+        tools = self._in_force().tools if self._in_force else {}
+
+        def view(stored: StoredRequest) -> Request:
+            tool = tools.get(stored.details["tool"])
+            return as_request(stored, tool.quorum if tool else None)
+
+        return view
 
     def _open(self, id: str) -> StoredRequest:
         requests = self._store.requests
@@ -188,13 +155,29 @@ class Approvals:
             raise ApprovalError(f"Request {id} has expired.")
         return stored
 
+    def _with_approval(
+        self, stored: StoredRequest, request: Request, answer: Answer, edit: dict[str, Any] | None
+    ) -> Answers:
+        answers = answers_to(stored)
+        own = (str(answer.by), answer.verified)
+        if edit is None:
+            if request.is_approved_by(own[0]):
+                raise NotCounted(
+                    f"{answer.by} has approved request {stored.id} already. "
+                    "It needs somebody else too."
+                )
+            return answers | {"approvals": [*answers.get("approvals", ()), own]}
+        # Nobody else has seen these arguments, so earlier approvals are void.
+        changed = max(self._store.now(), math.nextafter(request.created, math.inf))
+        return {"approvals": [own], "edit": edit, "edited_by": own[0], "changed": changed}
+
     def _grant(
-        self, stored: StoredRequest, answer: Answer, by: str, edit: dict[str, Any] | None
+        self, stored: StoredRequest, request: Request, answer: Answer, edit: dict[str, Any] | None
     ) -> dict[str, Any] | None:
-        if answer.grant is None or not answer.approved:
+        if answer.grant is None:
             return None
         details: Details = stored.details
-        if edit is not None or not details["grantable"]:
+        if edit is not None or not request.grantable:
             raise ApprovalError("This call can be approved only once. Answer without a grant.")
         for name in answer.free:
             if name not in details["args"] or name in details["bound"]:
@@ -212,10 +195,12 @@ class Approvals:
             "rules": sorted(details["asks"]),
             "confinement": details["confinement"],
             "expires": None if for_session else self._store.now() + float(answer.grant),
-            "by": by,
+            "by": answer.by,
+            "verified": answer.verified,
         }
         self._store.grants.add(grant)
         fields = {key: grant[key] for key in ("policy", "session", "tool", "free", "rules", "by")}
+        fields |= {"verified": True} if answer.verified else {}
         expires = grant["expires"] and timestamp(grant["expires"])
         self._store.log.append(
             "grant", stored.id, fields | {"grant": grant["id"], "expires": expires}
@@ -225,39 +210,62 @@ class Approvals:
     def _record(
         self,
         stored: StoredRequest,
-        approved: bool,
-        by: str,
-        reason: str | None,
-        edit: dict[str, Any] | None,
+        request: Request,
+        answer: Answer,
+        answers: Answers,
         grant: str | None,
-        *,
-        by_grant: bool = False,
-    ) -> None:
-        reason = reason and shorten(_storable(reason), 4000)
-        state = "approved" if approved else "rejected"
-        answer = {"reason": reason, "edit": edit, "by_grant": by_grant}
-        self._store.requests.answer(stored.id, state, by, answer)
-        masker = Masker(names=stored.details["secret_names"]).knowing(stored.details["args"])
-        fields = {"approved": approved, "by": by, "reason": reason and masker.text(reason)}
-        # The edited values go into the next decision, masked by the policy that judges them.
-        self._store.log.append(
-            "answer", stored.id, fields | {"edited": edit is not None, "grant": grant}
+    ) -> int:
+        """`answers` includes this one. Returns how many more approvals are needed."""
+        reason = answer.reason and shorten(_storable(answer.reason), 4000)
+        people = request.quorum.counted(answers.get("approvals", ()))
+        needed = max(request.quorum.required - len(people), 0) if answer.approved else 0
+        kept = answers | {"reason": reason}
+        if needed:
+            self._store.requests.note(stored.id, kept)
+        elif answer.approved:
+            self._store.requests.answer(stored.id, "approved", ", ".join(people), kept)
+        else:
+            self._store.requests.answer(stored.id, "rejected", str(answer.by), kept)
+        secrets = [stored.details["args"], request.args, answers.get("edit")]
+        masker = Masker(names=stored.details["secret_names"]).knowing({"each": secrets})
+        fields = {
+            "approved": answer.approved,
+            "by": answer.by,
+            "reason": reason and masker.text(reason),
+            # The edited values go into the next decision, masked by the policy that judges them.
+            "edited": answers.get("changed", request.created) != request.created,
+            "grant": grant,
+        }
+        fields |= {"verified": True} if answer.verified else {}
+        self._store.log.append("answer", stored.id, fields | ({"needed": needed} if needed else {}))
+        return needed
+
+
+def _check_standing(request: Request, answer: Answer) -> None:
+    """Whoever holds the store's key may stop a call, as its caller could by withdrawing it."""
+    quorum = request.quorum
+    if answer.verified and not quorum.includes(str(answer.by)):
+        raise NotCounted(f"{answer.by} may not answer for `{request.tool}`. It is for {quorum}.")
+    if answer.approved and quorum.needs_names and not answer.verified:
+        raise NotCounted(
+            f"`{request.tool}` needs the approval of {quorum}, and the name {answer.by!r} is not "
+            "verified. Answer with an approver's token or, from code, with verified=True."
         )
 
 
-def _edit(details: Details, answer: Answer) -> dict[str, Any] | None:
-    if answer.args is None or not answer.approved:
+def _edit(request: Request, answer: Answer) -> dict[str, Any] | None:
+    if answer.args is None:
         return None
     try:
         edit: dict[str, Any] = checked_copy(dict(answer.args))
     except (BadJson, TypeError, ValueError) as error:
         raise ApprovalError(f"The edited arguments must be a JSON object: {error}.") from None
-    for name in details["bound"]:
-        if edit.setdefault(name, details["args"][name]) != details["args"][name]:
+    for name in request.bound:
+        if edit.setdefault(name, request.args[name]) != request.args[name]:
             raise ApprovalError(f"`{name}` is set by the host, and can't be edited.")
-    if canonical(edit) == canonical(details["args"]):
+    if canonical(edit) == canonical(request.args):
         return None
-    return {name: value for name, value in edit.items() if name not in details["bound"]}
+    return {name: value for name, value in edit.items() if name not in request.bound}
 
 
 def _is_named(id: str, given: str) -> bool:

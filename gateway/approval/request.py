@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
+from gateway.policy.quorum import Quorum, person
+
 
 @dataclass(frozen=True)
 class BudgetUse:
@@ -33,7 +35,7 @@ class Request:
     principal: str | None
     session: str
     effect: str
-    created: float  # seconds since the epoch
+    created: float  # seconds since the epoch; it moves on whenever the question changes
     expires: float
     description: str = ""
     budgets: tuple[BudgetUse, ...] = ()
@@ -42,12 +44,22 @@ class Request:
     diff: str | None = None  # for a file edit: a unified diff of what would change
     # For an argument that came from untrusted text: where it first appeared.
     origins: Mapping[str, str] = field(default_factory=dict)
+    quorum: Quorum = field(default_factory=Quorum)  # who may approve, and how many must
+    approved_by: tuple[str, ...] = ()  # those who have approved these very arguments so far
+    # Where one of several approvers has edited it: who, and the arguments that it was made with.
+    edited_by: str | None = None
+    original: dict[str, Any] | None = None
     # Set once an answer is of no use: another came first, time ran out or the caller left.
     closed: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
     # Says why these edited arguments would be refused, or None. Absent in other processes.
     check_edit: Callable[[Mapping[str, Any]], str | None] | None = field(
         default=None, compare=False, repr=False
     )
+
+    def is_approved_by(self, name: str) -> bool:
+        """Whether this person has done their part, so that it now waits for somebody else."""
+        waits = len(self.approved_by) < self.quorum.required  # or the policy has been loosened
+        return waits and person(name) in map(person, self.approved_by)
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,8 @@ class Answer:
 
     `args` replaces the arguments, and they are checked again from the top. `grant` also approves
     later calls to this tool, for the session or for that many seconds, as long as each argument
-    that is not named in `free` keeps its value.
+    that is not named in `free` keeps its value. `verified` says that the caller has authenticated
+    the person named in `by`; where a policy names approvers or needs two, nothing less approves.
     """
 
     approved: bool
@@ -66,6 +79,7 @@ class Answer:
     grant: Literal["session"] | float | None = None
     free: Sequence[str] = ()
     by: str | None = None
+    verified: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.approved, bool):
@@ -75,6 +89,8 @@ class Answer:
             raise ValueError('`grant` is "session" or a positive number of seconds.')
         if isinstance(self.free, str) or (self.free and self.grant is None):
             raise ValueError("`free` is a list of argument names, and goes with `grant`.")
+        if self.verified is not False and not (self.verified is True and person(self.by or "")):
+            raise ValueError("`verified` is True or False, and goes with a person's name in `by`.")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gateway.approval.desk import Approvals
 from gateway.approval.request import Answer, Approver, Request
 from gateway.base import clock, threads
 from gateway.base.diagnostics import log
-from gateway.base.errors import ApprovalError, StoreError
+from gateway.base.errors import ApprovalError, NotCounted, StoreError
 from gateway.base.forks import on_fork
 from gateway.base.running import Caller
 from gateway.store import Store
@@ -122,7 +122,11 @@ class Waiting:
 
     def _answer(self, request: Request, answer: Answer) -> None:
         try:
-            self._desk.answer(request.id, answer, shown=request)
+            if self._desk.answer(request.id, answer, shown=request):
+                self._say_it_waits(request)
+        except NotCounted as error:
+            log("warning", str(error))
+            self._say_it_waits(request)
             self._store.watch.tell({request.id})
         except ApprovalError as error:
             if self._desk.is_open(request.id):  # or else another answer came first
@@ -133,9 +137,10 @@ class Waiting:
 
     def _say_it_waits(self, request: Request) -> None:
         seconds = round(request.expires - self._store.now())
+        whose = f"the approval of {request.quorum}" if request.quorum.needs_names else "approval"
         log(
             "warning",
-            f"`{request.tool}` waits up to {seconds} s for approval. Answer it with "
+            f"`{request.tool}` waits up to {seconds} s for {whose}. Answer it with "
             f"`gateway approvals{self._hint}`.",
             request=request.id,
         )

@@ -56,6 +56,10 @@ class ApprovalError(GatewayError):
     """A request or grant is unknown, or was settled already."""
 
 
+class NotCounted(ApprovalError):
+    """The policy does not take this answer from this person. The request still waits."""
+
+
 class LimitReached(GatewayError):
     """The run must stop. In `messages`, every call has its answer."""
 

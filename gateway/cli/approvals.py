@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
 import shutil
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,7 +15,8 @@ import typer
 from gateway.approval.prompt import card, device, layout
 from gateway.approval.prompt.dialogue import parse_span
 from gateway.approval.prompt.screen import Unreachable
-from gateway.approval.prompt.user import os_user
+from gateway.approval.prompt.user import os_user, signed
+from gateway.approval.request import Answer
 from gateway.base import jsonvalue
 from gateway.base.errors import ApprovalError
 from gateway.base.text import visible
@@ -33,8 +35,12 @@ from gateway.cli.common import (
 if TYPE_CHECKING:
     from gateway.approval.desk import Approvals
     from gateway.approval.request import Grant, Request
+    from gateway.store import Store
+    from gateway.store.tokens import Token
 
 app = typer.Typer()
+
+TOKEN_VARIABLE = "GATEWAY_APPROVER_TOKEN"
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The id, or its last six or more digits.")]
 
@@ -53,7 +59,9 @@ def inbox(context: typer.Context, store: StoreOption = None) -> None:
     # The inbox may be opened before any agent has run, but a named store may be a typing slip.
     with contextlib.closing(open_store(store) if store else Store()) as opened:
         try:
-            Inbox(Approvals(opened), lambda text: print(visible(text), flush=True)).run()
+            Inbox(
+                Approvals(opened), lambda text: print(visible(text), flush=True), _token(opened)
+            ).run()
         except Unreachable:
             fail("The inbox lost its terminal. Unanswered requests still wait.", FINDING)
 
@@ -63,7 +71,7 @@ def list_requests(
     context: typer.Context, store: StoreOption = None, as_json: JsonOption = False
 ) -> None:
     """List the requests that wait, oldest first."""
-    with _desk(context, store) as approvals:
+    with _desk(context, store) as (approvals, _):
         requests = approvals.list()
     if as_json:
         for request in requests:
@@ -79,7 +87,7 @@ def show(
     context: typer.Context, id: Id, store: StoreOption = None, as_json: JsonOption = False
 ) -> None:
     """Show one request in full, as the prompt would."""
-    with _desk(context, store, id) as approvals:
+    with _desk(context, store, id) as (approvals, _):
         request = approvals.get(id)
     if as_json:
         print_json(_request_json(request))
@@ -117,10 +125,11 @@ def approve(
     except ValueError as error:
         fail(f"--grant takes `session` or a duration. {error}")
     edit = None if args is None else _edited_arguments(args)
-    with _desk(context, store, id) as approvals:
+    with _desk(context, store, id) as (approvals, opened):
         request = approvals.get(id)
-        approvals.approve(request.id, args=edit, grant=span, free=free or (), by=os_user())
-    print(f"Approved {request.id}.")
+        answer = Answer(True, args=edit, grant=span, free=free or ())
+        needed = approvals.answer(request.id, signed(answer, request, _token(opened)))
+    print(card.answered(request, answer, needed))
     if span is not None:
         for row in card.reach(request, span, free or (), shutil.get_terminal_size().columns):
             print(row.text)
@@ -134,16 +143,16 @@ def reject(
     store: StoreOption = None,
 ) -> None:
     """Reject a request."""
-    with _desk(context, store, id) as approvals:
+    with _desk(context, store, id) as (approvals, opened):
         request = approvals.get(id)
-        approvals.reject(request.id, reason, by=os_user())
+        approvals.answer(request.id, signed(Answer(False, reason=reason), request, _token(opened)))
     print(f"Rejected {request.id}.")
 
 
 @app.command()
 def grants(context: typer.Context, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List the grants in force."""
-    with _desk(context, store) as approvals:
+    with _desk(context, store) as (approvals, _):
         standing = approvals.grants()
     if as_json:
         for grant in standing:
@@ -158,26 +167,40 @@ def grants(context: typer.Context, store: StoreOption = None, as_json: JsonOptio
 @app.command()
 def revoke(context: typer.Context, id: Id, store: StoreOption = None) -> None:
     """End a grant."""
-    with _desk(context, store) as approvals:
+    with _desk(context, store) as (approvals, _):
         approvals.revoke(id, by=os_user())
     print(f"Revoked {visible(id)}.")
 
 
 @contextlib.contextmanager
-def _desk(context: typer.Context, path: Path | None, request_id: str = "") -> Iterator[Approvals]:
+def _desk(
+    context: typer.Context, path: str | None, request_id: str = ""
+) -> Iterator[tuple[Approvals, Store]]:
     from gateway.approval.desk import Approvals
 
     # `--store` may come before the command or after it.
     given_before = context.parent.params["store"] if context.parent else None
     with contextlib.closing(open_store(path or given_before)) as store:
         try:
-            yield Approvals(store)
+            yield Approvals(store), store
         except ApprovalError as error:
             # Coming too late is a finding. A wrong id, or an answer that can't be used, is misuse.
             named = store.requests.ending_with(request_id) if request_id else []
             found = store.requests.find(named[0].id if len(named) == 1 else request_id)
             too_late = found is not None and not store.requests.is_open(found.id)
             fail(str(error), FINDING if too_late else MISUSE)
+
+
+def _token(store: Store) -> Token | None:
+    """From the environment, because any user can read a command's arguments."""
+    if not (secret := os.environ.get(TOKEN_VARIABLE, "").strip()):
+        return None
+    from gateway.store.tokens import Tokens
+
+    token = Tokens(store).find(secret)
+    if token is None or token.role != "approver" or token.parent:
+        fail(f"{TOKEN_VARIABLE} is not an approver's token in force. See `gateway tokens list`.")
+    return token
 
 
 def _edited_arguments(text: str) -> dict[str, Any]:
@@ -198,6 +221,7 @@ def _time(seconds: float | None) -> str | None:
 
 def _request_json(request: Request) -> dict[str, Any]:
     fields = {k: v for k, v in vars(request).items() if k not in ("closed", "check_edit")}
+    fields["quorum"] = dataclasses.asdict(request.quorum)
     budgets = [
         vars(use) | {key: amount_text(getattr(use, key)) for key in ("amount", "left", "limit")}
         for use in request.budgets

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
-from gateway.approval.desk import as_request
 from gateway.approval.request import Request
+from gateway.approval.stored import as_request
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
@@ -40,15 +41,12 @@ class Asked:
         Whoever finishes a request does so as the session that made it, on that one's budgets.
         """
         details, maker = request.details, call.identity
-        edit = request.answer and request.answer["edit"]
+        # An edit that still lacks an approval is not yet the call.
+        edit = request.answer.get("edit") if request.answer and request.state != "open" else None
         self.edited |= details["edited"] or edit is not None
         if maker.session != request.session:
-            stored = engine.store.sessions.find(engine.name, request.session)
-            if stored is None or stored.context is None:
-                raise StoreError(f"The session of the request {request.id} is gone.")
-            return Assessment(
-                engine, Identity(request.session, *stored), call.name, details["sent"]
-            )
+            maker = _maker(engine, request.id, request.session)
+            return Assessment(engine, maker, call.name, details["sent"])
         if edit is not None:
             forms = {"edit": edit}
         elif _shows(request, call):
@@ -64,6 +62,13 @@ class Asked:
                 self._taken |= {(details["created"], name) for name in (form, "sent")}
                 return Assessment(engine, maker, call.name, args)
         return None
+
+
+def _maker(engine: Engine, id: str, session: str) -> Identity:
+    stored = engine.store.sessions.find(engine.name, session)
+    if stored is None or stored.context is None:
+        raise StoreError(f"The session of the request {id} is gone.")
+    return Identity(session, *stored)
 
 
 def _completed(sent: Any, shown: Any, fresh: Any, bound: Collection[str] = ()) -> Any:
@@ -116,6 +121,8 @@ def _open_request(
         "origins": call.memory.origins(call.frozen.json) if call.policy.follows_data else {},
         "diff": _preview(call),
         "secret_names": sorted(tool.masker.names),
+        "approvers": tool.quorum.approvers,
+        "required": tool.quorum.required,
     }
     requests = engine.store.requests
     requests.open(id, engine.name, _joining_key(engine, call), now + tool.approval_timeout, details)
@@ -125,12 +132,15 @@ def _open_request(
 
 
 def covers(request: StoredRequest, call: Assessment, standing: Standing) -> bool:
-    """Whether the person saw, or typed, these very values, for these reasons to ask."""
+    """Whether the right people saw, or typed, these very values, for these reasons to ask."""
     assert call.tool is not None and call.frozen is not None
     # Where a grant gave the answer, the grant must still stand.
-    if request.state != "approved" or request.answer["by_grant"]:
+    if request.state != "approved" or request.answer.get("by_grant"):
         return False
-    seen, args, edit = request.details, call.frozen.json, request.answer["edit"]
+    # By the policy in force now, whatever the answers were counted against.
+    if not call.tool.quorum.is_met_by(request.answer["approvals"]):
+        return False
+    seen, args, edit = request.details, call.frozen.json, request.answer.get("edit")
     if not standing.asks.keys() <= seen["asks"].keys():
         return False
     if seen["confinement"] != call.tool.confinement:
@@ -149,14 +159,21 @@ def _shows(request: StoredRequest, call: Assessment) -> bool:
 
 
 def for_approver(engine: Engine, stored: StoredRequest, call: Assessment) -> Request:
-    def check_edit(args: Mapping[str, Any]) -> str | None:
-        own = {name: value for name, value in args.items() if name not in stored.details["bound"]}
-        trial = Assessment(engine, call.identity, call.name, own)
-        trial.judge(engine.current().policy)
-        decision = trial.decision()
-        return decision.reason if decision.verdict == "deny" else None
+    request = as_request(stored, call.tool.quorum if call.tool else None)
+    check = partial(edit_fault, engine, request, maker=call.identity)
+    return dataclasses.replace(request, check_edit=check)
 
-    return dataclasses.replace(as_request(stored), check_edit=check_edit)
+
+def edit_fault(
+    engine: Engine, request: Request, args: Mapping[str, Any], maker: Identity | None = None
+) -> str | None:
+    """Why the call would be refused with these arguments, if it would be."""
+    own = {name: value for name, value in args.items() if name not in request.bound}
+    maker = maker or _maker(engine, request.id, request.session)
+    trial = Assessment(engine, maker, request.tool, own)
+    trial.judge(engine.current().policy)
+    decision = trial.decision()
+    return decision.reason if decision.verdict == "deny" else None
 
 
 def announce(stored: StoredRequest, call: Assessment) -> None:
@@ -176,6 +193,8 @@ def announce(stored: StoredRequest, call: Assessment) -> None:
         "reason": request.reason,
         "expires": timestamp(request.expires),
     }
+    if request.quorum.needs_names:
+        notice |= {"approvers": request.quorum.approvers, "required": request.quorum.required}
     announce(notice, notify.command, notify.webhook, call.policy.document.folder)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
-from gateway.approval.desk import grant_covers
+from gateway.approval.stored import grant_covers
 from gateway.base.jsonvalue import dump, ordered
 from gateway.pipeline import budgets
 from gateway.pipeline.engine import Engine
@@ -146,7 +146,7 @@ class Assessment:
             raise Refusal("rejected", *marks["rejected"])
         if standing.grantable:
             for grant in store.grants.for_call(policy.name, tool.name, who.root):
-                if grant_covers(grant, self.reach(asks)):
+                if grant_covers(grant, self.reach(asks), tool.quorum):
                     standing.grant = grant
                     break
         return standing

@@ -102,7 +102,7 @@ class Engine:
             self.close()
             raise
         self.name = checked.name
-        self.approvals = Approvals(self.store, self.name)
+        self.approvals = Approvals(self.store, self.name, lambda: self.current().policy)
         self.waiting = Waiting(self.store, self.approvals, approver, option_for(store))
         self.lines = Lines()
         self.tracer = spans.tracer()

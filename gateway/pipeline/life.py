@@ -288,7 +288,8 @@ class CallLife:
             return self._admit(loaded, standing, f"grant {standing.grant['id']}", request)
         if request is not None and request.state == "open":
             return request
-        if self._asker and request is None:
+        # A client's own prompt can't tell who answered it.
+        if self._asker and request is None and not (call.tool and call.tool.quorum.needs_names):
             return self._admit(loaded, standing, rule, None, " ".join(standing.asks.values()))
         return self._ask(standing)
 

@@ -19,6 +19,7 @@ from gateway.policy.document import Document
 from gateway.policy.draft import Draft
 from gateway.policy.expressions import Expressions, combined_reads, recalls
 from gateway.policy.library import RuleFunction, library
+from gateway.policy.quorum import Quorum
 from gateway.sandbox.grants import Grants
 from gateway.tooling.shape import ANY, Shape
 from gateway.tooling.tool import Tool
@@ -124,6 +125,7 @@ class _Builder:
             )
             for argument, text in entry.bind.items()
         }
+        quorum = self._quorum(name, asks=any(rule.kind == "ask" for rule in rules))
         if tool is None or checker is None:
             return None
         grants = self._grants(tool)
@@ -157,9 +159,30 @@ class _Builder:
             ),
             grants=grants,
             confinement=tool.confinement or _confinement(entry),
-            approval_timeout=(entry.approval or self._draft.file.approval).timeout,
+            approval_timeout=self._draft.file.approval_for(name).timeout,
+            quorum=quorum,
             masker=Masker(self._secrets, secret_names) if secret_names else self._masker,
         )
+
+    def _quorum(self, name: str, *, asks: bool) -> Quorum:
+        draft, entry = self._draft, self._draft.file.tools[name]
+        approval = draft.file.approval_for(name)
+        quorum = Quorum(tuple(approval.approvers), approval.required)
+        own = entry.approval and entry.approval.model_fields_set - {"timeout"}
+        if 0 < len(quorum.approvers) < quorum.required:
+            draft.problem(
+                draft.place(name, "approval") if draft.entries[name].approval else ("approval",),
+                f"`{name}` needs {quorum.required} approvals, and only "
+                f"{', '.join(quorum.approvers)} may answer.",
+                "List more `approvers`, or lower `required`.",
+            )
+        elif own and quorum.needs_names and not asks and entry.effect != "irreversible":
+            draft.warn(
+                ("tools", name, "approval"),
+                f"`{name}` runs without approval: `approval` says who answers, not when to ask.",
+                "Add a rule such as `ask: true`.",
+            )
+        return quorum
 
     def _absent(self, name: str) -> ArgumentChecker | None:
         """One policy may serve agents with different tools, so only a likely slip is an error."""

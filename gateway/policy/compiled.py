@@ -13,6 +13,7 @@ from gateway.policy import model
 from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.cel.compiler import Compiler, Expression, Reads
 from gateway.policy.document import Document
+from gateway.policy.quorum import Quorum
 from gateway.sandbox.grants import Grants
 from gateway.tooling.tool import Tool
 
@@ -72,6 +73,7 @@ class ToolPolicy:
     grants: Grants | None  # None: it runs in the host, or has a runner of its own
     confinement: str  # a digest of the grants, to which approvals are bound
     approval_timeout: float
+    quorum: Quorum
     masker: Masker
 
     @property

@@ -31,6 +31,7 @@ from gateway.policy.fields import (
     zone_name,
 )
 from gateway.policy.mcp_source import McpSource
+from gateway.policy.quorum import person
 
 RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
 _GATEWAYS_RULES = re.compile(
@@ -95,8 +96,24 @@ class Breaker(Section):
     )
 
 
+def _approvers(names: list[str]) -> list[str]:
+    people = list(map(person, names))
+    if not names or ("any" in people and len(names) > 1):
+        raise ValueError("List the approvers' names, or write `any` by itself.")
+    for name, key in zip(names, people, strict=True):
+        if people.count(key) > 1:
+            raise ValueError(f"`{name}` is listed twice. Case and spaces don't tell names apart.")
+    return [] if people == ["any"] else names
+
+
 class ToolApproval(Section):
-    timeout: Duration
+    """A key that is left out is inherited: from `defaults`, then from the top level."""
+
+    timeout: Duration = 300.0
+    approvers: Annotated[Names, AfterValidator(_approvers)] = Field(
+        default=[], description="Who may answer, by the names on their tokens; or `any`."
+    )
+    required: Count = Field(default=1, description="How many different people must approve.")
 
 
 def _spend(value: Any) -> Any:
@@ -194,8 +211,7 @@ class Notify(Section):
     )
 
 
-class Approval(Section):
-    timeout: Duration = 300.0
+class Approval(ToolApproval):
     notify: Notify | None = None
 
 
@@ -235,3 +251,13 @@ class PolicyFile(Section):
     defaults: Defaults = Field(default_factory=Defaults)
     tools: dict[Name, ToolEntry] = Field(default={}, description="The allowlist.")
     tests: list[Case] = Field(default=[], description="Run by `gateway test`.")
+
+    def approval_for(self, tool: str) -> ToolApproval:
+        """Key by key, so that a tool with a timeout of its own keeps the policy's approvers."""
+        stated = {
+            key: getattr(section, key)
+            for section in (self.approval, self.defaults.approval, self.tools[tool].approval)
+            if section is not None
+            for key in section.model_fields_set
+        }
+        return ToolApproval.model_construct(**stated)

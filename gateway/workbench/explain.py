@@ -105,7 +105,8 @@ def _steps(player: Player, trial: Trial) -> Iterator[StepAccount]:
     spend = " ".join(map(_spend, trial.standing.holds))
     yield StepAccount("budgets", "pass", spend or "It draws on none.")
     if trial.decision.verdict == "ask":
-        wait = f"It waits up to {tool.approval_timeout:g} s for a person."
+        who = tool.quorum if tool.quorum.needs_names else "a person"
+        wait = f"It waits up to {tool.approval_timeout:g} s for {who}."
         yield StepAccount("approval", "ask", f"{trial.decision.reason} {wait}")
     else:
         granted = trial.standing.grant is not None

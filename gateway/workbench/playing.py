@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from gateway.approval.request import Answer
 from gateway.base.errors import ToolError
@@ -71,8 +71,14 @@ class Player:
             return result
         request = self.engine.approvals.get(result.id)
         lasting = step.approve == "session" and request.grantable
-        answer = Answer(bool(step.approve), grant="session" if lasting else None, by="the test")
-        self.engine.approvals.answer(request.id, answer)
+        # The test speaks for as many people as the policy needs.
+        people = [*request.quorum.approvers, "the test"]
+        people += (f"the test's person {n + 2}" for n in range(request.quorum.required))
+        for by in people:
+            grant: Literal["session"] | None = "session" if lasting else None
+            answer = Answer(bool(step.approve), grant=grant, by=by, verified=True)
+            if not self.engine.approvals.answer(request.id, answer):
+                break
         return self.conversation.resume(request.id, Caller(), wait=False)
 
     def _placed(self, value: Any) -> Any:

@@ -232,7 +232,8 @@ class Replay:
         left = record["expires"] and max(
             seconds_of(record["expires"]) - seconds_of(self._time), 1e-3
         )
-        answer = Answer(True, grant=left or "session", free=record["free"], by=record["by"])
+        who = {"by": record["by"], "verified": record.get("verified") is True}
+        answer = Answer(True, grant=left or "session", free=record["free"], **who)
         with self._store.transaction(), contextlib.suppress(Refusal, ApprovalError):
             if (standing := call.consult()).asks:
                 asking.Asked().open(self._engine, id, call, standing, owns=True)

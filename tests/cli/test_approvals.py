@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.cli.approvals import app
+from gateway.store.tokens import Tokens
 from tests.approval.prompting import QUESTION, Terminal, environment, shop
 
 pytestmark = pytest.mark.both_stores
@@ -124,6 +125,27 @@ def test_the_store_may_be_named_before_or_after_the_command(
     monkeypatch.setenv("GATEWAY_STORE", str(tmp_path / "other.db"))
     assert id in run("--store", store_path, "list")
     assert id in run("list", "--store", store_path)
+
+
+def test_only_a_token_speaks_for_a_named_approver(gateway, session, monkeypatch):
+    rules = gateway._engine.latest.document.data
+    gateway.reload(rules | {"approval": {"approvers": ["lead", "cfo"], "required": 2}})
+    id, tokens = park(session), Tokens(gateway._engine.store, "shop")
+    lead, cfo, auditor = (
+        tokens.create(role, name, by="test")[0]
+        for role, name in [("approver", "lead"), ("approver", "cfo"), ("auditor", "cfo")]
+    )
+    assert "not verified" in run("approve", id, code=2)
+    monkeypatch.setenv("GATEWAY_APPROVER_TOKEN", auditor)
+    assert "not an approver's token" in run("approve", id, code=2)
+    monkeypatch.setenv("GATEWAY_APPROVER_TOKEN", lead)
+    assert "waits for 1 more" in run("approve", id)
+    assert "already" in run("approve", id, code=2)
+    assert "Approved   lead" in run("show", id)
+    with Terminal(INBOX, GATEWAY_APPROVER_TOKEN=cfo) as terminal:
+        terminal.answer(QUESTION, "y")
+        terminal.expect(f"Approved {id}")
+    assert session.resume(id).approver == "lead, cfo"
 
 
 def test_the_inbox_needs_a_terminal():

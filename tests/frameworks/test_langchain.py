@@ -100,6 +100,15 @@ def test_a_pause_is_answered_through_another_gateway(answer, status, text, open_
     assert statuses() == [("pay", status)] and text in told(server)["a"]
 
 
+def test_resuming_a_pause_does_not_speak_for_named_approvers(open_gateway, server):
+    gateway = open_gateway({"pay": PAY | {"approval": {"approvers": ["lead"]}}})
+    server.play(calls(("pay", {"amount": 5}, "a")), says("Done."))
+    agent = LangChain(gateway.session(), server, [pay], wait=False)
+    agent.invoke(GO)
+    agent.invoke(Command(resume=True))
+    assert statuses() == [("pay", "pending")] and "waiting" in told(server)["a"]
+
+
 class Query(BaseModel):
     text: str = Field(max_length=5)
 

@@ -284,6 +284,13 @@ def test_where_claude_code_would_not_prompt_the_request_waits_in_the_store(stage
     assert logged_calls()[0]["approver"] == "ann"
 
 
+def test_claude_codes_own_prompt_cannot_stand_in_for_named_approvers(stage):
+    stage.write_policy({"Bash": ASKS["Bash"] | {"approval": {"required": 2}}})
+    answering(*(Answer(True, by=name, verified=True) for name in ("lead", "cfo")))
+    assert verdict(stage.send(stage.pre("Bash", LS))) == "allow"
+    assert logged_calls()[0]["approver"] == "lead, cfo"
+
+
 def test_an_edit_is_checked_again_and_is_what_runs(stage):
     stage.write_policy(ASKS)
     answering(Answer(True, args={"command": "pwd"}), Answer(True, args={"command": "never"}))

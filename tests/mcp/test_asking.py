@@ -52,6 +52,15 @@ def test_closing_the_dialog_leaves_the_request_open(toy, proxied, policy, ours):
     assert len(client.approvals.list()) == 1 and not toy.effects
 
 
+@each_generation
+def test_a_dialog_is_not_offered_in_place_of_named_approvers(toy, proxied, ours):
+    tools = {"append": IRREVERSIBLE | {"approval": {"approvers": ["lead"]}}}
+    client = proxied(policy_for(toy.source(), tools=tools), ours, FORMS, patience=0.05)
+    assert "needs the approval of lead" in text_of(client.call("append", word="a"))
+    client.approvals.approve(client.approvals.list()[0].id, by="lead", verified=True)
+    assert text_of(client.call("append", word="a")) == "appended" and toy.effects == ["a"]
+
+
 def test_a_state_works_once_and_for_its_own_call(toy, proxied, policy):
     client = proxied(policy, "stateless", FORMS)
     asked = client.call("append", word="a")["result"]

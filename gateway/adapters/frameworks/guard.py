@@ -14,10 +14,10 @@ from gateway.adapters.frameworks.step import Step
 from gateway.adapters.frameworks.tools import Brought, adopt
 from gateway.adapters.prices import PriceList, UnknownPrice
 from gateway.adapters.wire import Json, Usage
-from gateway.approval.desk import as_request
 from gateway.approval.request import Answer, Request
+from gateway.approval.stored import as_request
 from gateway.base.diagnostics import log
-from gateway.base.errors import ApprovalError, StoreError
+from gateway.base.errors import ApprovalError, NotCounted, StoreError
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Caller
 from gateway.pipeline import wording
@@ -168,9 +168,12 @@ class Guard:
         return as_request(stored) if stored and stored.details else None
 
     def answer(self, id: str, answer: Answer) -> bool:
-        """False if it had expired, or another answer came first."""
+        """False if it had expired, another answer came first, or this one does not count."""
         try:
             self._engine.approvals.answer(id, answer)
+        except NotCounted as error:
+            log("warning", f"{error} The request {id} still waits.")
+            return False
         except ApprovalError as error:
             if not self.is_open(id):
                 return False

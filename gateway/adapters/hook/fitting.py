@@ -76,7 +76,7 @@ def _tool_faults(file: PolicyFile, name: str) -> Iterator[Fault]:
             if rule.kind not in _RULE_KINDS:
                 message = f"A hook can't enforce `{rule.kind}`."
                 yield (*place, "rules", index), message, "Remove the rule."
-    if ((entry.approval or file.defaults.approval) or file.approval).timeout >= LONGEST_CALL:
+    if file.approval_for(name).timeout >= LONGEST_CALL:
         yield ("approval",), "A hook can't wait a day for an approval.", "Shorten the `timeout`."
 
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 
 from gateway.adapters.mcp.peer import POLL, Request
-from gateway.approval.desk import Approvals
 from gateway.approval.request import Answer
 from gateway.approval.request import Request as Approval
 from gateway.base import threads
-from gateway.base.errors import ApprovalError
+from gateway.base.errors import ApprovalError, StoreError
+from gateway.pipeline.engine import Engine
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result
 from gateway.upstream.link import GaveUp
@@ -20,6 +20,7 @@ from gateway.upstream.protocol import Message, member
 
 KEY = "tool-gateway/approval"
 # A dialog may cut a longer text short, and nobody should approve what they can't see.
+_LONGEST_REST = 10.0
 _LONGEST_CARD = 20_000
 _FORM = {
     "type": "object",
@@ -32,8 +33,8 @@ _FORM = {
 
 
 class Approving:
-    def __init__(self, desk: Approvals, patience: float, store_option: str) -> None:
-        self._desk = desk
+    def __init__(self, engine: Engine, patience: float, store_option: str) -> None:
+        self._desk, self._store = engine.approvals, engine.store
         self._patience, self._store_option = patience, store_option
         self._dialogs: dict[tuple[str, float], threading.Event] = {}
 
@@ -48,7 +49,9 @@ class Approving:
         while not (request.dismissed or result.rule == "store"):
             with contextlib.suppress(ApprovalError):  # it has just been answered
                 approval = self._desk.get(result.id)
-                question = _question(approval) if _has_forms(request) else None
+                # Nobody can tell who is at the client, so its dialog can't speak for a name.
+                may_ask = _has_forms(request) and not approval.quorum.needs_names
+                question = _question(approval) if may_ask else None
                 if question and request.stateless and not request.caller.cancelled:
                     park(approval, question)
                     return None
@@ -76,21 +79,32 @@ class Approving:
 
     def _still_waiting(self, result: Result) -> Result:
         command = f"gateway approvals approve {result.id}{self._store_option}"
+        step = (
+            f"Ask the user to answer it; they can run `{command}`, which you must not run yourself."
+        )
+        with contextlib.suppress(ApprovalError, StoreError):
+            if (quorum := self._desk.get(result.id).quorum).needs_names:
+                step = f"Tell the user that the request {result.id} needs the approval of {quorum}."
         return result._replace(
-            content=f"{result.content} Ask the user to answer it; they can run `{command}`, which "
-            "you must not run yourself. Then send the identical call again: it joins this "
+            content=f"{result.content} {step} Then send the identical call again: it joins this "
             "request, and runs at most once."
         )
 
     def _wait(self, request: Request, approval: Approval, dismissed: threading.Event) -> bool:
         """Whether the pipeline has something to act on."""
-        woken = threading.Event()
-        with self._desk.watching(approval.id, woken), request.caller.on_cancel(woken.set):
+        woken, watch = threading.Event(), self._store.watch
+        news = watch.subscribe(lambda ids: woken.set() if approval.id in ids else None)
+        with news, request.caller.on_cancel(woken.set):
             while self._desk.is_open(approval.id) and not request.caller.cancelled:
-                out_of_time = time.monotonic() > request.arrived + self._patience
-                if out_of_time or dismissed.is_set() or request.peer.gone:
-                    return False
-                woken.wait(POLL)
+                # Expiry is not announced.
+                left = min(approval.expires - self._store.now(), _LONGEST_REST)
+                look_again = time.monotonic() + left
+                while True:
+                    out_of_time = time.monotonic() > request.arrived + self._patience
+                    if out_of_time or dismissed.is_set() or request.peer.gone:
+                        return not self._desk.is_open(approval.id)
+                    if woken.wait(POLL) or time.monotonic() > look_again:
+                        break
                 woken.clear()
         return True
 

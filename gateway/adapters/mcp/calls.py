@@ -23,7 +23,7 @@ from gateway.upstream.protocol import Message, RpcError, member
 class Calls:
     def __init__(self, conversation: Conversation, patience: float, store_option: str) -> None:
         self._conversation, self._engine = conversation, conversation.engine
-        self._approving = approving.Approving(self._engine.approvals, patience, store_option)
+        self._approving = approving.Approving(self._engine, patience, store_option)
         self._parking = Parking()
         self._visits: set[Visit] = set()
         self._line = f"mcp {conversation.identity.session}"

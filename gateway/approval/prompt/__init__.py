@@ -14,6 +14,8 @@ def default_approver() -> Approver | None:
 
 
 def _ask(request: Request) -> Answer | None:
+    if request.quorum.needs_names:
+        return None  # a prompt can't tell who is typing
     from gateway.approval.prompt.approver import ask
 
     return ask(request)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from gateway.approval.prompt import layout
 from gateway.approval.prompt.screen import Row
-from gateway.approval.request import Request
+from gateway.approval.request import Answer, Request
 from gateway.base.jsonvalue import canonical
 from gateway.base.text import shorten
 from gateway.base.units import amount_text
@@ -18,6 +18,11 @@ _MAX_DESCRIPTION = 200
 
 def time_left(request: Request) -> str:
     return f"{layout.duration(request.expires - time.time())} left"
+
+
+def answered(request: Request, answer: Answer, needed: int) -> str:
+    said = f"{'Approved' if answer.approved else 'Rejected'} {request.id}."
+    return f"{said} It waits for {needed} more to approve." if needed else said
 
 
 def title(text: str, width: int) -> Iterator[Row]:
@@ -33,6 +38,12 @@ def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) 
     yield from layout.field("Principal", f"{request.principal or 'none'} ({where})", width)
     yield from layout.field("Reason", request.reason, width, "warning")
     yield from layout.field("Rule", request.rule, width)
+    if request.quorum.needs_names:
+        yield from layout.field("Needs", f"the approval of {request.quorum}", width)
+        yield from layout.field("Approved", ", ".join(request.approved_by) or "by nobody", width)
+    if request.edited_by:
+        was = f"by {request.edited_by}, from {layout.as_json(request.original)}"
+        yield from layout.field("Edited", was, width, "warning")
     for use in request.budgets:
         amount, left, limit = map(amount_text, (use.amount, use.left, use.limit))
         state = f"{use.name}: {left} left of {limit} per {use.per}"

@@ -9,23 +9,30 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from gateway.approval.prompt import card
 from gateway.approval.prompt.dialogue import Dialogue, Quit, Skip
 from gateway.approval.prompt.screen import Closed
 from gateway.approval.prompt.terminal import open_terminal
-from gateway.approval.request import Request
+from gateway.approval.prompt.user import signed
+from gateway.approval.request import Answer, Request
 from gateway.base.errors import ApprovalError, StoreError
 
 if TYPE_CHECKING:
     from gateway.approval.desk import Approvals
+    from gateway.store.tokens import Token
 
 _LOOK_EVERY_SECONDS = 0.25
 
 
 class Inbox:
-    def __init__(self, approvals: Approvals, report: Callable[[str], object]) -> None:
+    def __init__(
+        self, approvals: Approvals, report: Callable[[str], object], token: Token | None = None
+    ) -> None:
         self._approvals = approvals
         self._report = report
+        self._token = token
         self._skipped: set[str] = set()
+        self._mentioned: set[str] = set()
 
     def run(self) -> None:
         """Until the person quits. Raises Unreachable if the terminal is lost."""
@@ -40,7 +47,18 @@ class Inbox:
                     time.sleep(_LOOK_EVERY_SECONDS)
 
     def _waiting(self) -> list[Request]:
-        return [request for request in self._approvals.list() if request.id not in self._skipped]
+        unskipped = (one for one in self._approvals.list() if one.id not in self._skipped)
+        return list(filter(self._can_approve, unskipped))
+
+    def _can_approve(self, request: Request) -> bool:
+        me, quorum = signed(Answer(True), request, self._token), request.quorum
+        if not quorum.counted([(str(me.by), me.verified)]):
+            if request.id not in self._mentioned:
+                self._mentioned.add(request.id)
+                how = "" if me.verified else " Put an approver's token in GATEWAY_APPROVER_TOKEN."
+                self._report(f"{request.id} ({request.tool}) waits for {quorum}.{how}")
+            return False
+        return not request.is_approved_by(str(me.by))
 
     def _prompt(self, request: Request, counter: str) -> None:
         request = dataclasses.replace(request, closed=threading.Event())
@@ -56,11 +74,12 @@ class Inbox:
         if answer is None:
             return
         try:
-            self._approvals.answer(request.id, answer, shown=request)
+            answer = signed(answer, request, self._token)
+            needed = self._approvals.answer(request.id, answer, shown=request)
         except ApprovalError as error:
             self._report(f"Your answer was not used. {error}")
         else:
-            self._report(f"{'Approved' if answer.approved else 'Rejected'} {request.id}.")
+            self._report(card.answered(request, answer, needed))
 
     @contextlib.contextmanager
     def _watching(self, request: Request) -> Iterator[None]:

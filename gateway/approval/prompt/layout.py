@@ -51,7 +51,7 @@ def argument(number: int, name: str, value: Any, width: int, remark: str = "") -
     label = f"{argument_name(name)} ({remark})" if remark else argument_name(name)
     first = f"{number:>3}. "
     if isinstance(value, str) and "\n" in value:
-        lines, remarks = _spelled_out(value)
+        lines, remarks = spelled_out(value)
         yield from _wrap(escaped(f"{label} = text ({remarks})"), width, first, "     : ")
         digits = len(str(value.count("\n") + 1))
         for count, line in enumerate(lines, 1):
@@ -72,7 +72,7 @@ def argument_name(name: str) -> str:
 
 
 def diff(text: str, width: int) -> Iterator[Row]:
-    lines, remarks = _spelled_out(text, margin=1)
+    lines, remarks = spelled_out(text, margin=1)
     yield from field("Changes", f"a diff ({remarks})", width)
     styles: dict[str, Style] = {"+": "added", "-": "removed"}
     for line in lines:
@@ -90,7 +90,7 @@ def duration(seconds: float) -> str:
     return " ".join(parts) or "0s"
 
 
-def _spelled_out(text: str, margin: int = 0) -> tuple[Iterator[str], str]:
+def spelled_out(text: str, margin: int = 0) -> tuple[Iterator[str], str]:
     """The text's lines, and what a reader must know to tell exactly what it holds."""
     body = text.removesuffix("\n")
     count = body.count("\n") + 1

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import pwd
+from typing import TYPE_CHECKING
+
+from gateway.approval.request import Answer, Request
+
+if TYPE_CHECKING:
+    from gateway.store.tokens import Token
 
 
 def os_user() -> str:
@@ -12,3 +19,10 @@ def os_user() -> str:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return f"uid {os.getuid()}"
+
+
+def signed(answer: Answer, request: Request, token: Token | None) -> Answer:
+    """An approver's token vouches for its holder, under the policy that it was made for."""
+    if token is None or token.policy != request.policy:
+        return dataclasses.replace(answer, by=os_user())
+    return dataclasses.replace(answer, by=token.name, verified=True)
