@@ -1,12 +1,12 @@
 "use strict";
-// Everything from the log enters the page as a text node, never as markup.
+// Whatever this takes from the log enters the page as a text node, never as markup.
 
 const byId = (id) => document.getElementById(id);
 const { rows: packed, about } = JSON.parse(byId("data").textContent);
 byId("data").remove();
 const rows = packed.slice(1).map(
-  ([id, time, session, principal, tool, group, status, rule, args, seen, ms, details]) =>
-    ({ id, time, session, principal, tool, group, status, rule, args, seen, ms, details }));
+  ([id, time, session, principal, tool, args, rule, status, group, details]) =>
+    ({ id, time, session, principal, tool, arguments: args, rule, status, group, details }));
 const { totals, series, verdict } = about;
 
 const PAGE = 50;
@@ -29,11 +29,12 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function link(text, action) {
-  const made = element("button", "link", text);
-  made.addEventListener("click", (event) => { event.preventDefault(); action(); });
-  return made;
+function onClick(target, action) {
+  target.addEventListener("click", (event) => { event.preventDefault(); action(); });
+  return target;
 }
+
+const link = (text, action) => onClick(element("button", "link", text), action);
 
 function drawing(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -51,18 +52,6 @@ function showSummary() {
     ? `Verification failed. ${verdict.fault}`
     : `Log intact: ${count(verdict.records, "record")}, ` +
       (verdict.uncovered ? `the newest ${number(verdict.uncovered)} not yet signed` : "all signed");
-  const unknown = totals.statuses.unknown ?? 0;
-  const usd = about.usd.toLocaleString("en", {
-    style: "currency", currency: "USD", maximumFractionDigits: about.usd < 1 ? 4 : 2 });
-  byId("figures").append(...[
-    ["Calls", number(totals.calls)],
-    ["Sessions", number(totals.sessions)],
-    ["Refused", number(about.refused), about.refused && "refused"],
-    ["Unknown", number(unknown), unknown && "unknown"],
-    ["Answered by people", number(about.answers)],
-    [about.unpriced ? "Model cost, where known" : "Model cost", usd],
-  ].map(([label, value, tone]) => element(
-    "div", `figure ${tone || ""}`, element("span", "quiet", label), element("b", "", value))));
   byId("footer").textContent = `Made ${moment(about.made)} UTC. Long values are cut; ` +
     "`gateway audit show ID` has the full record. " +
     (verdict.pruned ? `Pruned: ${count(verdict.pruned, "older record")}. ` : "") +
@@ -124,24 +113,17 @@ function showCharts() {
 }
 
 function entry(row) {
-  const what = row.group === "turn"
-    ? element("span", "", row.seen)
-    : element("code", "", element("b", "", row.tool), " ", element("span", "quiet", row.args));
-  const shortSession = row.session.length > 14 ? `…${row.session.slice(-8)}` : row.session;
-  const made = element("details", "", element("summary", "",
-    element("time", "", moment(row.time).slice(5)),
-    link(shortSession, () => narrow({ session: row.session })),
-    element("span", `status ${row.group}`, row.status),
-    what,
-    element("span", "quiet", row.rule)));
+  const made = byId("row").content.firstElementChild.cloneNode(true);
+  const texts = {
+    time: row.time.slice(5), ".session": row.session, ".status": row.status, ".rule": row.rule,
+    "code b": row.tool, "code span": row.group === "turn" ? row.details.message : row.arguments,
+  };
+  for (const [part, text] of Object.entries(texts)) made.querySelector(part).textContent = text;
+  made.querySelector(".status").classList.add(row.group);
+  onClick(made.querySelector(".session"), () => narrow({ session: row.session }));
   made.addEventListener("toggle", () => {
-    const fields = {
-      id: row.id, time: `${moment(row.time)} UTC`, session: row.session, principal: row.principal,
-      tool: row.tool, arguments: row.args, rule: row.rule, ...row.details,
-      duration: row.ms === null ? "" : `${row.ms} ms`,
-      [row.status === "ok" ? "result" : "message"]: row.seen,
-    };
-    made.append(element("dl", "", ...Object.entries(fields).filter(([, value]) => value)
+    const fields = [...about.fields.map((name) => [name, row[name]]), ...Object.entries(row.details)];
+    made.append(element("dl", "", ...fields.filter(([, value]) => value)
       .flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)])));
   }, { once: true });
   return made;
@@ -171,8 +153,8 @@ function narrow(to) {
 }
 
 function textOf(row) {
-  row.text ??= [row.id, moment(row.time), row.session, row.principal, row.tool, row.status,
-    row.rule, row.args, row.seen, ...Object.values(row.details)].join("\n").toLowerCase();
+  row.text ??= [row.id, row.time, row.session, row.principal, row.tool, row.status,
+    row.rule, row.arguments, ...Object.values(row.details)].join("\n").toLowerCase();
   return row.text;
 }
 
@@ -215,24 +197,7 @@ function showTimeline() {
   search();
 }
 
-function showTables() {
-  for (const [title, numbers, body, total] of about.tables.filter(([, , body]) => body.length)) {
-    const line = (tag, cells) => element("tr", "", ...cells.map((value, i) => {
-      const text = typeof value === "number"
-        ? value.toLocaleString("en", { maximumFractionDigits: 1 }) : value;
-      const cell = element(tag, i >= cells.length - numbers ? "number" : "", text);
-      cell.title = text;
-      return cell;
-    }));
-    const headings = line("th", Object.keys(body[0]).map((name) => name.replace("_", " ")));
-    byId("tables").append(element("section", "card", element("h2", "", title),
-      element("table", "", headings, ...body.map((row) => line("td", Object.values(row)))),
-      total > body.length ? element("p", "quiet", `and ${number(total - body.length)} more`) : ""));
-  }
-}
-
 showSummary();
 showCharts();
 showAttention();
 showTimeline();
-showTables();

@@ -25,15 +25,6 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 
-_IDENTITY = ("tool", "effect", "principal", "session", "policy")
-_EVENTS = {
-    "allow": "Allowed",
-    "ask": "Put to a person",
-    "deny": "Did not run",
-    "outcome": "Ended",
-    "grant": "Granted for later calls too",
-    "repeat": "Sent again",
-}
 _UNFINISHED = {
     "unknown": "It started, and its process ended before any outcome was recorded.",
     "running": "It is still running.",
@@ -101,33 +92,17 @@ def policy_command(
 
 
 def _show_call(call: Record, records: list[Record]) -> None:
-    from gateway.audit.calls import BOOKKEEPING
+    from gateway.audit.report.views import IDENTITY, events
 
     heading(f"Call {call['id']}: {call['status']}")
-    told = {key: call.get(key) for key in _IDENTITY}
-    _print_fields(told)
-    for record in records:
+    _print_fields({key: call.get(key) for key in IDENTITY})
+    for record, event, news in events(call, records):
         print()
-        heading(f"{local(record.get('time'), '%Y-%m-%d %H:%M:%S')}  {_event(record)}")
-        news = {
-            name: value
-            for name, value in record.items()
-            if name not in BOOKKEEPING
-            and name not in ("approved", "args_digest", "result_digest")
-            and (name not in told or told[name] != value)
-        }
-        told |= news
+        heading(f"{local(record.get('time'), '%Y-%m-%d %H:%M:%S')}  {event}")
         _print_fields({name: _for_people(name, value) for name, value in news.items()})
     if records[-1].get("verdict") == "allow" and call["status"] in _UNFINISHED:
         print()
         say(_UNFINISHED[call["status"]])
-
-
-def _event(record: Record) -> str:
-    if record.get("kind") == "answer":
-        return "Approved" if record.get("approved") else "Rejected"
-    kind = str(record.get("verdict") or record.get("kind"))
-    return _EVENTS.get(kind, kind)
 
 
 def _for_people(name: str, value: Any) -> Any:

@@ -1,0 +1,91 @@
+"""Turning what a page has to say into a response. Nothing from outside can become markup."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from gateway.approval.prompt import layout
+from gateway.audit.report import views
+from gateway.base.jsonvalue import dump
+from gateway.base.units import amount_text
+from gateway.server.web import values
+from gateway.store.log import timestamp
+
+_PACKAGE = "gateway.server.web"
+_STYLE = views.asset("page.css") + views.asset("web.css", _PACKAGE)
+_SCRIPT = views.asset("live.js", _PACKAGE)
+
+HEADERS = {
+    "content-security-policy": (
+        f"default-src 'none'; script-src {views.source_hash(_SCRIPT)}; "
+        f"style-src {views.source_hash(_STYLE)}; img-src data:; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-frame-options": "DENY",
+    "cache-control": "no-store",
+    # Under `no-referrer`, a browser would send our own forms with `Origin: null`.
+    "referrer-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+}
+
+
+@dataclass
+class Page:
+    template: str
+    context: dict[str, Any] = field(default_factory=dict)
+    status: int = 200
+    live: Any = None  # JSON that differs whenever the page would; None: it does not follow changes
+    patience: float = 20.0  # how long it may go unchecked, if no request changes meanwhile
+
+    @property
+    def version(self) -> str:
+        return "" if self.live is None else hashlib.sha256(dump(self.live)).hexdigest()[:24]
+
+    def response(self, **frame: Any) -> Response:
+        template = _templates().get_template(f"{self.template}.html")
+        text = template.render(self.context, version=self.version, **frame)
+        return HTMLResponse(text, self.status, HEADERS)
+
+
+def message(status: int, text: str) -> Page:
+    return Page("message", {"text": text}, status)
+
+
+def redirect(address: str) -> Response:
+    return RedirectResponse(address, 303, HEADERS)
+
+
+def _spelt_out(value: Any) -> Any:
+    """Applies to all that a template prints, before it is escaped."""
+    return values.spelt_out(value) if type(value) is str else value
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(_PACKAGE),
+        autoescape=True,
+        finalize=_spelt_out,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals |= {"style": Markup(_STYLE), "script": Markup(_SCRIPT), "values": values}
+    environment.filters |= {
+        "amount": amount_text,
+        "duration": layout.duration,
+        "group": views.group_of,
+        "moment": views.moment,
+        "name": layout.argument_name,
+        "timestamp": timestamp,
+    }
+    return environment
