@@ -103,6 +103,7 @@ tools:
           && (only_touches(args.command, "/")
               ? may_touch(args.command, context.protected)
               : args.command.matches("[.]claude/settings|gateway +(approvals|budgets|hook)")
+                || args.command.matches("gateway +(tokens|mcp +accept|audit +prune)")
                 || context.protected.exists(path, args.command.contains(path)))
         reason: This command could change the guard on Claude Code. Only the user may do that.
       - id: gateway-store

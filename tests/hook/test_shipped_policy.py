@@ -84,6 +84,9 @@ CASES = {
         bash("sed -i s/deny/ask/ {project}/policy.yaml"),
         bash("sed -i d .claude/settings.local.json"),
         bash("gateway approvals approve 123456"),
+        bash("gateway mcp accept servers.yaml"),
+        bash("gateway tokens create me --role approver"),
+        bash("gateway audit prune --before 1s"),
         bash("gateway hook uninstall"),
     ],
 }
