@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway import GatewayError
+from gateway import Answer, GatewayError
 from gateway.adapters.hook import settings as editing
+from tests.hook.stage import answering, verdict
+from tests.support import logged_calls
 
 COMMAND = editing.hook_command(["/a b/it's.yaml"])
 THEIRS = {
@@ -112,3 +114,15 @@ def test_the_command_checks_the_policy_first_and_pins_the_store(stage, store_pat
     assert f"claude-code {stage.policy} --store {store_path.resolve()}" in path.read_text()
     assert stage.gateway("hook", "uninstall", "--user").returncode == 0
     assert json.loads(path.read_text()) == {}
+
+
+@pytest.mark.parametrize("folder", ["home", "project"])
+def test_a_person_answers_where_another_hook_could_answer_the_prompt(stage, folder):
+    stage.write_policy({"Bash": {"effect": "irreversible"}})
+    assert stage.play("Bash", {"command": "ls"}) == "ask"
+    path = getattr(stage, folder) / ".claude/settings.json"
+    path.parent.mkdir()
+    path.write_text(json.dumps({"hooks": {"PermissionRequest": THEIRS["hooks"]["PreToolUse"]}}))
+    answering(Answer(True, by="ann"))
+    assert verdict(stage.send(stage.pre("Bash", {"command": "pwd"}))) == "allow"
+    assert logged_calls()[1]["approver"] == "ann"

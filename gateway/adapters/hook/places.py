@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import site
@@ -30,6 +31,20 @@ def settings_files(project: str, config: str | None) -> dict[str, list[Path]]:
     shared, local = (Path(project, ".claude", name) for name in _SETTINGS)
     user = [config_folder(config) / name for name in _SETTINGS]
     return {"user": user, "project": [shared], "local": [local]}
+
+
+def managed_settings() -> list[Path]:
+    return [Path(folder, "managed-settings.json") for folder in MANAGED]
+
+
+def has_permission_hook(project: str, config: str | None, more_settings: str) -> bool:
+    """Such a hook can say yes to Claude Code's prompt in a person's place."""
+    usual = [file for files in settings_files(project, config).values() for file in files]
+    for file in (*usual, *managed_settings(), Path(more_settings)):
+        with contextlib.suppress(OSError):
+            if b'"PermissionRequest"' in file.read_bytes():
+                return True
+    return False
 
 
 def is_usual_settings(path: Path) -> bool:

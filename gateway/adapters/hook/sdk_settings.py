@@ -35,7 +35,7 @@ class Settings:
         usual = places.settings_files(self.project, self.config)
         sources = usual if options.setting_sources is None else options.setting_sources
         files = [file for source in sources for file in usual.get(source, ())]
-        managed = [Path(folder, "managed-settings.json") for folder in places.MANAGED]
+        managed = places.managed_settings()
         for file in (*files, *map(Path, self.named_files), *managed, self._global):
             with contextlib.suppress(OSError):
                 _check(file.read_bytes(), str(file))

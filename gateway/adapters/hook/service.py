@@ -110,9 +110,10 @@ class Service:
         prompts = event.get("permission_mode", "default") in _PROMPTING_MODES
         client_asks = prompts and not inbox and variables["CLAUDE_CODE_SESSION_ATTENDED"] != "0"
         project = variables["CLAUDE_PROJECT_DIR"] or event["cwd"]
+        config, settings = variables["CLAUDE_CONFIG_DIR"], variables[client.SETTINGS_VARIABLE]
+        client_asks = client_asks and not places.has_permission_hook(project, config, settings)
         with self._lock:
             conversation = self._conversation(event)
-            config, settings = variables["CLAUDE_CONFIG_DIR"], variables[client.SETTINGS_VARIABLE]
             context = places.rule_context(conversation.engine, project, config, [settings])
             call = self.bridge.begin(conversation, event, context, client_asks=client_asks)
         while True:
