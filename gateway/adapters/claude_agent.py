@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import sys
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from gateway.adapters.hook import client, fitting, places
 from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
-from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision
+from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision, unreported
 from gateway.adapters.wire import member
 from gateway.base.errors import GatewayError
 from gateway.pipeline.conversation import Conversation
@@ -174,9 +175,11 @@ class _Hooks:
         self._conversation, self._served, self._usage = conversation, served, usage
         self._wait, self._settings = wait, settings
         self._bridge = Bridge()
+        self._watched: set[tuple[Any, str]] = set()
 
     async def before(self, event: Json, *_: object) -> Json:
         check_call(event)
+        self._watch(sys._getframe(1).f_locals.get("self"), event["session_id"])
         why = await in_thread(lambda _: self._exhausted())
         own = self._own_name(event)
         if own and not why:
@@ -209,6 +212,21 @@ class _Hooks:
             return {"decision": "block", "reason": why}
         await in_thread(lambda _: hear_prompt(self._conversation, event))
         return {}
+
+    def _watch(self, query: Any, session: str) -> None:
+        """A cancelled run sends no further event. Only the SDK's object that calls hooks knows."""
+        reader = getattr(query, "_read_task", None)
+        if reader is None or (reader, session) in self._watched:
+            return
+
+        def ended(_: object) -> None:
+            self._watched.discard((reader, session))
+            for call in self._bridge.calls():
+                if call.session == session:
+                    call.report(unreported("the run ended before Claude Code reported"))
+
+        self._watched.add((reader, session))
+        reader.add_done_callback(ended)
 
     def _own_name(self, event: Json) -> str | None:
         """A tool's name alone won't do: one on another server can come out the same."""

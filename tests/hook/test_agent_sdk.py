@@ -24,7 +24,7 @@ from gateway.adapters.claude_agent import guard
 from tests.adapters import loopback
 from tests.adapters.loopback import ModelServer, calls, says
 from tests.frameworks import agents_of, scenario, test_scenario
-from tests.hook.stage import MODEL, SERVER, statuses, told
+from tests.hook.stage import MODEL, SERVER, statuses, told, until
 from tests.support import ROOT, logged_calls, records, reply
 
 BARE = '{"env": {"CLAUDE_CODE_SIMPLE": "1"}}'
@@ -335,3 +335,25 @@ def test_the_users_session_store_keeps_exactly_its_optional_methods(stage):
         mirror = guard(gateway.session(), options).session_store
     assert asyncio.run(mirror.list_sessions("p")) == ["one"]
     assert not hasattr(mirror, "list_subkeys")
+
+
+def test_a_call_is_unknown_as_soon_as_its_run_is_cancelled(stage):
+    async def cancel_a_run(options):
+        async def read():
+            async for _ in query(prompt="Go.", options=options):
+                pass
+
+        task = asyncio.create_task(read())
+        await asyncio.to_thread(until, (stage.project / "began").exists)
+        task.cancel()
+        await asyncio.wait([task])
+
+    args = {"command": "touch began; timeout 30 tail -f began"}
+    with (
+        ModelServer(calls(("Bash", args))) as model,
+        Gateway(policy({"Bash": {"effect": "write"}})) as gateway,
+    ):
+        session = gateway.session()
+        asyncio.run(cancel_a_run(guard(session, options_for(stage, model))))
+        until(lambda: statuses() == ["unknown"])
+        assert session.check("Bash", args).verdict == "ask"
