@@ -129,8 +129,11 @@ def audit(run, store, cap):
         "answers": run.answers,
         "effects": len(effects),
         "finished while away": len(during),
-        **{"paid": paid, "charged": int(charged), "cap": cap},
-        **{"records": verdict.records, "chains": len(verdict.heads)},
+        "paid": paid,
+        "charged": int(charged),
+        "cap": cap,
+        "records": verdict.records,
+        "chains": len(verdict.heads),
     }
 
 

@@ -52,7 +52,7 @@ def sign_in_through_the_proxy(reader):
     command = [NGINX, "-p", reader.root, "-e", "stderr", "-c", "nginx.conf"]
     reader.stack.callback(reader.stack.enter_context(subprocess.Popen(command)).terminate)
     trusting = ssl.create_default_context(cafile=reader.root / "gateway.pem")
-    with httpx.Client(base_url=f"https://{reader.proxy}", verify=trusting) as client:
+    with httpx.Client(base_url=f"https://{reader.proxy}", verify=trusting, timeout=90) as client:
 
         def is_ready():
             try:
@@ -71,5 +71,4 @@ def sign_in_through_the_proxy(reader):
 
 @before("pg_restore")
 def stop_the_gateway(reader):
-    reader._shell.close()
-    reader._shell._jobs.clear()
+    reader.end_jobs()
