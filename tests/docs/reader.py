@@ -152,6 +152,10 @@ class Reader:
         assert done.code == expected, f"`{command}` exited with {done.code}:\n{done.out}{done.err}"
         return done.out
 
+    def end_jobs(self):
+        """Stops the commands that were started with `&`."""
+        self._shell.close()
+
     def python(self, code):
         self._stay_at_home(code)
         self._save(code)

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 _FORKS = multiprocessing.get_context("forkserver")
 _PRELOADED = ["anthropic", "openai", "gateway.cli.app", "gateway.api.gateway", "pytest"]
+_PRELOADED += [f"gateway.workbench.{name}" for name in ("cases", "check", "evaluate", "explain")]
+_PRELOADED += ["gateway.adapters.loop", "gateway.adapters.meter", "genai_prices.data", "structlog"]
 _KEPT_BY_BASH = ("_", "SHLVL", "PWD", "OLDPWD")
 _PATIENCE = 120
 
@@ -64,7 +66,8 @@ class Shell:
         return 0
 
     def close(self):
-        for job in self._jobs:
+        while self._jobs:
+            job = self._jobs.pop()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGTERM)
             job.wait()
