@@ -15,7 +15,7 @@ from gateway.base.text import nearest
 from gateway.policy import definitions, granting, memory, model, schemas
 from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.compiled import Policy, ToolPolicy
-from gateway.policy.document import Document
+from gateway.policy.document import MAX_PROBLEMS, Document
 from gateway.policy.draft import Draft
 from gateway.policy.expressions import Expressions, combined_reads, recalls
 from gateway.policy.library import RuleFunction, library
@@ -57,6 +57,7 @@ class _Builder:
     ) -> None:
         self._draft, self._tools, self._protected = draft, tools, protected
         self._absent_tools: dict[str, str] = {}
+        self._unlisted = tools.keys() - draft.file.tools.keys()
         self._secrets = {*secrets, *_own_secrets(draft)}
         self._masker = Masker(self._secrets, frozenset(draft.file.redact))
         self._aliases = definitions.aliases(draft.entries)
@@ -187,7 +188,9 @@ class _Builder:
     def _absent(self, name: str) -> ArgumentChecker | None:
         """One policy may serve agents with different tools, so only a likely slip is an error."""
         message = f"No tool named `{name}` was given."
-        if near := nearest(name, self._tools.keys() - self._draft.file.tools.keys()):
+        # Each search reads every name, and a tool that is absent is denied whatever the cause.
+        searched = self._unlisted if len(self._absent_tools) < MAX_PROBLEMS else ()
+        if near := nearest(name, searched):
             self._draft.problem(("tools", name), message, f"Did you mean `{near}`?")
         else:
             fix = "Calls to it are denied until it is in Gateway(tools=[…]) or under `sources`."
