@@ -9,6 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gateway.server.limits import Limits
 
 _LONGEST_HEAD = 64 * 1024
+_MOST_QUEUED = 64  # requests that were sent without waiting for the one before
 _HEAD_TOO_LONG = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
     b"content-length: 0\r\nconnection: close\r\n\r\n"
@@ -25,7 +26,6 @@ def bounded_connection(limits: Limits) -> type[HttpToolsProtocol]:
             super().connection_made(transport)
             if len(self.connections) > limits.connections:
                 transport.abort()
-
             self._expect_head()
 
         def connection_lost(self, exc: Exception | None) -> None:
@@ -45,6 +45,8 @@ def bounded_connection(limits: Limits) -> type[HttpToolsProtocol]:
             self._stop_timer()
             self._unused = 0
             super().on_headers_complete()
+            if len(self.pipeline) > _MOST_QUEUED:
+                self.transport.abort()
 
         def on_body(self, body: bytes) -> None:
             self._unused = 0

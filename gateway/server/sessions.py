@@ -13,6 +13,7 @@ from gateway.pipeline.engine import Engine
 from gateway.policy.values import Identity
 from gateway.server.refusal import Refused
 from gateway.store.log import new_id
+from gateway.store.sessions import StoredSession
 from gateway.store.tokens import Permission, Token
 
 OWN = "own"  # stands for the id of the token's own session
@@ -38,13 +39,23 @@ def owns(token: Token, session: str) -> bool:
 
 def conversation(engine: Engine, token: Token, id: str | None = None) -> Conversation:
     """Read anew for each request, since another node may have changed its context."""
+    id, stored = _find(engine, token, id)
+    if stored is None:
+        return _open(engine, token, id, token.scopes, token.context or {})
+    if stored.context is None:  # it was pruned, and only a token that sets none can supply it
+        return _open(
+            engine, token, id, None, None if "context" in token.may else token.context or {}
+        )
+    return Conversation(engine, Identity(id, *stored))
+
+
+def _find(engine: Engine, token: Token, id: str | None) -> tuple[str, StoredSession | None]:
+    """Only the token's own session may be missing, until its first use."""
     id = token.id if id in (None, OWN) else str(id)
     stored = engine.store.sessions.find(engine.name, id) if owns(token, id) else None
-    if stored is None and id == token.id:
-        return _open(engine, token, id, token.scopes, token.context or {})
-    if stored is None or stored.principal != token.principal:
+    if not (stored.principal == token.principal if stored else id == token.id):
         raise Refused(404, "not_found", "This token has no such session.")
-    return Conversation(engine, Identity(id, *stored))
+    return id, stored
 
 
 def open_another(
@@ -56,8 +67,9 @@ def open_another(
     context: Mapping[str, Any] | None,
 ) -> Conversation:
     require(token, "sessions")
-    source = conversation(engine, token, parent).identity
-    if wider := set(scopes or ()) - source.scopes:
+    source = conversation(engine, token, parent).identity if parent else None
+    held = source.scopes if source else _own_scopes(engine, token)
+    if wider := set(scopes or ()) - held:
         whose = "The parent session" if parent else "This token"
         raise Refused(403, "forbidden", f"{whose} lacks the scope {min(wider)[:100]!r}.")
     id = f"{token.id}.{name or new_id()}"
@@ -65,13 +77,21 @@ def open_another(
     if not parent and engine.store.sessions.find(engine.name, id) is None:
         given = (token.context or {}) if given is None else given
         if scopes is None:
-            scopes = sorted(source.scopes_under(engine.current().policy))
-    return _open(engine, token, id, scopes, given, source if parent else None)
+            scopes = sorted(
+                held & engine.current().policy.principals.get(token.principal or "", held)
+            )
+    return _open(engine, token, id, scopes, given, source)
+
+
+def _own_scopes(engine: Engine, token: Token) -> frozenset[str]:
+    _, stored = _find(engine, token, OWN)
+    return stored.scopes if stored else conversation(engine, token).identity.scopes
 
 
 def set_context(engine: Engine, token: Token, id: str, context: Mapping[str, Any]) -> Conversation:
     given = _vouched(token, context)
-    return _open(engine, token, conversation(engine, token, id).identity.session, None, given)
+    id, stored = _find(engine, token, id)
+    return _open(engine, token, id, None if stored else token.scopes, given)
 
 
 def _vouched(token: Token, context: Mapping[str, Any]) -> dict[str, Any]:

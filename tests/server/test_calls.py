@@ -230,6 +230,23 @@ def test_sessions_keep_their_tokens_scopes_and_context(node):
         assert {response.status_code for response in attempts} == {404}
 
 
+def test_a_pruned_context_comes_back_from_the_token_or_is_asked_for(node):
+    fixed = node.client_as(context={"user": "ana"})
+    vouching = node.client_as(principal="clerk", scopes=["notes"], may=["context", "sessions"])
+    set_context = {"url": "/v1/sessions/own/context", "json": {"context": {"user": "bo"}}}
+    assert vouching.put(**set_context).json()["scopes"] == ["notes"]
+    store = node.service.store
+    for client in (fixed, vouching):
+        id = client.get("/v1/sessions/own").json()["id"]
+        with store.transaction():
+            store.sessions.save("test", id, store.sessions.find("test", id)._replace(context=None))
+    assert call(fixed, "sign").json()["value"] == "ana"
+    assert "Pass it again" in call(vouching, "sign").json()["message"]
+    assert vouching.post("/v1/sessions").json()["scopes"] == ["notes"]
+    vouching.put(**set_context)
+    assert call(vouching, "sign").json()["value"] == "bo"
+
+
 def test_a_tokens_caps_follow_it_from_node_to_node(start):
     capped = changed("note", spend={"notes": 1})
     capped["budgets"] = capped["budgets"] | {"notes": {"limit": 1, "per": "session"}}

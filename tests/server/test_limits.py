@@ -59,6 +59,16 @@ def test_headers_are_bounded_in_size(node):
         assert reply_on(endless)[0] == 431
 
 
+def test_connections_and_their_queues_are_bounded(start):
+    node = start(connections=2, head_seconds=100)
+    with raw(node.url, "") as first, raw(node.url, ""):
+        until(lambda: len(node.node.server_state.connections) == 2)
+        with raw(node.url, "") as third:
+            assert is_dropped(third)
+        first.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * 200)
+        assert is_dropped(first)
+
+
 def test_each_token_has_its_own_rate(start, office):
     node = start(rate=0.001, burst_seconds=3500)
     agent = node.client_as(principal="clerk")

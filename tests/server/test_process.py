@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -48,7 +50,10 @@ def is_refused(url):
 
 def test_sigterm_lets_running_calls_finish_and_ends_all_waiting(policy_file, tmp_path):
     data = tmp_path / "data"
-    with process(policy_file, stderr=subprocess.PIPE) as server, ThreadPoolExecutor(4) as pool:
+    with (
+        process(policy_file, stderr=subprocess.PIPE, start_new_session=True) as server,
+        ThreadPoolExecutor(4) as pool,
+    ):
         create = f"tokens create {policy_file} --agent a"
         secrets = [CliRunner().invoke(app, create).stdout.strip() for _ in range(4)]
         over_http, over_mcp, patient, _ = (client_for(server.url, one) for one in secrets)
@@ -62,7 +67,7 @@ def test_sigterm_lets_running_calls_finish_and_ends_all_waiting(policy_file, tmp
         until(lambda: len(logged_calls()) == 4)
         with raw(server.url, f"GET /mcp\nmcp-session-id: {mcp.session}", secrets[1]) as stream:
             stream.recv(1, socket.MSG_PEEK)
-            server.terminate()
+            os.killpg(server.pid, signal.SIGTERM)  # as a terminal would, to all that it started
             assert stream.makefile("rb").read().endswith(b"0\r\n\r\n")
         assert waiting.result().json()["status"] == "pending"
         until(lambda: is_refused(server.url))

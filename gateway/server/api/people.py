@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import re
 import threading
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 from gateway.api.balances import balances
 from gateway.approval.request import Answer, Grant, Request
-from gateway.audit.calls import Call, calls, summary
+from gateway.audit.calls import summary
 from gateway.audit.search import Filter, Search
 from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import dump
@@ -22,12 +21,11 @@ from gateway.pipeline import asking
 from gateway.server.api import shapes
 from gateway.server.api.operation import Asked, Operation, bad_request
 from gateway.server.refusal import Refused
+from gateway.server.web.finding import newest, place_of
 from gateway.store.log import timestamp
 from gateway.store.tokens import Role
 
 _PAGE_BYTES = 8 * 1024 * 1024
-# Nodes' clocks differ, so the log's order is not quite that of its times.
-_SKEW = 5
 _LAST_MOMENT = 1e10
 _searches = threading.Semaphore(4)
 
@@ -147,36 +145,19 @@ def search_log(asked: Asked) -> Any:
     wanted = vars(asked.query)
     limit, cursor = wanted.pop("limit"), wanted.pop("cursor")
     since, until = (_moment(wanted.pop(name)) for name in ("since", "until"))
-    micros, _, last = (cursor or "0").partition("-")
-    moment = int(micros) / 1e6
+    before = None
     if cursor:
-        until = min(filter(None, (until, timestamp(moment + _SKEW))))
+        time, _, id = cursor.partition("Z")
+        before = (f"{time}+00:00", id)
     with _searching():
-        found: Any = calls(asked.service.store, Filter(since, until, **wanted), newest_first=True)
-        with contextlib.closing(found):
-            own = (call for call in found if call.get("policy") == asked.service.engine.name)
-            page = list(itertools.islice(_after(own, last, moment) if cursor else own, limit + 1))
+        page = newest(asked.service.engine, Filter(since, until, **wanted), before, limit + 1)
     if len(page) <= limit:
         return {"calls": page, "next": None}
-    end = page[limit - 1]
-    return {"calls": page[:limit], "next": f"{round(_began(end) * 1e6)}-{end['id']}"}
-
-
-def _after(found: Iterator[Call], last: str, moment: float) -> Iterator[Call]:
-    """If the call `last` matches no longer, as when its status has changed, its time stands in."""
-    earlier: list[Call] = []
-    for call in found:
-        if call["id"] == last:
-            return found
-        if _began(call) < moment:
-            earlier.append(call)
-        if _began(call) < moment - _SKEW:
-            break
-    return itertools.chain(earlier, found)
-
-
-def _began(call: Call) -> float:
-    return datetime.fromisoformat(call["time"]).timestamp()
+    # With no plus sign, it can be put in a URL as it is.
+    return {
+        "calls": page[:limit],
+        "next": "".join(place_of(page[limit - 1])).replace("+00:00", "Z"),
+    }
 
 
 def get_story(asked: Asked) -> Any:

@@ -210,7 +210,7 @@ class LogQuery(Sent):
     text: Word = Field(None, description="Anywhere in the call, in either case.")
     limit: PageSize = 50
     cursor: str | None = Field(
-        None, pattern=f"^[0-9]{{1,16}}-{ID}$", description="The last page's `next`."
+        None, pattern=f"^[0-9T:.-]{{26}}Z{ID}$", description="The last page's `next`."
     )
 
 
