@@ -37,8 +37,8 @@ def lessons(
             if change.trouble:
                 warn(call, f"the fact `{change.name}` can't be remembered, as {change.trouble}.")
             writes.append(partial(keep, change))
-    if ending.succeeded and tool.name in policy.counted:
-        writes.append(partial(_count, memory, policy, tool, args))
+    if tool.name in policy.counted and (ending.succeeded or ending.status == "unknown"):
+        writes.append(partial(_count, memory, policy, tool, args, ending.succeeded))
     if _leaves_a_mark(policy, tool):
         writes.append(partial(memory.note_call, call.id))
     if policy.follows_data and ending.taints:
@@ -63,8 +63,9 @@ def receive(engine: Engine, root: str, call: Assessment, result: Result) -> None
         engine.store.effects.mark(root, call.digest, "succeeded")
     if not (_leaves_a_mark(policy, tool) and memory.note_call(result.id)):
         return
-    if result.ok and tool.name in policy.counted:
-        _count(memory, policy, tool, call.frozen.json if call.frozen else call.sent or {})
+    if result.status in ("ok", "unknown") and tool.name in policy.counted:
+        args = call.frozen.json if call.frozen else call.sent or {}
+        _count(memory, policy, tool, args, result.ok)
     # A stored result is of any age, so it sets no fact.
     for memo in tool.remember if tool.effect != "read" else ():
         memory.change(afterwards.FactChange(memo.fact, None, (), memo.once, None))
@@ -88,6 +89,8 @@ def _leaves_a_mark(policy: Policy, tool: ToolPolicy) -> bool:
     return tool.name in policy.counted or (bool(tool.remember) and tool.effect != "read")
 
 
-def _count(memory: SessionMemory, policy: Policy, tool: ToolPolicy, args: dict[str, Any]) -> None:
+def _count(
+    memory: SessionMemory, policy: Policy, tool: ToolPolicy, args: dict[str, Any], succeeded: bool
+) -> None:
     for key in ((), *((name, args.get(name)) for name in policy.counted[tool.name])):
-        memory.count(tool.name, key)
+        memory.count(tool.name, key, succeeded=succeeded)

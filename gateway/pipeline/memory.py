@@ -18,6 +18,7 @@ USER = "the user's own words"
 # A fact's name is printable, so these can't be taken.
 _TAINT, _HISTORY, _FINDING = "\ttaint", "\thistory", "\tfinding"
 _CHANGED, _PLANTED, _HAD = "\tchanged", "\tplanted", "\thad"
+_UNKNOWNS = "\tunknowns"
 # These bound the cost of a decision, however long the session. Passing one only means asking.
 _TEXTS_SEARCHED = 64
 _TEXTS_TRACED = 500
@@ -51,6 +52,9 @@ class SessionMemory:
 
     def history(self, tool: str, argument_and_value: Key) -> int:
         return int(sum(self.fact(_HISTORY, (tool, *argument_and_value))))
+
+    def unknowns(self, tool: str, argument_and_value: Key) -> int:
+        return int(sum(self.fact(_UNKNOWNS, (tool, *argument_and_value))))
 
     def now(self) -> float:
         return self._store.now()
@@ -129,12 +133,10 @@ class SessionMemory:
     def trace(self, source: str, text: str) -> None:
         self._notes.add_text(source, text[:_TRACED_LENGTH])
 
-    def count(self, tool: str, argument_and_value: Key) -> None:
-        key = [tool, *argument_and_value]
-        sealed = self._notes.sealed(_HISTORY, key)
-        self._notes.put(
-            _HISTORY, key, 1 + (self._notes.opened(_HISTORY, key, sealed) if sealed else 0)
-        )
+    def count(self, tool: str, argument_and_value: Key, *, succeeded: bool) -> None:
+        name, key = _HISTORY if succeeded else _UNKNOWNS, [tool, *argument_and_value]
+        sealed = self._notes.sealed(name, key)
+        self._notes.put(name, key, 1 + (self._notes.opened(name, key, sealed) if sealed else 0))
 
     def observe(self, fact: FactChange) -> None:
         """What a read saw. If a change has ended since it was decided, that may be out of date."""

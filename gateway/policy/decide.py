@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -170,11 +172,26 @@ def judge(
             raise broken
         for meter in tool.meters:
             charges += (_charge(meter, values),)
+        if values.met_unknowns:
+            asks = dict(_in_doubt(tool, values)) | asks
     if tool.effect == "irreversible" and not allowed_by and not asks:
         asks[IRREVERSIBLE] = "It can't be undone, and no rule allows it without approval."
     if note and asks:
         asks[next(iter(asks))] += note
     return Judgement(asks, allowed_by, charges)
+
+
+def _in_doubt(tool: ToolPolicy, values: Values) -> Iterator[tuple[str, str]]:
+    """The rules whose answers turn on whether a call that ended `unknown` took effect."""
+    for rule in tool.rules:
+        if any(name == "history" for name, _ in rule.expression.host_calls):
+            with contextlib.suppress(RuleError):
+                values.counts_unknowns = False
+                without = rule.expression.holds(values)
+                values.counts_unknowns = True
+                if rule.expression.holds(values) == without:
+                    continue
+            yield rule.id, f"An earlier call may or may not have taken effect. {rule.reason}"
 
 
 def model_charges(

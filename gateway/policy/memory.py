@@ -24,6 +24,9 @@ class Memory(Protocol):
 
     def history(self, tool: str, argument_and_value: Key) -> int: ...
 
+    def unknowns(self, tool: str, argument_and_value: Key) -> int:
+        """How many more such calls may have succeeded."""
+
     def tainted(self) -> bool: ...
 
     def now(self) -> float: ...
@@ -45,7 +48,10 @@ def memory_functions(suppliers: Mapping[str, Sequence[str]]) -> Iterator[RuleFun
         return bool(evaluating.values.memory.fact(name, key))
 
     def history(tool: str, *argument_and_value: Any) -> Any:
-        return evaluating.values.memory.history(tool, argument_and_value)
+        values = evaluating.values
+        unknowns = values.memory.unknowns(tool, argument_and_value)
+        values.met_unknowns |= unknowns > 0
+        return values.memory.history(tool, argument_and_value) + unknowns * values.counts_unknowns
 
     def trusted(value: Any) -> bool:
         values = evaluating.values

@@ -47,7 +47,9 @@ class Values:
         "_result",
         "args",
         "context",
+        "counts_unknowns",
         "memory",
+        "met_unknowns",
         "note",
         "policy",
         "shape",
@@ -69,6 +71,7 @@ class Values:
         self._reads, self._result, self.shape = reads, result, shape
         self._activation: Activation | None = None
         self.note = ""  # a function's words on a limit, to follow the rules' reasons
+        self.met_unknowns = self.counts_unknowns = False  # calls in `history` that ended `unknown`
 
     def activation(self) -> Activation:
         if self._activation is None:

@@ -129,6 +129,9 @@ class _Watched:
         self._note(self._gaps.start)
         return self._memory.history(tool, argument_and_value)
 
+    def unknowns(self, tool: str, argument_and_value: Key) -> int:
+        return self._memory.unknowns(tool, argument_and_value)
+
     def tainted(self) -> bool:
         answer = self._memory.tainted()
         self._note("" if answer else self._gaps.start)

@@ -141,6 +141,20 @@ class TestHistory:
         statuses = [session.call("refund", {"id": id, "how": how}).status for id, how in calls]
         assert statuses == ["error", "ok", "denied", "ok", "denied"]
 
+    def test_a_person_decides_where_a_rule_turns_on_a_call_that_ended_unknown(self):
+        pay = [
+            {"id": "once", "deny": 'history("refund", "id", args.id) > 0'},
+            {"id": "few", "deny": 'history("refund") >= 2'},
+        ]
+        look = [{"require": 'history("refund", "id", args.id) > 0'}]
+        gateway = shop({"rules": look}, {"rules": pay})
+        for session in (gateway.session(), gateway.session()):  # the second gets the stored result
+            session.handle(reply(("refund", {"id": "A", "how": "drops"})))
+            assert session.check("refund", {"id": "A"})[:2] == ("ask", "once")
+            assert session.check("get_order", {"id": "A"}).verdict == "deny"
+            assert session.call("refund", {"id": "B"}).ok
+            assert session.check("refund", {"id": "C"})[:2] == ("ask", "few")
+
     def test_a_parent_and_its_children_cannot_race_past_a_count(self):
         meeting, ran = threading.Barrier(6), []
 
