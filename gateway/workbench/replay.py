@@ -187,7 +187,8 @@ class Replay:
         self, call: LoggedCall, record: Record, result: Result, ending: Ending
     ) -> None:
         assert call.tool is not None
-        was = "withhold" if record.get("withheld") else "allow"
+        # No rule is behind the withholding of an exception's message.
+        was = "withhold" if record.get("withheld") and "result_digest" in record else "allow"
         rule = next((rule for rule in call.tool.withholds if rule.id == result.rule), None)
         rules_then = dump_text(stated(call.then, call.tool_name, "rules"))
         for unchecked, missing in ending.unchecked:

@@ -228,6 +228,15 @@ class TestState:
         new = changed(RICH, "look", rules=[{"withhold": 'result.owner == "me"'}])
         assert verdicts(new) == [("allow", "withhold"), ("withhold", "allow")]
 
+    def test_an_exception_whose_message_was_withheld_is_no_change(self):
+        def look(id: str):
+            raise KeyError(id)
+
+        old = changed(PLAIN, "look", rules=[{"withhold": "false"}])
+        with Gateway(old, tools=[look]) as gateway:
+            assert "withheld" in gateway.session().call("look", {"id": "A"}).content
+        assert replay(old) == []
+
     def test_an_edited_call_is_judged_as_edited(self):
         old = changed(PLAIN, "pay", effect="irreversible")
         log(old, ("pay", {"amount": 5}), approver=lambda _: Answer(True, args={"amount": 90}))
