@@ -20,9 +20,13 @@ MONEY = {"money": {"limit": 100, "per": "day"}}
 LS = {"command": "ls"}
 
 
-def batch(stage, event, response):
-    entry = {"tool_use_id": event["tool_use_id"], "tool_response": response}
-    return stage.event("PostToolBatch", tool_calls=[entry])
+def batch(stage, event, response, **marks):
+    """With `marks`, there is a transcript, whose entry for the call has them."""
+    call, path = {"tool_use_id": event["tool_use_id"]}, stage.home / "batch.jsonl"
+    if marks:
+        path.write_text(json.dumps({"message": {"content": [call]}, **marks}))
+    ended = [call | {"tool_response": response}]
+    return stage.event("PostToolBatch", tool_calls=ended, transcript_path=str(path))
 
 
 def test_a_call_is_recorded_before_it_runs_and_settled_by_its_report(stage):
@@ -114,8 +118,8 @@ def test_the_real_cost_is_read_from_an_mcp_result(stage):
     [
         (lambda s, e: post(e, hook_event_name="PostToolUseFailure", error="No."), "error", 60),
         (lambda s, e: post(e, hook_event_name="PostToolUseFailure", is_interrupt=1), "unknown", 60),
-        (lambda s, e: batch(s, e, "You haven't granted it yet."), "denied", 0),
-        (lambda s, e: batch(s, e, "[Request interrupted by user]"), "unknown", 60),
+        (lambda s, e: batch(s, e, "You haven't granted it yet."), "unknown", 60),
+        (lambda s, e: batch(s, e, "No.", toolDenialKind="permission-rule"), "denied", 0),
         (lambda s, e: s.event("Stop"), "unknown", 60),
         (lambda s, e: s.event("SessionEnd"), "unknown", 60),
         (lambda s, e: post(e, "\ud800\0"), "ok", 60),
@@ -209,7 +213,7 @@ def test_failures_and_refusals_never_switch_a_tool_off(stage):
     for _ in range(12):
         event = stage.pre("Bash", LS)
         assert verdict(stage.send(event)) == "pass"
-        stage.send(batch(stage, event, "No."))
+        stage.send(batch(stage, event, "No.", toolDenialKind="permission-rule"))
 
 
 def test_arguments_that_changed_after_the_check_are_recorded(stage):

@@ -157,10 +157,6 @@ class Bridge:
         for call in ended:
             call.recorded.wait(_RECORD_SECONDS)
 
-    def missed_an_event(self) -> None:
-        for call in self.calls():
-            call.report_may_be_lost = True
-
     def abandon(self) -> None:
         """Withdraw the calls that wait for a person, and record the running ones as unknown."""
         calls = self.calls()
@@ -230,8 +226,7 @@ def _passed_over(response: Any, call: Handover, entry: Json | None) -> Outcome:
     denial = entry.get("toolDenialKind") if entry else None
     # A refusal names the tool, which may well be called `cancel_order`.
     cut_off = not isinstance(response, str) or _CUT_OFF.search(response.replace(call.tool, ""))
-    may_have_run = not denial if entry else call.report_may_be_lost
-    if may_have_run or (cut_off and denial != "permission-rule"):
+    if not denial or (cut_off and denial != "permission-rule"):
         return unreported("Claude Code did not report how it ended")
     detail = f"Claude Code refused it ({printable(response, 500)})"
     return Outcome("not_started", detail=detail, stopped_by=CLIENT)

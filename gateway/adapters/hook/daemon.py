@@ -59,7 +59,6 @@ class Daemon:
     def _take(self, connection: socket.socket) -> None:
         def served(_: object, error: BaseException | None) -> None:
             if error is not None:
-                self._service.bridge.missed_an_event()
                 log("error", f"A hook's event was lost: {error!r}")
             self._last_event = time.monotonic()
             self._serving.discard(connection)
@@ -83,7 +82,6 @@ class Daemon:
             while request is None and size and (piece := stream.read(min(size, 2**20))):
                 size -= len(piece)
         if request is None:
-            self._service.bridge.missed_an_event()
             limit = f"the limit of {MAX_EVENT_BYTES:,} bytes"
             message = f"gateway: the event is over {limit}. Send less at a time.\n"
             response = Response(client.BLOCK, "", message)

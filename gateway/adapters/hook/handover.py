@@ -43,7 +43,6 @@ class Handover(Caller):
         self.answer: Future[Json] = Future()  # for the PreToolUse hook
         self.answer.set_running_or_notify_cancel()
         self.recorded = threading.Event()
-        self.report_may_be_lost = False
         self._reports: SimpleQueue[Outcome] = SimpleQueue()
 
     def report(self, outcome: Outcome) -> None:

@@ -97,7 +97,6 @@ class Service:
         try:
             event = json.loads(raw)
         except (ValueError, RecursionError) as error:
-            self.bridge.missed_an_event()
             raise BadEvent(f"The hook's input is not JSON that it can read: {error}.") from None
         if not isinstance(event, dict) or not text_of(event.get("hook_event_name")):
             raise BadEvent("The hook's input has no `hook_event_name`.")
