@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -94,7 +95,14 @@ def as_lines(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 def exported(file: IO[bytes], progress: Progress | None = None) -> Iterator[Entry]:
     size, done = os.fstat(file.fileno()).st_size, 0
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(iter(partial(file.readline, _LARGEST_KEPT), b""), 1):
+        if len(line) == _LARGEST_KEPT and not line.endswith(b"\n"):
+            if not line.startswith(_OPENING):  # a record is as long as its policy allowed
+                raise Tampered(
+                    f"Line {number} is no record, and is over the limit of {_LARGEST_KEPT:,} "
+                    "bytes. Export the log again."
+                )
+            line += file.readline()
         done += len(line)
         line = (line.removeprefix(codecs.BOM_UTF8) if number == 1 else line).rstrip(b"\r\n")
         if line.startswith(_OPENING) and line.startswith(_MIDDLE, _HASH_END) and line[-1:] == b"}":
@@ -118,7 +126,9 @@ def exported(file: IO[bytes], progress: Progress | None = None) -> Iterator[Entr
 def kept_checkpoints(path: Path) -> list[Checkpoint]:
     """Those in a file that someone has kept: one or several, however they are laid out."""
     with path.open("rb") as file:
-        data = file.read(_LARGEST_KEPT)
+        data = file.read(_LARGEST_KEPT + 1)
+    if len(data) > _LARGEST_KEPT:
+        raise ValueError(f"{path} is over the limit of {_LARGEST_KEPT:,} bytes. Split it.")
     found: list[Checkpoint] = []
     decoder, at = json.JSONDecoder(), 0
     try:

@@ -153,7 +153,7 @@ class _Verifier:
             self._verdict.signed_at = checkpoint.time
 
     def _await(self, checkpoint: Checkpoint) -> None:
-        self._check_signature(checkpoint)
+        self._check_signature(checkpoint, kept=True)
         for chain, (seq, hash) in checkpoint.heads.items():
             self._awaited.setdefault(seq, []).append((chain.encode(), hash.encode(), checkpoint))
 
@@ -187,8 +187,9 @@ class _Verifier:
             )
         self._confirmed[chain] = max(seq, self._confirmed.get(chain, 0))
 
-    def _check_signature(self, checkpoint: Checkpoint) -> None:
-        what = f"The {checkpoint.kind} of {checkpoint.time[:19].replace('T', ' ')} UTC"
+    def _check_signature(self, checkpoint: Checkpoint, *, kept: bool = False) -> None:
+        time = checkpoint.time[:19].replace("T", " ")
+        what = f"The {'kept ' * kept}{checkpoint.kind} of {time} UTC"
         if checkpoint.fields.get("v") != RECORD_VERSION:
             raise Tampered(f"{what} has a format version that this release can't check.")
         if not checkpoint.is_signed():

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from gateway.base.errors import PolicyError
-from gateway.base.jsonvalue import parse
+from gateway.base.jsonvalue import parse_file
 from gateway.policy.document import Document
 from gateway.policy.granting import resolve
 from gateway.policy.model import PolicyFile, Source
@@ -80,7 +80,7 @@ def _candidates(source: Source, folder: Path, listed: Collection[str]) -> Iterat
 
 def read_definitions(path: Path) -> list[Tool]:
     """From a JSON list of definitions, or an object with one under `tools`."""
-    content = parse(path.read_text(encoding="utf-8-sig"))
+    content = parse_file(path)
     listed = content.get("tools", [content]) if isinstance(content, dict) else content
     if not isinstance(listed, list):
         raise ValueError("it must hold a list of tool definitions")
