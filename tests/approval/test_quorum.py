@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -146,6 +147,20 @@ def test_a_request_that_is_asked_again_needs_both_again(office):
     here.say(id, "lead"), here.say(id, "cfo")
     here.gateway.reload(paying(TWO, rules=[{"ask": "args.amount > 500"}]))
     assert (here.finish(id).status, here.desk.get(id).approved_by) == ("pending", ())
+
+
+@pytest.mark.both_stores
+def test_answers_that_race_are_each_counted_once(office):
+    here, names = office(paying(TWO)), ["lead", "lead", "lead", "cfo"]
+
+    def approve(id, name):
+        with contextlib.suppress(ApprovalError):
+            return here.desk.approve(id, by=name, verified=True)
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        for amount in range(10):
+            needed = list(pool.map(approve, [here.ask(amount)] * len(names), names))
+            assert (needed.count(1), needed.count(0)) == (1, 1)
 
 
 def test_half_an_approval_expires(office, monkeypatch):

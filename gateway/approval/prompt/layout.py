@@ -19,10 +19,10 @@ _LONG_TEXT = 200
 _MAX_INDENTED = 100_000  # indenting can make a value many times longer
 
 
-def escaped(text: str) -> str:
+def escaped(text: str, keep: str = "") -> str:
     if text.isascii() and text.isprintable():
         return text
-    chars = set(text)
+    chars = set(text).difference(keep)
     if marks := "".join(char for char in chars if unicodedata.category(char) in ("Mn", "Me")):
         excess = f"(?<=[{marks}]{{{_MAX_STACKED_MARKS}}})[{marks}]+"
         text = re.sub(excess, lambda stack: ascii(stack[0])[1:-1], text)
@@ -103,7 +103,8 @@ def spelled_out(text: str, margin: int = 0) -> tuple[Iterator[str], str]:
         # Otherwise an escape would look like the same characters typed out.
         body = trailing_space.sub(r"\\x20", body.replace("\\", "\\\\"))
         remarks.append("backslashes escaped")
-    return (escaped(line[0]) for line in re.finditer("(?m)^.*$", body)), ", ".join(remarks)
+        body = escaped(body, keep="\n")
+    return (line[0] for line in re.finditer("(?m)^.*$", body)), ", ".join(remarks)
 
 
 def _wrap(

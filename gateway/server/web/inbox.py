@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import threading
+import time
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from starlette.responses import Response
 
 from gateway.approval.request import Request
 from gateway.pipeline.engine import Engine
+from gateway.policy.quorum import Quorum
 from gateway.server.web.pages import Page, redirect
 from gateway.server.web.visitor import Visit
 
 PAGE = 25
+
+_LOOK_AGAIN = 30.0
+
+
+class _Seen(NamedTuple):
+    tool: str
+    # For a tool of another gateway under this policy's name, such as Claude Code's hook. That
+    # gateway may ask again, of other people.
+    quorum: Quorum
+    when: float
 
 
 class Inbox:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # A request's tool never changes, so each is unsealed once to learn whom it is for.
-        self._tools: dict[str, str] = {}
+        self._known: dict[str, _Seen] = {}
         self._lock = threading.Lock()
 
     def page(self, visit: Visit) -> Page | Response:
@@ -30,7 +44,7 @@ class Inbox:
         ids, after = self._ids_for(visit.token.name), visit.query.get("after", "")
         start = bisect.bisect_right(ids, after)
         listed = ids[start : start + PAGE]
-        requests = list(self._requests(listed))
+        requests = list(self._requests(listed, visit.token.name))
         context = {
             "requests": requests,
             "total": len(ids),
@@ -44,28 +58,29 @@ class Inbox:
     def next(self, visit: Visit) -> Response:
         """On to the oldest request that still lacks this person's answer."""
         name = visit.token.name
-        todo = (one for one in self._requests(self._ids_for(name)) if not one.is_approved_by(name))
+        requests = self._requests(self._ids_for(name), name)
+        todo = (request for request in requests if not request.is_approved_by(name))
         return redirect(visit.home.path + "".join(f"/calls/{one.id}" for one in islice(todo, 1)))
 
-    def _requests(self, ids: list[str]) -> Iterator[Request]:
-        return filter(None, map(self._engine.approvals.find, ids))
+    def _requests(self, ids: list[str], name: str) -> Iterator[Request]:
+        found = map(self._engine.approvals.find, ids)
+        return (request for request in found if request and request.quorum.includes(name))
 
     def _ids_for(self, name: str) -> list[str]:
         engine = self._engine
         ids, tools = engine.store.requests.waiting_ids(engine.name), engine.current().policy.tools
         with self._lock:
-            known = {id: self._tools[id] for id in ids if id in self._tools}
-            new = self._requests([id for id in ids if id not in known])
-            known = self._tools = known | {request.id: request.tool for request in new}
-        theirs = {tool: policy.quorum.includes(name) for tool, policy in tools.items()}
+            known, stale = {}, time.monotonic() - _LOOK_AGAIN
+            for id in ids:
+                seen = self._known.get(id)
+                if seen and (seen.tool in tools or seen.when > stale):
+                    known[id] = seen
+                elif request := engine.approvals.find(id):
+                    known[id] = _Seen(request.tool, request.quorum, time.monotonic())
+            self._known = known
+        is_theirs = functools.cache(lambda quorum: quorum.includes(name))
         return [
             id
-            for id in ids
-            if id in known
-            and (theirs[known[id]] if known[id] in theirs else self._asked_of(id, name))
+            for id, seen in known.items()
+            if is_theirs(tools[seen.tool].quorum if seen.tool in tools else seen.quorum)
         ]
-
-    def _asked_of(self, id: str, name: str) -> bool:
-        """For a tool of another gateway under this policy's name, such as Claude Code's hook."""
-        request = self._engine.approvals.find(id)
-        return request is not None and request.quorum.includes(name)

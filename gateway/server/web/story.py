@@ -14,7 +14,6 @@ from gateway.server.refusal import Refused
 from gateway.server.web.pages import Page
 from gateway.server.web.visitor import Visit
 
-_UNFINISHED = ("pending", "running")
 _LOOK_EVERY = 1.0  # nothing announces the end of a call
 _LABELS = {
     "args": "arguments",
@@ -43,9 +42,9 @@ def story(visit: Visit) -> Page:
         "events": events,
         "answered": last.get("kind") in ("answer", "grant") and not last.get("needed"),
     }
-    if call["status"] not in _UNFINISHED:
-        return Page("story", context)
-    return Page("story", context, live=live, patience=_LOOK_EVERY)
+    if call["status"] == "running":
+        return Page("story", context, live=live, patience=_LOOK_EVERY)
+    return Page("story", context, live=live if call["status"] == "pending" else None)
 
 
 def _may_follow(visit: Visit, call: Record, records: list[Record]) -> bool:

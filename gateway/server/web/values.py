@@ -33,9 +33,7 @@ class Field(NamedTuple):
 
 
 def spelt_out(text: str) -> str:
-    if text.isascii() and text.replace("\n", " ").isprintable():
-        return text
-    return "\n".join(map(layout.escaped, text.split("\n")))
+    return layout.escaped(text, keep="\n")
 
 
 def whole(value: Any) -> Shown:
