@@ -147,6 +147,7 @@ def judge(
     note = ""
     if tool.rules or tool.meters:
         values = Values(policy, identity, memory, tool.reads, args, None, tool.arguments.shape)
+        values.served = bool(tool.tool.confinement)
         objections, broken = [], None
         for rule in tool.rules:
             try:

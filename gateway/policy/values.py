@@ -52,6 +52,7 @@ class Values:
         "met_unknowns",
         "note",
         "policy",
+        "served",
         "shape",
         "who",
     )
@@ -70,6 +71,7 @@ class Values:
         self.args, self.context = args, who.context
         self._reads, self._result, self.shape = reads, result, shape
         self._activation: Activation | None = None
+        self.served = False  # the call is for an MCP server
         self.note = ""  # a function's words on a limit, to follow the rules' reasons
         self.met_unknowns = self.counts_unknowns = False  # calls in `history` that ended `unknown`
 

@@ -27,10 +27,10 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
     files = commands.CommandRules(paths)
     return (
         RuleFunction("sum", ("array",), "number", values.total),
-        RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", paths.inside),
+        RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", _full_if_served(paths.inside)),
         RuleFunction("secret_file", (_TEXTS,), "boolean", paths.secret_file),
         RuleFunction("named", ("string", _TEXTS), "boolean", paths.named),
-        RuleFunction("resolved", ("string",), "string", paths.resolved),
+        RuleFunction("resolved", ("string",), "string", _full_if_served(paths.resolved)),
         RuleFunction("host", ("string",), "string", urls.host),
         RuleFunction("scheme", ("string",), "string", urls.scheme),
         RuleFunction("host_in", ("string", _TEXTS), "boolean", urls.host_in),
@@ -42,3 +42,18 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
         RuleFunction("may_touch", ("string", _TEXTS), "boolean", files.may_touch),
         RuleFunction("may_touch_secret", ("string",), "boolean", files.may_touch_secret),
     )
+
+
+def _full_if_served(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An MCP server may start a relative path from any folder, so no rule can place one."""
+    from gateway.policy.cel.compiler import evaluating
+    from gateway.policy.library.values import Texts, quoted, texts
+
+    def call(paths: Texts, *rest: Any) -> Any:
+        if (values := getattr(evaluating, "values", None)) and values.served:
+            for path in texts(paths):
+                if not path.startswith("/"):
+                    raise ValueError(f"{quoted(path)} is relative. Write the full path.")
+        return function(paths, *rest)
+
+    return call
