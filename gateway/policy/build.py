@@ -213,6 +213,10 @@ class _Builder:
         name = tool.name
         entry, place = self._draft.entries[name], self._draft.place(name, "sandbox")
         if entry.sandbox is None:
+            if getattr(tool.handler, "__module__", None) == "gateway.builtin.command":
+                message = f"With `sandbox: none`, nothing would end `{name}` at its deadline."
+                fix = "To run it unconfined, give it `sandbox: {confine: false}`."
+                self._draft.problem(place, message, fix)
             return None
         if tool.runner:
             if "sandbox" in self._draft.file.tools[name].model_fields_set:

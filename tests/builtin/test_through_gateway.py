@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway import Gateway
+from gateway import Gateway, PolicyError
 
 CODING = Path(__file__).parents[2] / "policies/coding.yaml"
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
@@ -186,3 +186,11 @@ def test_an_approved_command_does_not_show_the_folders_secrets(coding, work, per
     shown = run(coding, "cat $(ls -A | grep -v src)").content
     assert "canary" not in shown and "Qq+9" not in shown and "KEY=[masked]" in shown
     assert all(word in shown for word in ("postgres", "production-1", "ann", "hello"))
+
+
+def test_even_an_unconfined_command_ends_at_its_deadline(work, person):
+    with pytest.raises(PolicyError, match="confine: false"):
+        with_one_tool("command", "run_command", person, effect="read", sandbox="none")
+    entry = {"effect": "read", "timeout": "0.2s", "sandbox": {"confine": False}}
+    with with_one_tool("command", "run_command", person, **entry) as gateway:
+        assert "was stopped" in run(gateway.session(), "sleep 30").content
