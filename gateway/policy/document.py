@@ -95,6 +95,7 @@ class _Reader:
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
         self._events: Iterator[Any] = yaml.parse(content, Loader=loader)
         self._anchors: dict[str, tuple[Any, int]] = {}
+        self._anchor_lines: dict[str, int] = {}
         self._count = 0
 
     def read(self) -> Any:
@@ -116,6 +117,7 @@ class _Reader:
 
     def _value(self, event: Any, place: Place) -> Any:
         self.lines.setdefault(place, _line(event))
+        self._note_anchor(event)
         before = self._count
         self._count += 1
         if isinstance(event, yaml.AliasEvent):
@@ -140,6 +142,14 @@ class _Reader:
             self._anchors[event.anchor] = (value, self._count - before)
         return value
 
+    def _note_anchor(self, event: Any) -> None:
+        """Readers of YAML disagree about which of two is meant."""
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            if first := self._anchor_lines.get(event.anchor):
+                message = f"`&{event.anchor}` is here and on line {first}."
+                raise self._error(event, message, "Rename one.")
+            self._anchor_lines[event.anchor] = _line(event)
+
     def _members(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
@@ -149,6 +159,7 @@ class _Reader:
         for event in self._members():
             if not isinstance(event, yaml.ScalarEvent) or event.tag is not None:
                 raise self._error(event, "A key must be plain text.", _QUOTE_IT)
+            self._note_anchor(event)
             key = event.value
             if key in own:
                 first = self.lines[(*place, key)]

@@ -34,11 +34,16 @@ def search(name, seconds, findings, scratch):
 
     def one(data):
         nonlocal count
-        target(Draw(data))
-        count += 1
-        if time.process_time() > until:
+        count, failed = count + 1, False
+        try:
+            target(Draw(data))
+        except Exception:
+            traceback.print_exc()
+            failed = True
+            (findings / f"{name}-input").write_bytes(data)
+        if failed or time.process_time() > until:
             os.write(log, b"stat::number_of_executed_units: %d\n" % count)
-            os._exit(0)
+            os._exit(failed)
 
     options = [f"-max_len={2 * INPUT_BYTES}", "-timeout=120", "-print_final_stats=1"]
     atheris.Setup([name, *options, f"-artifact_prefix={findings}/{name}-", str(corpus)], one)

@@ -106,6 +106,11 @@ def test_a_question_with_no_wording_is_refused(tmp_path):
         read_cases(path, [])
 
 
+@pytest.mark.parametrize("text", ["a: &x {b: &x 1}\nc: *x", "a: &x 1\n&x b: 2\nc: *x"])
+def test_an_anchor_that_is_set_twice_is_refused(text):
+    assert "`&x` is here and on line 4. Rename one." in load(text)
+
+
 def test_a_test_may_have_any_name():
     assert load("tests: [{name: '“Big”\u00a0👨\u200d🔧', call: a, expect: deny}]") == "loads"
 
