@@ -166,7 +166,7 @@ class Approvals:
                     f"{answer.by} has approved request {stored.id} already. "
                     "It needs somebody else too."
                 )
-            return answers | {"approvals": [*answers.get("approvals", ()), own]}
+            return {**answers, "approvals": [*answers.get("approvals", ()), own]}
         # Nobody else has seen these arguments, so earlier approvals are void.
         changed = max(self._store.now(), math.nextafter(request.created, math.inf))
         return {"approvals": [own], "edit": edit, "edited_by": own[0], "changed": changed}
