@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import tomllib
 
+from tests.docs.pages import examples
 from tests.support import ROOT
 
 
@@ -27,7 +28,13 @@ def _script_exists(words):
     assert all(f'"{word}"' in source for word in words if word.startswith("--"))
 
 
+def _is_run_with_the_real_server(words):
+    recipe = [one.text for one in examples("docs/mcp.md")[:3]]
+    assert shlex.join(words) in recipe, "tests/mcp/test_reference_servers.py runs only that block."
+
+
 CANNOT_RUN = [
+    (r"gateway mcp install .* npx ", "tests/mcp runs it, slowly.", _is_run_with_the_real_server),
     (r"make (demo|test|lint|bench|lock)\b", "It installs packages.", _target_exists),
     (r"pip install ", "It needs the network. tests/install_check.py does the same.", _extras_exist),
     (r"python benchmarks/", "It takes minutes, or data that is not ours.", _script_exists),

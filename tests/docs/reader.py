@@ -62,7 +62,6 @@ class Reader:
         self.tools = ["--tools", "shop.py"]  # how `gateway check` finds a policy's tools
         self.example, self.output = None, ""
         self.typed, self.exit_code = "", 0  # for the next command only
-        self.real_home = Path.home()
         self._swaps = {}
         self._shell = stack.enter_context(contextlib.closing(Shell(root)))
         self.model = stack.enter_context(ModelServer(look_up_then_say("Done.")))

@@ -5,8 +5,8 @@ import shutil
 import sys
 import threading
 
-from tests.docs.hooks import after, before
-from tests.mcp.harness import Toy, require
+from tests.docs.hooks import before
+from tests.mcp.harness import Toy
 from tests.support import ROOT
 
 
@@ -26,21 +26,6 @@ class Tickets(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@before("npx -y")
-def from_the_cache(reader):
-    require("node", "npm")
-    home = reader.real_home
-    os.environ |= {"npm_config_offline": "true", "npm_config_userconfig": f"{home}/.npmrc"}
-    os.environ.setdefault("npm_config_cache", f"{home}/.npm")
-    reader.swap("server-filesystem ", "server-filesystem@2026.8.31 ")
-
-
-@after("npx -y")
-def it_prints_an_entry(reader):
-    (entry,) = json.loads(reader.output)["mcpServers"].values()
-    assert "mcp" in entry["args"] and entry["args"][-1] == "./workspace"
 
 
 @before("name: desk")
