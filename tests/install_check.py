@@ -18,6 +18,20 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 UV = shutil.which("uv")
 
+SERVE = """
+import httpx2, json, pathlib, subprocess, sys
+
+pathlib.Path("tools.py").write_text("def ping(): ...")
+pathlib.Path("policy.yaml").write_text(json.dumps(policy | {"sources": [{"python": "tools.py"}]}))
+command = [sys.executable, "-m", "gateway", "serve", "policy.yaml", "--port", "0"]
+with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
+    try:
+        url = node.stdout.readline().strip()
+        assert httpx2.get(f"{url}/readyz", timeout=60).is_success
+        assert "<form" in httpx2.get(url, follow_redirects=True, timeout=60).text
+    finally:
+        node.terminate()
+"""
 # For each extra: the modules that need it, and a use of it. `session` has one tool.
 EXTRAS = {
     "claude": (
@@ -42,7 +56,7 @@ EXTRAS = {
     "otel": ([], "import opentelemetry.trace"),
     "postgres": (["gateway.store.postgres"], "import psycopg"),
     "pydantic-ai": (["gateway.adapters.frameworks.pydantic_ai"], "session.pydantic_ai()"),
-    "server": (["gateway.server"], ""),
+    "server": (["gateway.server"], SERVE),
 }
 SESSION = '''
 from gateway import Gateway
@@ -149,7 +163,7 @@ def main(wanted):
     failures = 0
     with tempfile.TemporaryDirectory(prefix="gateway-wheel-") as scratch:
         wheel = build(Path(scratch))
-        for extra in wanted or [None, *declared_extras()]:
+        for extra in [None, *(wanted or declared_extras())]:
             started, outcome = time.monotonic(), "ok"
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 try:
