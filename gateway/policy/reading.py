@@ -65,7 +65,9 @@ def _empty_values(value: Any, place: Place) -> Iterator[Place]:
 
 
 def _explain(document: Document, detail: ErrorDetails) -> Problem:
-    place = tuple(step for step in detail["loc"] if step != "[key]")
+    place = detail["loc"]
+    if place[-1] == "[key]" and detail["type"] != "extra_forbidden":  # pydantic's mark for a key
+        place = place[:-1]
     where, key, kind = dotted(place), str(place[-1]), detail["type"]
     given = shorten(repr(detail["input"]), 60)
     if kind == "extra_forbidden":

@@ -111,6 +111,11 @@ def test_an_anchor_that_is_set_twice_is_refused(text):
     assert "`&x` is here and on line 4. Rename one." in load(text)
 
 
+@pytest.mark.parametrize("text", ["'[key]': 1", "tools: {'[key]': {effect: read, '[key]': 1}}"])
+def test_a_key_may_be_spelt_like_the_model_librarys_mark(text):
+    assert "Unknown key `[key]`" in load(text)
+
+
 def test_a_test_may_have_any_name():
     assert load("tests: [{name: '“Big”\u00a0👨\u200d🔧', call: a, expect: deny}]") == "loads"
 
