@@ -3,11 +3,14 @@ import datetime
 import inspect
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import AfterValidator, BaseModel, Field, validate_call
 
+from gateway import GatewayError
 from tests.adapters.loopback import calls, says
 from tests.frameworks.agents_of import PydanticAI, pydantic_agent, text_of, told
 from tests.frameworks.test_shared import READ, WRITE, Payment, look, pay, statuses
@@ -87,3 +90,20 @@ session.pydantic_ai()
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert "pip install 'tool-gateway[pydantic-ai]'" in done.stderr
+
+
+def test_a_framework_that_converts_arguments_does_not_get_them_converted_twice(open_gateway):
+    class Order(BaseModel):
+        code: Annotated[str, AfterValidator(str.upper)]
+
+    def charge(
+        cents: Annotated[int, Field(gt=0), AfterValidator(lambda dollars: dollars * 100)],
+        order: Order,
+        others: list[Payment] | None = None,
+    ) -> str:
+        return f"{cents} {order.code}"
+
+    guarded = open_gateway({"charge": WRITE}).session().wrap(charge)
+    assert validate_call(guarded)(5, {"code": "a"}) == guarded(5, {"code": "a"}) == "500 A"
+    with pytest.raises(GatewayError, match="`Payment`"):
+        validate_call(guarded)(5, {"code": "a"}, [{"cents": 1}])

@@ -6,11 +6,15 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError, WrapValidator
 
 from gateway.adapters.frameworks.guard import Guard, data_or_text
 from gateway.adapters.frameworks.handler import Live, live
 from gateway.adapters.frameworks.tools import Brought, sent_name
+from gateway.base.errors import GatewayError
+from gateway.base.jsonvalue import dump
 from gateway.base.running import Caller
 from gateway.pipeline.messages import Result
 from gateway.pipeline.threads import in_thread
@@ -18,6 +22,8 @@ from gateway.tooling.images import illustrated
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.signature import type_hints
 from gateway.tooling.tool import Tool
+
+_VALIDATORS = (AfterValidator, BeforeValidator, WrapValidator)
 
 
 def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callable[..., Any]:
@@ -27,7 +33,8 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     entry = guard.conversation.engine.current().policy.file
     own = entry.tools.get(tool.name)
     bound = (own if own and "bind" in own.model_fields_set else entry.defaults).bind
-    hints, declared = type_hints(function, tool.name), inspect.signature(function)
+    declared = inspect.signature(function)
+    hints = {key: _unvalidated(hint) for key, hint in type_hints(function, tool.name).items()}
     preset = function.keywords if isinstance(function, functools.partial) else {}
     parameters = [
         parameter.replace(annotation=hints.get(parameter.name, parameter.annotation))
@@ -36,6 +43,7 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     ]
     signature = declared.replace(parameters=parameters)
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    has_classes = bool(tool.signature and tool.signature.types)
     # Not yet: as a decorator this runs before the rest of the function's module exists.
     guard.unadopted.append(brought)
     guard.wrapped.add(tool.name)
@@ -45,6 +53,8 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
         given = dict(zip(positional, values, strict=False)) | keywords
         arguments = {sent_name(tool, key): value for key, value in given.items()}
         with contextlib.suppress(ValueError, RecursionError):  # the pipeline will say why
+            if has_classes:
+                _refuse_second_change(arguments, tool.name)
             arguments = json_form(arguments)
         waiting = guard.unadopted[:]
         del guard.unadopted[: len(waiting)]
@@ -72,6 +82,30 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     wrapper.__annotations__ |= {"return": hints["return"]} if "return" in hints else {}
     result: Callable[..., Any] = wrapper
     return result
+
+
+def _unvalidated(hint: Any) -> Any:
+    """The gateway runs a parameter's validators, so the framework must not run them too."""
+    if get_origin(hint) is not Annotated:
+        return hint
+    base, *metadata = get_args(hint)
+    kept = [one for one in metadata if not isinstance(one, _VALIDATORS)]
+    return Annotated[base, *kept] if kept else base
+
+
+def _refuse_second_change(value: Any, tool: str) -> None:
+    """A model that the framework has built is converted again, which must leave it as it is."""
+    if isinstance(value, BaseModel):
+        form = json_form(value)
+        with contextlib.suppress(ValidationError):  # the pipeline will say why
+            if json_form(value.model_validate_json(dump(form))) != form:
+                raise GatewayError(
+                    f"`{tool}` did not run: the validators of `{type(value).__name__}` have run "
+                    "already, and would change it again. Move that change into the function."
+                )
+    elif isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            _refuse_second_change(member, tool)
 
 
 def _returned(result: Result) -> Any:
