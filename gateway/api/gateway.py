@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from gateway.api.session import Session
-from gateway.approval.desk import Approvals
-from gateway.approval.request import Approver
-from gateway.pipeline.conversation import open_conversation
-from gateway.pipeline.engine import Engine, Functions, PolicySource
-from gateway.policy.compiled import Policy
-from gateway.store import Location, Place
+# The engine and its libraries are imported on use: a module that names Gateway may never make one.
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from gateway.api.session import Session
+    from gateway.approval.desk import Approvals
+    from gateway.approval.request import Approver
+    from gateway.pipeline.engine import Functions, PolicySource
+    from gateway.policy.compiled import Policy
+    from gateway.store import Location, Place
 
 
 class Gateway:
@@ -29,6 +31,8 @@ class Gateway:
         store: Location = None,
         approver: Approver | None = None,
     ) -> None:
+        from gateway.pipeline.engine import Engine
+
         self._engine = Engine(policy, tools, functions, store, approver)
 
     @property
@@ -54,6 +58,9 @@ class Gateway:
         context: Mapping[str, Any] | None = None,
     ) -> Session:
         """Open a conversation or, by its `id`, resume one from any process."""
+        from gateway.api.session import Session
+        from gateway.pipeline.conversation import open_conversation
+
         return Session(open_conversation(self._engine, principal, id, scopes, context))
 
     def reload(self, policy: Mapping[str, Any] | None = None) -> None:

@@ -12,12 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.approval.prompt import card, device, layout
-from gateway.approval.prompt.dialogue import parse_span
-from gateway.approval.prompt.screen import Unreachable
-from gateway.approval.prompt.user import os_user, signed
-from gateway.approval.request import Answer
-from gateway.base import jsonvalue
 from gateway.base.errors import ApprovalError
 from gateway.base.text import visible
 from gateway.base.units import amount_text
@@ -48,6 +42,9 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="The id, or its last six o
 @app.callback(invoke_without_command=True)
 def inbox(context: typer.Context, store: StoreOption = None) -> None:
     """Answer requests for approval. With no command, prompt for each one as it arrives."""
+    from gateway.approval.prompt import device
+    from gateway.approval.prompt.screen import Unreachable
+
     if context.invoked_subcommand:
         return
     if not device.available():
@@ -87,6 +84,8 @@ def show(
     context: typer.Context, id: Id, store: StoreOption = None, as_json: JsonOption = False
 ) -> None:
     """Show one request in full, as the prompt would."""
+    from gateway.approval.prompt import card
+
     with _desk(context, store, id) as (approvals, _):
         request = approvals.get(id)
     if as_json:
@@ -116,6 +115,11 @@ def approve(
     store: StoreOption = None,
 ) -> None:
     """Approve a request."""
+    from gateway.approval.prompt import card
+    from gateway.approval.prompt.dialogue import parse_span
+    from gateway.approval.prompt.user import signed
+    from gateway.approval.request import Answer
+
     if free and grant is None:
         fail("--free goes with --grant, as in --grant 30m --free amount.")
     if args is not None and grant is not None:
@@ -143,6 +147,9 @@ def reject(
     store: StoreOption = None,
 ) -> None:
     """Reject a request."""
+    from gateway.approval.prompt.user import signed
+    from gateway.approval.request import Answer
+
     with _desk(context, store, id) as (approvals, opened):
         request = approvals.get(id)
         approvals.answer(request.id, signed(Answer(False, reason=reason), request, _token(opened)))
@@ -167,6 +174,8 @@ def grants(context: typer.Context, store: StoreOption = None, as_json: JsonOptio
 @app.command()
 def revoke(context: typer.Context, id: Id, store: StoreOption = None) -> None:
     """End a grant."""
+    from gateway.approval.prompt.user import os_user
+
     with _desk(context, store) as (approvals, _):
         approvals.revoke(id, by=os_user())
     print(f"Revoked {visible(id)}.")
@@ -204,6 +213,8 @@ def _token(store: Store) -> Token | None:
 
 
 def _edited_arguments(text: str) -> dict[str, Any]:
+    from gateway.base import jsonvalue
+
     try:
         edit = jsonvalue.parse(text)
     except jsonvalue.BadJson as error:
@@ -231,11 +242,15 @@ def _request_json(request: Request) -> dict[str, Any]:
 
 
 def _request_row(request: Request) -> tuple[str, ...]:
+    from gateway.approval.prompt import layout
+
     left = layout.duration(request.expires - time.time())
     return request.id, request.tool, left, layout.as_json(request.args)
 
 
 def _grant_lines(grant: Grant, width: int) -> Iterator[str]:
+    from gateway.approval.prompt import layout
+
     left = "" if grant.expires is None else layout.duration(grant.expires - time.time())
     fields = {
         "Grant": f"{grant.id}, by {grant.by}",

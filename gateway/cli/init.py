@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.base.masking import is_secret_name
 from gateway.base.text import shorten, visible
 from gateway.cli.common import StoreOption, fail, print_table
 from gateway.cli.dry_options import counted, say
@@ -97,6 +96,8 @@ def init_command(
 
 
 def _header(text: str) -> tuple[str, str]:
+    from gateway.base.masking import is_secret_name
+
     name, colon, value = (part.strip() for part in text.partition(":"))
     if not colon:
         fail("--header takes 'NAME: TEXT'.")

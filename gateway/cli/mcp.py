@@ -28,11 +28,11 @@ from gateway.cli.common import (
     open_store,
     print_json,
 )
-from gateway.store.location import Place, for_settings, locate, option_for
 
 if TYPE_CHECKING:
     from gateway.adapters.mcp.proxy import Proxy
     from gateway.policy.model import PolicyFile
+    from gateway.store.location import Place
     from gateway.store.pins import Change
     from gateway.upstream import Proxying
 
@@ -99,6 +99,8 @@ def serve(
         fail(f"--context: {error}.")
     if not isinstance(given, dict | None):
         fail("--context must be a JSON object.")
+
+    from gateway.store.location import locate
 
     place = locate(store) if store else None
     if cwd:
@@ -173,6 +175,7 @@ def install(
     """Fetch what npx or uvx would, pin its version, and print a client's settings."""
     from gateway.policy import document
     from gateway.policy.reading import read_policy
+    from gateway.store.location import for_settings, locate
 
     if policy.name in ("npx", "uvx"):
         fail("Name the policy first: gateway mcp install POLICY -- SERVER COMMAND…")
@@ -216,6 +219,7 @@ def fetch_server(command: list[str], store: Place, upgrade: bool, scripts: bool)
 @app.command()
 def review(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Show how the definitions that are held have changed. On a terminal, ask about each."""
+    from gateway.store.location import option_for
     from gateway.store.pins import Pins
 
     with contextlib.closing(open_store(store)) as opened:
