@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 64
 _MAX_INTEGER_BITS = 4096
+_VARYING = frozenset({dict, list, float})  # equal values of these types may be written differently
 
 dump = to_json
 load = from_json
@@ -149,11 +150,11 @@ def ordered(value: Any) -> Any:
     if kind is dict:
         members = dict(sorted(value.items()))
         for key, member in members.items():
-            if type(member) is not str:
+            if type(member) in _VARYING:
                 members[key] = ordered(member)
         return members
     if kind is list:
-        return [item if type(item) is str else ordered(item) for item in value]
+        return [ordered(item) if type(item) in _VARYING else item for item in value]
     return int(value) if kind is float and value.is_integer() else value
 
 

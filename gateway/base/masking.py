@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import functools
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ _MOST_WRITTEN = 256  # names that are looked for in text too, each at a cost for
 _MOST_PLAIN = 4096
 _LONGEST_NAME = 100
 _VALUES = ("value", "Value")
+_NEVER_SECRET = frozenset({float, bool, type(None)})  # but for their field's name
 
 # Patterns are listed by the text that they start with, which is quick to look for.
 _SECRET_WORDS = {
@@ -97,7 +99,8 @@ _FORMATS = {
 }
 _NEVER_ESCAPED = re.compile(r"[\w.~-]+", re.ASCII)
 _ANY_FORMAT = re.compile("|".join(map(re.escape, _FORMATS)))
-_SHORT = 60  # up to this length, one search for them all is quicker than one for each
+# Up to one length and from another, one search for them all is quicker than one for each.
+_SHORT, _LONG = 60, 20_000
 
 _granted: tuple[str, ...] = ()  # the spellings of every secret that this process has been given
 
@@ -169,11 +172,17 @@ class Masker:
     def for_record(self, value: Any) -> Any:
         kind = type(value)
         if kind is str:
-            return self.text(value)
+            return self._masked(value, self._spellings)
         if kind is dict:
             if not self._plain.issuperset(value):
                 return self._fields(value)
-            return {key: self.for_record(item) for key, item in value.items()}
+            masked = value.copy()
+            for key, item in value.items():
+                if type(item) is str:
+                    masked[key] = self._masked(item, self._spellings)
+                elif type(item) not in _NEVER_SECRET:
+                    masked[key] = self.for_record(item)
+            return masked
         if kind is list:
             return self._items(value)
         return self.for_model(value) if self._spellings else value
@@ -211,13 +220,12 @@ class Masker:
         # All is found before anything is replaced, or one mask could break up another's match.
         spans = _places_of(spellings, text) if spellings else []
         assigns = ":" in text or "=" in text
-        if len(text) > _SHORT or ((assigns or len(text) >= 15) and _ANY_FORMAT.search(text)):
-            for start in _FORMATS:
-                if start in text:
-                    for found in _format(start).finditer(text):
-                        span = found.span(found.lastindex or 0)
-                        in_url = self._sparing and start == "://"
-                        spans += sparing.in_url(text, *span) if in_url else (span,)
+        if assigns or len(text) >= 15:
+            for start in _format_starts_in(text):
+                for found in _format(start).finditer(text):
+                    span = found.span(found.lastindex or 0)
+                    in_url = self._sparing and start == "://"
+                    spans += sparing.in_url(text, *span) if in_url else (span,)
         if (assigns or "--" in text) and (named := self._named_values(text)):
             spans += sparing.in_values(text, named) if self._sparing else named
         return _covered(text, spans) if spans else text
@@ -236,17 +244,20 @@ class Masker:
         return masked
 
     def _items(self, items: list[Any]) -> list[Any]:
-        masked = [self.for_record(item) for item in items]
-        for place, item in enumerate(items):
+        masked, after_option = [], False
+        for item in items:
+            shown = self.for_record(item)
             if type(item) is list and len(item) == 2 and self._is_label(item[0]):
-                masked[place][1] = MASK  # as in [["Authorization", …]]
-            elif place and self._is_label(items[place - 1], "--"):
-                masked[place] = MASK  # as in a command's ["--password", …]
+                shown[1] = MASK  # as in [["Authorization", …]]
+            elif after_option:
+                shown = MASK  # as in a command's ["--password", …]
+            masked.append(shown)
+            after_option = type(item) is str and item[:2] == "--" and self._is_label(item)
         return masked
 
-    def _is_label(self, item: Any, start: str = "") -> bool:
-        is_word = type(item) is str and item.startswith(start) and " " not in item
-        return is_word and "=" not in item and self.is_secret(item)
+    def _is_label(self, item: Any) -> bool:
+        is_word = type(item) is str and " " not in item and "=" not in item
+        return is_word and self.is_secret(item)
 
     def _is_labelled(self, fields: dict[str, Any]) -> bool:
         """As in {"name": "Authorization", "value": …}."""
@@ -356,6 +367,30 @@ def _covered(text: str, spans: list[Span]) -> str:
             kept += (text[done:start], MASK)
         done = max(done, end)
     return "".join((*kept, text[done:]))
+
+
+def _format_starts_in(text: str) -> Sequence[str]:
+    if len(text) <= _SHORT and not _ANY_FORMAT.search(text):
+        return ()
+    if len(text) < _LONG:
+        return [start for start in _FORMATS if start in text]
+    found = _all_format_starts().Match(text.encode("ascii", "replace")) or ()
+    return [start for place, start in enumerate(_FORMATS) if place in found]
+
+
+@functools.cache
+def _all_format_starts() -> Any:
+    import re2  # type: ignore[import-untyped]
+
+    starts = re2.Set.SearchSet()
+    for start in _FORMATS:
+        starts.Add(re2.escape(start))
+    starts.Compile()
+    return starts
+
+
+# It has a lock, which another thread may hold at a fork.
+os.register_at_fork(after_in_child=_all_format_starts.cache_clear)
 
 
 @functools.cache

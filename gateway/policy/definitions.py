@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from gateway.base.jsonvalue import canonical
+from gateway.base.jsonvalue import dump
 from gateway.base.running import WithDict
 from gateway.base.text import nearest, suggest
 from gateway.policy import schemas
@@ -16,6 +16,8 @@ from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.draft import Draft
 from gateway.tooling.shape import Shape
 from gateway.tooling.tool import Tool
+
+_SECRET_FORMAT = b'"format":"password"'
 
 
 def checker_for(draft: Draft, tool: Tool, shape: Shape) -> ArgumentChecker | None:
@@ -53,7 +55,8 @@ def checker_for(draft: Draft, tool: Tool, shape: Shape) -> ArgumentChecker | Non
 
 
 def secret_names(draft: Draft, tool: Tool) -> frozenset[str]:
-    return _secret_fields(tool.schema).union(draft.entries[tool.name].redact, draft.file.redact)
+    declared = _secret_fields(tool.schema) if _SECRET_FORMAT in dump(tool.schema) else ()
+    return frozenset(declared).union(draft.entries[tool.name].redact, draft.file.redact)
 
 
 def aliases(names: Iterable[str]) -> dict[str, str]:
@@ -101,6 +104,6 @@ def _secret_fields(schema: Any) -> frozenset[str]:
     named = {
         name
         for name, field in (fields.items() if isinstance(fields, dict) else ())
-        if b'"format":"password"' in canonical(field)
+        if _SECRET_FORMAT in dump(field)
     }
     return frozenset(named) | _secret_fields(list(schema.values()))
