@@ -1,4 +1,4 @@
-"""A whole run of an agent: a model asks for one refund, is told the result, and repeats it.
+"""A run of an agent with 20 tools: a model asks for a refund, is told the result, and repeats it.
 
 The model is a real SDK client whose transport is scripted, so nothing is sent. Peers borrow the
 gateway's packages, so that all guard the same version of each framework.
@@ -16,6 +16,19 @@ from benchmarks.subjects import job
 site.addsitedir(os.environ["BENCH_PACKAGES"])
 
 CLAUDE, GPT = "claude-haiku-4-5", "gpt-4o"
+
+
+def _other_tool(number):
+    def tool(n: int):
+        """Count something."""
+        return str(n)
+
+    tool.__name__ = f"tool_{number}"
+    return tool
+
+
+OTHERS = [_other_tool(number) for number in range(19)]
+TOOLS = [job.refund, *OTHERS]
 
 
 def _client(sdk, *, is_async=False):
@@ -47,9 +60,11 @@ def _runs(run, guard):
 def _guarding(folder, guard):
     """The gateway's session, or the peer's own object."""
     if guard == "gateway":
-        from benchmarks.subjects.time_gateway import READ, opener
+        from benchmarks.subjects.time_gateway import READ, policy_file
+        from gateway import Gateway
 
-        with opener(folder, {"refund": READ}, [])() as gateway:
+        policy = policy_file(folder, {"refund": READ}, defaults={"sandbox": "none"})
+        with Gateway(policy, store=folder / "store") as gateway:
             yield gateway.session()
     elif guard == "edictum":
         from benchmarks.subjects import time_edictum
@@ -108,7 +123,7 @@ def langchain(folder, guard):
             from tenuo.langgraph import TenuoMiddleware
 
             middleware = [TenuoMiddleware(trusted_roots=one.roots)]
-        agent = create_agent(_chat_model(), [job.refund], middleware=middleware, state_schema=State)
+        agent = create_agent(_chat_model(), TOOLS, middleware=middleware, state_schema=State)
         yield from _graph_runs(agent, guard, one)
 
 
@@ -120,14 +135,14 @@ def langgraph(folder, guard):
         warrant: object
 
     with _guarding(folder, guard) as one:
-        tools = ToolNode([job.refund])
+        tools = ToolNode(TOOLS)
         if guard == "edictum":
-            tools = ToolNode([job.refund], wrap_tool_call=_edictum_wrapper(one))
+            tools = ToolNode(TOOLS, wrap_tool_call=_edictum_wrapper(one))
         elif guard == "tenuo":
             from tenuo.langgraph import TenuoToolNode
 
-            tools = TenuoToolNode([job.refund], trusted_roots=one.roots)
-        model, builder = _chat_model().bind_tools([job.refund]), StateGraph(State)
+            tools = TenuoToolNode(TOOLS, trusted_roots=one.roots)
+        model, builder = _chat_model().bind_tools(TOOLS), StateGraph(State)
         builder.add_node("model", lambda state: {"messages": model.invoke(state["messages"])})
         builder.add_node("tools", tools)
         builder.add_edge(START, "model").add_edge("tools", "model")
@@ -146,7 +161,7 @@ def openai_agents(folder, guard):
             before, after = OpenAIAgentsAdapter(one).as_guardrails()
             tool.tool_input_guardrails, tool.tool_output_guardrails = [before], [after]
         model = OpenAIResponsesModel(GPT, _client("openai", is_async=True))
-        agent = Agent("Clerk", model=model, tools=[tool])
+        agent = Agent("Clerk", model=model, tools=[tool, *map(function_tool, OTHERS)])
         if guard == "gateway":
             agent = one.openai_agents(agent)
         yield from _runs(lambda prompt: runner.run(Runner.run(agent, prompt)).final_output, guard)
@@ -161,7 +176,7 @@ def pydantic_ai(folder, guard):
         provider = AnthropicProvider(anthropic_client=_client("anthropic", is_async=True))
         model = AnthropicModel(CLAUDE, provider=provider, settings={"max_tokens": 1024})
         capabilities = [session.pydantic_ai()] if guard else []
-        agent = Agent(model, tools=[job.refund], capabilities=capabilities)
+        agent = Agent(model, tools=TOOLS, capabilities=capabilities)
         yield from _runs(lambda prompt: runner.run(agent.run(prompt)).output, guard)
 
 
@@ -175,11 +190,11 @@ def tool_runner(folder, guard):
 
     def run(prompt):
         messages = [{"role": "user", "content": prompt}]
-        request = {"model": CLAUDE, "max_tokens": 1024, "tools": [refund], "messages": messages}
+        request = {"model": CLAUDE, "max_tokens": 1024, "tools": tools, "messages": messages}
         if guard:
             return session.tool_runner(client, **request).until_done().content[0].text
         return client.beta.messages.tool_runner(**request).until_done().content[0].text
 
     with _guarding(folder, guard) as session:
-        client = _client("anthropic")
+        client, tools = _client("anthropic"), [refund, *map(beta_tool, OTHERS)]
         yield from _runs(run, guard)

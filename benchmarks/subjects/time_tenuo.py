@@ -23,7 +23,7 @@ class Guard:
         builder = builder.capability(
             "document", name=Pattern("*"), pages=Range.max_value(10), **document
         )
-        for number in range(18):
+        for number in range(19):
             builder = builder.capability(f"tool_{number}", n=Range.max_value(10))
         self.roots = [issuer.public_key]
         self.warrant = builder.holder(self.holder.public_key).ttl(3600).mint(issuer)

@@ -227,9 +227,13 @@ async def aside(work: Callable[[], T]) -> T:
     return await in_thread(lambda _: work())
 
 
+def is_narrowed(tool: ToolPolicy) -> bool:
+    return bool(tool.bind or tool.entry.schema_)
+
+
 def narrowed(tool: ToolPolicy, schema: Mapping[str, Any]) -> Json | None:
     """A framework's schema with the policy's `schema` and `bind` applied; None if it has none."""
-    if not (tool.bind or tool.entry.schema_):
+    if not is_narrowed(tool):
         return None
     offered: Json = schemas.offered(dict(schema), tool.entry.schema_ or {}, tool.bind)
     return offered

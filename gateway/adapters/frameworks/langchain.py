@@ -20,7 +20,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import interrupt
 
 from gateway.adapters import history, hosted
-from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
+from gateway.adapters.frameworks.guard import Call, Guard, aside, is_narrowed, narrowed
 from gateway.adapters.frameworks.handler import parts
 from gateway.adapters.frameworks.langchain_models import (
     Watcher,
@@ -123,9 +123,11 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
         allowed = guard.take_on([brought(tool) for tool in own])
         offered = []
         for tool in own:
-            if (policy := allowed.get(tool.name)) is not None:
+            if (policy := allowed.get(tool.name)) and is_narrowed(policy):
                 schema = narrowed(policy, convert_to_openai_function(tool)["parameters"])
-                offered.append(tool.model_copy(update={"args_schema": schema}) if schema else tool)
+                offered.append(tool.model_copy(update={"args_schema": schema}))
+            elif policy:
+                offered.append(tool)
         return request.override(tools=[*offered, *definitions])
 
     def _heard(self, request: Any, response: Any) -> Any:

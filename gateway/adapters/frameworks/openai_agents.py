@@ -203,20 +203,21 @@ class _Team:
 
     def offer(self, tools: list[Any]) -> list[Any]:
         self.refuse_hosted(tools)
-        allowed = self.guard.take_on([_brought(t) for t in tools if isinstance(t, FunctionTool)])
+        own = {id(tool): _brought(tool) for tool in tools if isinstance(tool, FunctionTool)}
+        allowed = self.guard.take_on(list(own.values()))
         return [
-            self._tool(tool, allowed[tool.qualified_name])
+            self._tool(tool, own[id(tool)], allowed[tool.qualified_name])
             if isinstance(tool, FunctionTool)
             else tool
             for tool in tools
             if not isinstance(tool, FunctionTool) or tool.qualified_name in allowed
         ]
 
-    def _tool(self, original: FunctionTool, policy: ToolPolicy) -> FunctionTool:
+    def _tool(self, original: FunctionTool, brought: Brought, policy: ToolPolicy) -> FunctionTool:
         for agent in _delegates(original):
             if not isinstance(agent, _Guarded):
                 raise unguarded(original.name, agent)
-        guard, brought, tool = self.guard, _brought(original), copy.copy(original)
+        guard, tool = self.guard, copy.copy(original)
         invoke_original = _holding(_invoker(original), MCPUtil, _MCPUtil) or _invoker(original)
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:

@@ -358,7 +358,7 @@ def _brought(name: str, tool: ToolsetTool[Any]) -> Brought:
         description,
         function,
         schema=None if typed else plan.json_schema,
-        filled=tuple(inspect.signature(function).parameters)[: plan.takes_ctx],
+        filled=tuple(inspect.signature(function).parameters)[:1] if plan.takes_ctx else (),
         needs=live and f"it needs the running agent, for `{live}`",
         extra="metadata" if "ToolReturn" in used else None,
     )
