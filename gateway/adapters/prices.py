@@ -97,6 +97,15 @@ class PriceList:
             return tariff
         raise UnknownPrice(name)
 
+    def require_usage(self, name: str) -> None:
+        """Under a cap, for a response that reports no usage. A test's fake model has no price."""
+        if (tariff := self.find(name)) and not tariff.free:
+            raise GatewayError(
+                f"A budget caps model spend, but a response of `{visible(shorten(name, 200))}` "
+                "reports no usage. Send requests through `session.meter(client)`, or have the "
+                "model's client report usage, also when it streams."
+            )
+
     def _listing(self, name: str) -> Any:
         from genai_prices.data_snapshot import get_snapshot
 

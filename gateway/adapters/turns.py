@@ -70,6 +70,7 @@ def _use(conversation: Conversation, wire: Wire, response: Json, reply: Reply) -
         return None
     if not parts:
         if models.capped and not models.is_charged(mark):
+            PriceList(models.prices).require_usage(text_of(response.get("model")))
             log(
                 "warning",
                 "A response without `usage` can't count towards the model budget. "

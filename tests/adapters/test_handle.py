@@ -156,3 +156,15 @@ def test_a_metered_response_needs_no_price_in_another_gateway(server, open_shop)
     other = open_shop(**options)
     other.session.handle(response)
     assert other.ran == [("get_order", "A7")]
+
+
+def test_under_a_cap_a_priced_response_with_no_usage_runs_nothing(open_shop, server):
+    server.play(calls(("add_note", {}), usage=None))
+    response, shop = ask(server.client("openai"), "openai"), open_shop(cap=1)
+    with pytest.raises(GatewayError, match="reports no usage"):
+        shop.session.handle(response)
+    assert shop.ran == []
+    free = {"gpt-4o": {"input": 0, "output": 0}}
+    for other in (open_shop(), open_shop(cap=1, prices=free)):
+        other.session.handle(ask(server.client("openai"), "openai"))
+        assert other.ran == [("add_note", "")]

@@ -10,7 +10,7 @@ import pytest
 from agents import Runner
 from pydantic import AfterValidator, BaseModel
 
-from gateway import LimitReached
+from gateway import GatewayError, LimitReached
 from gateway.adapters.frameworks.metering import Metering
 from gateway.adapters.prices import UnknownPrice
 from tests.adapters.loopback import calls, says
@@ -257,3 +257,12 @@ def test_results_carried_into_a_new_session_taint_it(kind, open_gateway, server,
     session = gateway.session()
     go_on(gateway.session(), go_on(session, go_on(session, [])))
     assert [call["status"] for call in logged_calls()] == ["ok", "ok", "denied"]
+
+
+def test_a_model_that_reports_no_usage_does_not_run_past_a_cap(open_gateway, server, monkeypatch):
+    monkeypatch.setattr(Metering, "holder", lambda self, holder, *_: holder)
+    server.play(calls(("look", {}), usage=None), says("Done."))
+    gateway = open_gateway({"look": READ}, budgets={"model_usd": {"limit": 1, "per": "day"}})
+    with pytest.raises(GatewayError, match="reports no usage"):
+        OpenAIAgents(gateway.session(), server, [look]).run()
+    assert statuses() == []

@@ -94,6 +94,7 @@ class Guard:
             return
         if not any(counts.values()):
             if models.capped:
+                PriceList(models.prices).require_usage(model)
                 self._warn(f"`{model}` reports no usage, so it can't count towards the budget.")
             return
         use = PriceList(models.prices).use({"model": model}, [Usage(counts)], new_id())
