@@ -40,7 +40,8 @@ def _unreadable(snapshot: Snapshot, stop: threading.Event) -> str | None:
 
 
 def _index(snapshot: Snapshot, stop: threading.Event) -> str | None:
-    sql = "SELECT * FROM blocks WHERE number >= ? ORDER BY number"
+    columns = ", ".join(blocks.Block._fields)  # by name, as a search reads them
+    sql = f"SELECT {columns} FROM blocks WHERE number >= ? ORDER BY number"
     for row in snapshot.stream(sql, (blocks.first_whole(snapshot.first),)):
         if stop.is_set():
             break

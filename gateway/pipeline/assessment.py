@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
@@ -121,8 +121,8 @@ class Assessment:
             self._digest = self._engine.store.keys.digest(whole)
         return self._digest
 
-    def consult(self) -> Standing:
-        """Raises Refusal."""
+    def consult(self, hold_requests: Callable[[], object] | None = None) -> Standing:
+        """Raises Refusal. If it may ask, `hold_requests` is called before any budget is held."""
         if self.refusal:
             raise self.refusal
         store, policy, who, tool = self._engine.store, self.policy, self.identity, self.tool
@@ -132,13 +132,15 @@ class Assessment:
         made = budgets.calls_made(store, policy, who, limit) if limit else None
         repeatable = tool.effect == "read" and not asks
         marks = {} if repeatable else store.effects.marks(who.root, lambda: self.digest)
-        # Last, since every call that draws on a budget waits for the one that has looked it up.
-        holds = budgets.look_up(store, policy, who, charges) if charges else ()
-        budgets.check(holds)
         if "succeeded" in marks and tool.effect == "irreversible":
             asks = {REPEAT: "The identical call has already succeeded in this session."} | asks
         if "unknown" in marks:
             asks = {AFTER_UNKNOWN: "The identical call may or may not have taken effect."} | asks
+        if asks and charges and hold_requests:
+            hold_requests()
+        # Last, since every call that draws on a budget waits for the one that has looked it up.
+        holds = budgets.look_up(store, policy, who, charges) if charges else ()
+        budgets.check(holds)
         standing = Standing(asks, holds, None, marks.get("unknown"), made)
         if not asks:
             return standing

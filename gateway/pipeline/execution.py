@@ -155,12 +155,14 @@ class Execution:
 
         log_only = not (call.tracked or lessons) and call.origin == call.id
         concerns = (call.digest, call.identity.family) if tool.in_order or lessons else ()
+        root, tainted = call.identity.root, self._engine.tainted
         if doubt:
             store.backlog.write_if(doubt, write, *concerns)
-        else:
-            store.write_eventually(write, *concerns, log_only=log_only)
-        if ending.taints:
-            self._engine.tainted.add(call.identity.root)
+        elif store.write_eventually(write, *concerns, log_only=log_only):
+            if ending.taints:
+                tainted.add(root)
+        elif ending.taints and call.policy.follows_data and root not in tainted:
+            return learning.held_back(result, is_read=tool.effect == "read")
         return result
 
     def _result(self, ending: Ending) -> Result:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gateway.pipeline import wording
 from gateway.pipeline.admission import Admitted
 from gateway.pipeline.assessment import Assessment
 from gateway.pipeline.ending import Ending, warn
@@ -69,6 +70,13 @@ def receive(engine: Engine, root: str, call: Assessment, result: Result) -> None
     # A stored result is of any age, so it sets no fact.
     for memo in tool.remember if tool.effect != "read" else ():
         memory.change(afterwards.FactChange(memo.fact, None, (), memo.once, None))
+
+
+def held_back(result: Result, *, is_read: bool) -> Result:
+    """For a result whose taint is not stored yet: another process would judge the session clean."""
+    status = "denied" if is_read and result.ok else result.status
+    content = wording.withheld(status, "The store can't be written at the moment.")
+    return result._replace(status=status, content=content, value=None, rule="store")
 
 
 def must_follow(

@@ -119,7 +119,7 @@ class CallLife:
             if self._key and not self._origin.fresh and (replay := store.effects.recall(self._key)):
                 return replay.call if store.requests.find(replay.call) else None
             try:
-                standing = call.consult()
+                standing = call.consult(self._hold_identical)
             except Refusal:
                 return None
             if not ask or self._forced or not standing.asks or standing.grant:
@@ -174,7 +174,8 @@ class CallLife:
         who, store = self._identity, self._store
         if (self.replayed or self._call.identity is not who) and result.status in _RAN:
             receive = partial(learning.receive, self._engine, who.root, self._call, result)
-            store.write_eventually(receive, who.family)
+            if not store.write_eventually(receive, who.family) and self._call.policy.follows_data:
+                return learning.held_back(result, is_read=self.is_read)
         return result
 
     def _pass(self, caller: Caller) -> Admitted | Result | StoredRequest | _Next:
@@ -278,7 +279,7 @@ class CallLife:
             return _Next.BUSY
         if recalls and not call.memory.still_stands():
             return _Next.AGAIN
-        standing = call.consult()
+        standing = call.consult(self._hold_identical)
         if not standing.asks:
             return self._admit(loaded, standing, call.judgement.allowed_by, request)
         rule = next(iter(standing.asks))
@@ -319,6 +320,11 @@ class CallLife:
             elif work.root == who.root and work.call not in within and not self._unordered:
                 busy |= learning.must_follow(self._call.policy, tool, who, work, bool(within))
         return busy
+
+    def _hold_identical(self) -> None:
+        """`_ask` may join one, and whoever holds that may be waiting for this call's budget."""
+        if self._asked is None:
+            asking.request_to_join(self._engine, self._call)
 
     def _ask(self, standing: Standing) -> StoredRequest | _Next:
         store, call, continues = self._store, self._call, self._asked is not None

@@ -148,7 +148,8 @@ class SessionMemory:
 
     def change(self, fact: FactChange) -> None:
         if not fact.once:
-            self._notes.put(_CHANGED, [fact.name, *(fact.key or ())], self._store.true_time())
+            ended = self._store.database.fresh_time()
+            self._notes.put(_CHANGED, [fact.name, *(fact.key or ())], ended)
         self._set(fact)
 
     def _set(self, fact: FactChange) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
 from gateway.base.forks import on_fork
-from gateway.store.database import Database, InDoubt
+from gateway.store.database import LOCK_WAIT, Database, InDoubt
 
 _RETRY_EVERY = 0.25
 
@@ -39,10 +39,12 @@ class Backlog:
         self._retrying = False
         self._catching_up, self._retry_lock = threading.Lock(), threading.Lock()
 
-    def write(self, write: Callable[[], object], *names: object, log_only: bool = False) -> None:
-        """In a transaction with these names: now if it can be, or else later, and only once."""
+    def write(self, write: Callable[[], object], *names: object, log_only: bool = False) -> bool:
+        """In a transaction with these names, in order and only once. False if it must be later."""
         database = self._database
         try:
+            if self._owed and not database.in_transaction:
+                self.catch_up()
             with database.one_record() if log_only else database.transaction(*names):
                 write()
         except StoreError as error:
@@ -50,6 +52,8 @@ class Backlog:
             owed = _Owed(write, names)
             owed.failed(error)
             self._add(owed)
+            return False
+        return True
 
     def write_if(self, doubt: InDoubt, write: Callable[[], object], *names: object) -> None:
         """Later, if that commit turns out to have happened."""
@@ -57,18 +61,24 @@ class Backlog:
 
     def catch_up(self) -> None:
         """Raises StoreError while the store still fails, so that nothing new starts."""
-        if self._owed:
-            with self._catching_up:
-                while self._owed:
-                    owed = self._owed[0]
-                    try:
-                        if owed.is_needed():
-                            with self._database.transaction(*owed.names):
-                                owed.write()
-                    except StoreError as error:
-                        owed.failed(error)
-                        raise
-                    self._owed.popleft()
+        if not self._owed:
+            return
+        # Or else each caller would wait for the failures of all before it.
+        if not self._catching_up.acquire(timeout=LOCK_WAIT):
+            raise StoreError(f"The store {self._database.name} does not answer.")
+        try:
+            while self._owed:
+                owed = self._owed[0]
+                try:
+                    if owed.is_needed():
+                        with self._database.transaction(*owed.names):
+                            owed.write()
+                except StoreError as error:
+                    owed.failed(error)
+                    raise StoreError(str(error)) from None  # any doubt is not the caller's
+                self._owed.popleft()
+        finally:
+            self._catching_up.release()
 
     def close(self) -> None:
         self._closed = True

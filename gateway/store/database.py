@@ -108,8 +108,8 @@ class Database(ABC):
     def exclude(self, *names: object) -> None:
         """Wait for the transactions that have named any of these, and keep later ones waiting.
 
-        To rule out deadlock they are named in this order: sessions, digests and keys, all at
-        once; then a call's id; then counters, all at once. None names nothing.
+        To rule out deadlock they are taken in this order: sessions, digests and keys, all at
+        once; a call's id; the rows of requests; counters, all at once. None names nothing.
         """
 
     def exclude_briefly(self, *names: object) -> None:
@@ -166,6 +166,10 @@ class Database(ABC):
     @abstractmethod
     def true_time(self) -> float:
         """Seconds since the epoch, by the clock that all users of the store share."""
+
+    def fresh_time(self) -> float:
+        """In a transaction. No earlier than any `true_time` that was had before, on any machine."""
+        return self.true_time()
 
     def now(self) -> float:
         """The time that policies go by."""

@@ -41,8 +41,8 @@ SQLITE = Dialect(
 
 POSTGRESQL = Dialect(
     is_json="true",  # or else parsing it fails the whole query
-    # Its JSON has no place for NUL.
-    parsed=r"CAST(replace(body, '\u0000', '\ufffd') AS jsonb)",
+    # Its JSON has no place for NUL. Backslashes go first, since text may only look like one.
+    parsed=r"CAST(replace(replace(body, '\\', '\u005c'), '\u0000', '\ufffd') AS jsonb)",
     member="({} ->> '{}')",
     outline="CAST(jsonb_build_array("
     "{0} -> 'principal', {0} -> 'tool', {0} -> 'status', {0} -> 'rule') AS text)",

@@ -7,6 +7,7 @@ import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 import platformdirs
 
@@ -15,7 +16,10 @@ from gateway.base.errors import StoreError
 KEY_VARIABLE, KEY_FILE_VARIABLE = "GATEWAY_KEY", "GATEWAY_KEY_FILE"
 
 _URL = re.compile(r"(postgres(?:ql)?://)(?:([^:@/?]*)(?::[^@/]*)?@)?([^@?]*)(?:\?([^@]*))?")
-_SECRET_OPTIONS = ("password=", "sslpassword=", "oauth_client_secret=")
+# Misspelt ones too, since the message about them shows the address.
+_SECRET_OPTION = re.compile(r"[^=]*(?:pass(?!file)|pwd|secret|scram_)", re.IGNORECASE)
+# A shorter one may be an ordinary word, and masking that would spoil results and give it away.
+_SHORTEST_MASKED = 12
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Address:
     @property
     def has_password(self) -> bool:
         return self.url != self.shown
+
+    def given(self, option: str) -> list[str]:
+        """Its values in the URL."""
+        return list(map(unquote, re.findall(f"[?&]{option}=([^&]+)", self.url)))
 
 
 Place = Path | Address
@@ -67,7 +75,7 @@ def _address(url: str) -> Address:
             "a password, write @ as %40, / as %2F and % as %25."
         )
     scheme, user, rest, query = parts.groups()
-    options = [one for one in (query or "").split("&") if not one.startswith(_SECRET_OPTIONS)]
+    options = [one for one in (query or "").split("&") if not _SECRET_OPTION.match(one)]
     shown = f"{scheme}{'' if user is None else f'{user}@'}{rest}"
     return Address(url, f"{shown}?{'&'.join(options)}" if query and options else shown)
 
@@ -82,7 +90,9 @@ def store_files(place: Place) -> list[Path]:
     """All that a tool must never reach."""
     if isinstance(place, Address):
         passwords = os.environ.get("PGPASSFILE") or os.path.expanduser("~/.pgpass")
-        return [*filter(None, [key_file()]), Path(os.path.realpath(passwords))]
+        logins = filter(None, [passwords, os.environ.get("PGSSLKEY")])
+        files = map(os.path.realpath, [*logins, *place.given("(?:passfile|sslkey)")])
+        return [*filter(None, [key_file()]), *map(Path, files)]
     ends = ("", "-wal", "-shm", ".checkpoints", ".key", ".owners")
     return [place.with_name(place.name + end) for end in ends]
 
@@ -92,7 +102,11 @@ def store_secrets(place: Place) -> list[str]:
     if not isinstance(place, Address):
         return []
     key = os.environ.get(KEY_VARIABLE, "").strip()
-    return [*filter(None, [key]), *([place.url] if place.has_password else [])]
+    in_login = re.findall(r"^\w+://[^:@/?]*:([^@/]*)@", place.url)
+    passwords = {*in_login, *map(unquote, in_login), *place.given("password")}
+    passwords.add(os.environ.get("PGPASSWORD", ""))
+    whole = filter(None, [key, place.url if place.has_password else ""])
+    return [*whole, *sorted(one for one in passwords if len(one) >= _SHORTEST_MASKED)]
 
 
 def home_of(place: Place) -> Path:

@@ -19,7 +19,8 @@ _REST = 0.02  # between looks, however much is going on
 _FAULT_PAUSE = 0.25
 # A request can be opened and closed between two looks, so the newest are read though closed.
 _NEWEST = 10.0
-_COLUMNS = "SELECT id, state, expires, length(answer), sealed IS NULL FROM requests"
+# A sealed value starts with its nonce, which is new at every change.
+_COLUMNS = "SELECT id, state, expires, substr(answer, 1, 13), sealed IS NULL FROM requests"
 _LOOK = f"{_COLUMNS} WHERE sealed IS NOT NULL UNION ALL {_COLUMNS} WHERE id > ? AND sealed IS NULL"
 
 

@@ -1,5 +1,6 @@
 """What only PostgreSQL has. The tests marked `both_stores` cover all that it shares."""
 
+import json
 import subprocess
 import sys
 import time
@@ -11,8 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import Gateway, PolicyError, StoreError
-from gateway.store import Store, locate
+from gateway.pipeline import budgets
+from gateway.pipeline.memory import SessionMemory
+from gateway.policy.afterwards import FactChange
+from gateway.store import Store, blocks, locate
 from gateway.store.postgres.database import PostgresDatabase
+from gateway.store.postgres.link import Link
 from tests.audit.logs import keep_checkpoint, opened, verdicts
 from tests.audit.shop import audit, sql
 from tests.store.server import PASSWORD, connect
@@ -118,6 +123,8 @@ class TestSecrets:
             ("schema=", "schema=A;", "lower-case letters"),
             ("?", "?connections=0&", "from 1 to 999"),
             ("?", "?sslmod=require&", "sslmod"),
+            ("?", f"?Password={PASSWORD}&", "Password"),
+            ("?", f"?pwd={PASSWORD}&", "pwd"),
         ],
     )
     def test_a_bad_url_is_explained_without_its_password(self, store_path, before, after, why):
@@ -161,6 +168,20 @@ class TestSecrets:
         monkeypatch.setenv("GATEWAY_KEY_FILE", str(tmp_path / "key"))
         with pytest.raises(PolicyError, match="covers the store"):
             session_for(environment, {"sandbox": {"read": [str(tmp_path)]}})
+
+    def test_no_tool_gets_the_password_wherever_it_is(self, store_path, tmp_path, monkeypatch):
+        def settings():
+            return f"user gateway, with {PASSWORD}"
+
+        assert PASSWORD not in session_for(settings).call("settings").content
+        monkeypatch.setenv("PGPASSWORD", PASSWORD)
+        url = store_path.replace(f":{PASSWORD}", "")
+        monkeypatch.setenv("GATEWAY_STORE", url)
+        assert PASSWORD not in session_for(settings).call("settings").content
+        for option in ("passfile", "sslkey"):
+            monkeypatch.setenv("GATEWAY_STORE", f"{url}&{option}={tmp_path}/private")
+            with pytest.raises(PolicyError, match="covers the store"):
+                session_for(settings, {"sandbox": {"read": [str(tmp_path)]}})
 
 
 class TestWriters:
@@ -208,10 +229,58 @@ class TestWriters:
         assert "in session mode" in session.call("pay", {"amount": 1}).content
         assert logged_calls() == []
 
+    def test_such_a_pooler_is_refused_at_the_start_and_no_other_is(self, monkeypatch):
+        monkeypatch.setattr(Link, "promised_process", 0)
+        Store().close()
+        monkeypatch.setattr(Link, "rows", lambda *_, **__: [(4711,)])  # one process for all
+        with pytest.raises(StoreError, match="mixes sessions"):
+            Store()
+
     def test_text_with_nul_names_nothing_else(self):
         gateway = paying("irreversible")
         id = gateway.session().call("pay", {"amount": 1}, wait=False).id
         assert gateway.approvals.is_open(id) and not gateway.approvals.is_open(f"{id}\0")
+
+    def test_text_that_only_looks_like_nul_is_indexed_as_it_is(self):
+        with opened() as store:
+            store.log.append("session", None, {"session": r"a\u0000", "text": "\\\0"})
+            with store.snapshot() as snapshot:
+                assert json.loads(blocks.describe(snapshot, 0).sessions) == [r"a\u0000"]
+
+    def test_those_who_ask_after_a_dead_gateway_do_not_take_each_other_for_it(self, store_path):
+        with opened() as store, connect(store_path) as rival, ThreadPoolExecutor() as pool:
+            # As another's question is for a moment.
+            target = store.database.target
+            for name in (("asking", "dead"), ("owner", "dead")):
+                rival.execute("SELECT pg_advisory_lock(%s)", (target.number_for(name),))
+            alive = pool.submit(store.owners.is_alive, "dead")
+            waits = "SELECT 1 FROM pg_locks WHERE NOT granted"
+            eventually(lambda: alive.done() or rival.execute(waits).fetchall())
+            rival.execute("SELECT pg_advisory_unlock(%s)", (target.number_for(name),))
+            rival.execute("SELECT pg_advisory_unlock_all()")
+            assert not alive.result()
+
+    def test_an_identical_call_does_not_deadlock_with_its_edited_request(
+        self, store_path, monkeypatch
+    ):
+        tools = {"pay": {"effect": "irreversible", "spend": {"money": "args.amount"}}}
+        rules = policy(tools, budgets={"money": {"limit": 100, "per": "month"}})
+        gateway = Gateway(rules, tools=[pay])
+        first, second = gateway.session(), gateway.session()
+        id = first.call("pay", {"amount": 9}, wait=False).id
+        gateway.approvals.approve(id, args={"amount": 1})
+        look_up, rivals = budgets.look_up, []
+
+        def with_a_rival(*arguments):
+            if not rivals:  # it holds its request, and is about to want the budget
+                rivals.append(None)
+                rivals.append(pool.submit(second.call, "pay", {"amount": 9}, wait=False))
+                eventually(lambda: sql(store_path, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+            return look_up(*arguments)
+
+        monkeypatch.setattr(budgets, "look_up", with_a_rival)
+        with ThreadPoolExecutor() as pool:
+            assert (first.resume(id).value, rivals[1].result().status) == (1, "pending")
 
 
 class TestTampering:
@@ -262,6 +331,15 @@ class TestTampering:
             connection.execute(change)
         assert "FAILED" in audit("verify").stdout
 
+    def test_columns_of_the_index_that_have_swapped_names_fail_verification(self, store_path):
+        with opened() as store, store.transaction():
+            for _ in range(2 * blocks.SIZE):
+                store.log.append("session", None, {"session": "one"})
+        assert audit("verify").exit_code == 0
+        for old, new in (("sessions", "was"), ("calls", "sessions"), ("was", "calls")):
+            sql(store_path, f"ALTER TABLE blocks RENAME {old} TO {new}")
+        assert "The index of records" in audit("verify").stdout
+
 
 def test_a_gateway_with_a_wrong_clock_goes_by_the_databases(monkeypatch):
     true_time = time.time
@@ -277,6 +355,19 @@ def test_a_gateway_with_a_wrong_clock_goes_by_the_databases(monkeypatch):
     assert logged_calls()[0]["time"] < tomorrow
     with opened() as store:
         assert store.counters.current()[0].counter[2] <= tomorrow
+
+
+def test_a_stale_read_does_not_win_because_the_changers_clock_lags(monkeypatch):
+    monkeypatch.setattr("gateway.store.postgres.database._CLOCK_EVERY", 600)
+    with opened() as reader, opened() as changer:
+        reading, *rest = changer.database._clock
+        changer.database._clock = (reading - 30, *rest)  # the server's answer was slow to arrive
+        before = SessionMemory(reader, "test", "root")
+        with changer.transaction():
+            SessionMemory(changer, "test", "root").change(FactChange("f", (), (2,), False, None))
+        with reader.transaction():
+            before.observe(FactChange("f", (), (1,), False, None))
+        assert before.fact("f", ()) == (2,)
 
 
 def test_an_answer_wakes_a_waiting_call_without_polling(monkeypatch):

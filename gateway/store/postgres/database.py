@@ -19,7 +19,7 @@ from gateway.store.database import LOCK_WAIT, Database, InDoubt, Parameters
 from gateway.store.dialect import POSTGRESQL
 from gateway.store.location import Address
 from gateway.store.postgres import schema
-from gateway.store.postgres.link import Link, Refused, Statement, Target
+from gateway.store.postgres.link import Link, Refused, Statement, Target, refuse_shared_sessions
 from gateway.store.postgres.pool import Pool
 from gateway.store.postgres.snapshot import PostgresSnapshot
 from gateway.store.postgres.tether import Tether
@@ -76,6 +76,7 @@ class PostgresDatabase(Database):
         self._channel = f"gateway_{self.target.number_for('news') % 2**64:x}"
         on_fork(self, PostgresDatabase._after_fork)
         try:
+            refuse_shared_sessions(self.target)
             with self._borrowed() as link:
                 schema.prepare(link, self.target, create=create)
             self._read_clock()
@@ -154,6 +155,12 @@ class PostgresDatabase(Database):
             except StoreError:
                 if self.in_transaction:
                     raise
+                # Failing may have taken long, and the next use must not wait for that again.
+                self._clock = (self._estimate(), time.monotonic(), time.time())
+        return self._estimate()
+
+    def fresh_time(self) -> float:
+        self._read_clock()
         return self._estimate()
 
     def snapshot(self) -> PostgresSnapshot:

@@ -5,6 +5,7 @@ psycopg's cursors have neither, so this drives its libpq layer.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -122,7 +123,7 @@ class Target:
 class Link:
     """After any failure it is closed."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, *, set_up: bool = True) -> None:
         self._name = target.name
         self.id = os.urandom(8).hex()
         self.commits = 0
@@ -142,6 +143,10 @@ class Link:
         weakref.finalize(self, self._connection.close).atexit = False
         self._check_server()
         self._wire.enter_pipeline_mode()
+        if set_up:
+            self._set_up(target)
+
+    def _set_up(self, target: Target) -> None:
         settings = _SETTINGS | {"search_path": f'"{target.schema}"', "gateway.writer": self.id}
         calls = ", ".join(["set_config(?, ?, false)"] * len(settings))
         values = [*itertools.chain(*settings.items())]
@@ -180,6 +185,11 @@ class Link:
     def is_sound(self) -> bool:
         """An idle connection has something to read only if the server has hung up."""
         return not (self.closed or self._poll.poll(0))
+
+    @property
+    def promised_process(self) -> int:
+        """The server's process, as stated on connecting. A pooler makes one up."""
+        return self._wire.backend_pid
 
     def was_notified(self, wait: float) -> bool:
         try:
@@ -263,6 +273,22 @@ class Link:
 
     def _lost(self, why: str) -> StoreError:
         return StoreError(f"The store {self._name} is away: {why}. Check its server.")
+
+
+def refuse_shared_sessions(target: Target) -> None:
+    """Before any setting or lock is left in another client's session. `writers` is the backstop."""
+
+    def process(link: Link) -> Any:
+        return link.rows(("SELECT pg_backend_pid()", ()), prepare=False)[0][0]
+
+    with contextlib.closing(Link(target, set_up=False)) as first:
+        if (own := process(first)) == first.promised_process:
+            return
+        with contextlib.closing(Link(target, set_up=False)) as second:
+            if process(second) == own or process(first) != own:
+                raise StoreError(
+                    f"The store {target.name} is behind a pooler that mixes sessions. {_POOLER}"
+                )
 
 
 @functools.lru_cache(maxsize=512)

@@ -15,7 +15,12 @@ GRACE = 3.0  # seconds for a gateway to take its lock again, as after a restart 
 
 _FORGOTTEN_AFTER = 60.0
 _WRITERS_ARE_KEPT = 30 * 86400
-_IS_HELD = "SELECT CASE WHEN pg_try_advisory_lock(?1) THEN NOT pg_advisory_unlock(?1) ELSE true END"
+# Those who ask take turns by ?2, or one would take another's try for the owner's hold.
+_IS_HELD = (
+    "SELECT pg_advisory_lock(?2) IS NULL, "
+    "CASE WHEN pg_try_advisory_lock(?1) THEN NOT pg_advisory_unlock(?1) ELSE true END, "
+    "pg_advisory_unlock(?2)"
+)
 
 
 class LockOwners:
@@ -35,7 +40,8 @@ class LockOwners:
     def is_alive(self, name: str) -> bool:
         if name == self._name:
             return True
-        ((held,),) = self._database.rows(_IS_HELD, (self._number(name),))
+        turn = self._database.target.number_for(("asking", name))
+        ((_, held, _),) = self._database.rows(_IS_HELD, (self._number(name), turn))
         if held:
             self._missing.pop(name, None)
         return bool(held)
