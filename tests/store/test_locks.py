@@ -1,0 +1,353 @@
+"""Each lock on PostgreSQL, with no luck in it: one commit is held back while a rival starts."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import pytest
+
+from gateway import Gateway, StoreError, Tool, ToolError
+from gateway.audit import prune
+from gateway.base.running import Caller
+from gateway.pipeline import recovery
+from gateway.pipeline.life import CallLife, Origin
+from gateway.pipeline.messages import ModelUse
+from gateway.server import calls
+from gateway.store import Store, retention
+from gateway.store.database import InDoubt
+from gateway.store.effects import Running
+from gateway.store.pins import Pins
+from gateway.store.postgres.database import PostgresDatabase, Transaction
+from gateway.store.tokens import Tokens
+from tests.store.server import connect
+from tests.support import eventually, policy, records, reply
+
+pytestmark = pytest.mark.one_store("postgresql")
+
+DECISION, OUTCOME = '"kind":"decision"', '"kind":"outcome"'
+WAITING_FOR = "SELECT locktype FROM pg_locks WHERE NOT granted AND %s = ANY(pg_blocking_pids(pid))"
+
+
+@pytest.fixture
+def text_of(monkeypatch):
+    """All the statements of a transaction, sent or not."""
+    sent, send = defaultdict(list), Transaction.send
+
+    def noting(current, statement):
+        sent[current] += [*current.unsent, statement]
+        return send(current, statement)
+
+    monkeypatch.setattr(Transaction, "send", noting)
+    return lambda current: repr(sent[current] + current.unsent)
+
+
+@pytest.fixture
+def overlap(store_path, monkeypatch, text_of):
+    """Stops `first` just before it commits the text `at`, and checks that `second` waits for it."""
+
+    def run(first, at, second, lock="advisory"):
+        holders, go_on, commit = [], threading.Event(), PostgresDatabase._commit
+
+        def commit_later(database, current):
+            if not holders and at in text_of(current):
+                holders.append(database.rows("SELECT pg_backend_pid()")[0][0])
+                go_on.wait(60)
+            commit(database, current)
+
+        with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+            patch.setattr(PostgresDatabase, "_commit", commit_later)
+            try:
+                with connect(store_path) as server:
+                    earlier = pool.submit(first)
+                    eventually(lambda: holders or earlier.done())
+                    assert holders, f"it committed no {at}, and gave {earlier.result()}"
+                    later = pool.submit(second)
+                    waits = eventually(
+                        lambda: later.done() or server.execute(WAITING_FOR, holders).fetchall()
+                    )
+            finally:
+                go_on.set()
+        assert waits == [(lock,)]
+        return earlier.result(), later.result()
+
+    return run
+
+
+class Till:
+    def __init__(self):
+        self.ran = []
+
+        def work(amount: int = 1, how: str = "works"):
+            if how == "declines":
+                raise ToolError("Declined.")
+            self.ran.append(amount)
+            if how == "drops":
+                raise ConnectionError
+
+        tools = {
+            "look": {"effect": "read"},
+            "note": {"effect": "write"},
+            "pay": {"effect": "write", "spend": {"money": "args.amount"}},
+            "once": {"effect": "write", "rules": [{"deny": "history('once') >= 1"}]},
+            "send": {"effect": "irreversible", "rules": [{"ask": "!trusted(args.how)"}]},
+        }
+        budgets = {"money": {"limit": 10, "per": "month"}}
+        budgets["model"] = {"limit": 10, "per": "month", "meters": "model"}
+        given = [Tool.from_function(work, name=name) for name in tools]
+        self.gateway = Gateway(policy(tools, budgets=budgets), tools=given)
+        self.one, self.other = self.gateway.session(id="one"), self.gateway.session(id="other")
+        self.engine, self.store = self.gateway._engine, self.gateway._engine.store
+
+    def life(self, session, tool, amount, origin):
+        who = session._conversation.identity
+        return CallLife(self.engine, who, tool, {"amount": amount}, origin)
+
+    def spent(self):
+        return sum(balance.used for balance in self.store.counters.current())
+
+
+@pytest.fixture
+def till():
+    made = Till()
+    with made.gateway:
+        yield made
+
+
+@pytest.fixture
+def store():
+    opened = Store(None)
+    _ = opened.keys
+    yield opened
+    opened.close()
+
+
+def stored_result(store, call):
+    with store.transaction():
+        return store.effects.recall(call).result
+
+
+def test_two_calls_cannot_both_take_the_last_of_a_budget(till, overlap):
+    results = overlap(
+        lambda: till.one.call("pay", {"amount": 6}),
+        DECISION,
+        lambda: till.other.call("pay", {"amount": 7}),
+    )
+    assert ([result.status for result in results], till.spent()) == (["ok", "over_budget"], 6)
+
+
+def test_what_is_given_back_is_not_lost_to_a_reserve(till, overlap):
+    overlap(
+        lambda: till.one.call("pay", {"amount": 3, "how": "declines"}),
+        OUTCOME,
+        lambda: till.other.call("pay", {"amount": 2}),
+    )
+    assert till.spent() == 2
+
+
+def test_a_response_seen_twice_at_once_is_charged_once(till, overlap):
+    def charge():
+        till.one._conversation.models.charge(ModelUse("model", "response", Decimal(3)))
+
+    overlap(charge, '"kind":"model"', charge)
+    assert till.spent() == 3
+
+
+def test_a_sub_agent_cannot_slip_past_a_rule_that_counts(till, overlap):
+    child = till.one.child()
+    overlap(lambda: till.one.call("once"), DECISION, lambda: child.call("once", {"amount": 2}))
+    assert till.ran == [1]
+
+
+@pytest.mark.parametrize("tool", ["look", "note"])
+def test_one_key_names_one_call_whatever_comes_with_it(till, overlap, tool):
+    origin = Origin(None, "call", key="key")
+    first, second = overlap(
+        lambda: till.life(till.one, tool, 1, origin).live(Caller(), True),
+        DECISION,
+        lambda: till.life(till.other, tool, 2, origin).live(Caller(), True),
+    )
+    assert (second.id, till.ran) == (first.id, [1])
+
+
+def test_identical_calls_open_one_request(till, overlap):
+    overlap(
+        lambda: till.one.call("send", wait=False),
+        DECISION,
+        lambda: till.life(till.other, "send", 1, Origin("scope", "call")).park(),
+    )
+    assert len(till.gateway.approvals.list()) == 1
+
+
+def test_an_identical_call_learns_that_the_first_is_ending_unknown(till, overlap):
+    results = overlap(
+        lambda: till.one.call("note", {"how": "drops"}),
+        OUTCOME,
+        lambda: till.other.call("note", {"how": "drops"}, wait=False),
+    )
+    assert ([result.status for result in results], till.ran) == (["unknown", "pending"], [1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda till: till.one.new_turn(),
+        lambda till: till.one.trust("words"),
+        lambda till: till.one._conversation.taint("a page"),
+        lambda till: till.one.handle(reply(stop="pause_turn")),
+        lambda till: till.one.call("look", call_id="earlier"),
+        lambda till: till.gateway.session(id="one", context={"user": "ann"}),
+    ],
+    ids=["new turn", "trust", "taint", "step", "stored result", "context"],
+)
+def test_a_session_does_not_change_under_a_decision(till, overlap, change):
+    till.one.call("look", call_id="earlier")
+    result, _ = overlap(lambda: till.one.call("note"), DECISION, lambda: change(till))
+    assert result.ok
+
+
+def test_a_session_does_not_change_under_an_outcome(till, overlap):
+    result, _ = overlap(lambda: till.one.call("note"), OUTCOME, till.one.new_turn)
+    assert result.ok
+
+
+def test_an_outcome_that_is_written_late_takes_the_same_locks(till, overlap, text_of, monkeypatch):
+    commit, doubts = PostgresDatabase._commit, [InDoubt("It went away.", lambda: True)]
+
+    def commit_in_doubt(database, current):
+        admits = DECISION in text_of(current)
+        commit(database, current)
+        if admits and doubts:
+            raise doubts.pop()
+
+    monkeypatch.setattr(PostgresDatabase, "_commit", commit_in_doubt)
+    overlap(
+        lambda: (till.one.call("pay"), till.store.catch_up()),
+        OUTCOME,
+        lambda: till.gateway.session(id="one"),
+    )
+    assert (till.ran, till.spent()) == ([], 0)
+
+
+def test_a_call_that_is_ending_is_seen_with_its_result(till, overlap):
+    result, stored = overlap(
+        lambda: till.life(till.one, "look", 1, Origin(None, "", key="key")).live(Caller(), True),
+        OUTCOME,
+        lambda: stored_result(till.store, "key"),
+    )
+    assert stored == list(result)
+
+
+def test_a_request_that_is_ending_is_seen_with_its_result(till, overlap):
+    request = till.store.requests.find(till.one.call("send", wait=False).id)
+    _, stored = overlap(
+        lambda: till.store.end_request(request, "expired", "Too late."),
+        OUTCOME,
+        lambda: stored_result(till.store, request.id),
+    )
+    assert "Too late." in stored
+
+
+def test_a_request_that_is_being_answered_is_seen_with_its_answer(till, overlap):
+    id = till.one.call("send", wait=False).id
+    request = till.store.requests.find(id)
+    _, ended = overlap(
+        lambda: till.gateway.approvals.approve(id),
+        '"kind":"answer"',
+        lambda: till.store.end_request(request, "expired", "Too late."),
+        lock="transactionid",
+    )
+    assert not ended and till.one.resume(id).ok
+
+
+def test_answers_take_turns_since_a_grant_answers_other_requests(till, overlap):
+    first, second = (till.one.call("send", {"amount": n}, wait=False).id for n in (1, 2))
+    desk = till.gateway.approvals
+    overlap(lambda: desk.approve(first), '"kind":"answer"', lambda: desk.approve(second))
+    assert not desk.list()
+
+
+@pytest.mark.parametrize("name", ["digest", ("session", "root")])
+def test_an_abandoned_call_is_settled_under_the_locks_of_a_live_one(store, overlap, name):
+    work = Running(
+        "call", "gone", "test", "child", "pay", "write", "digest", "call", 0, "[]", "root"
+    )
+    with store.transaction():
+        store.effects.start(work)
+
+    def marks():
+        with store.transaction(), store.transaction(name):
+            return store.effects.marks("root", lambda: "digest")
+
+    assert overlap(lambda: recovery.tidy_up(store), OUTCOME, marks)[1] == {"unknown": "call"}
+
+
+@pytest.mark.parametrize("table", ["grants", "writers"])
+def test_sweeps_take_turns_since_they_could_meet_rows_in_any_order(store, overlap, table):
+    def sweep():
+        recovery.tidy_up(store)
+
+    overlap(sweep, f"DELETE FROM {table}", sweep)
+
+
+def test_one_prune_at_a_time(till, overlap):
+    till.one.call("look")
+    before = till.store.true_time() + 1
+
+    def remove():
+        prune.prune(till.store, before, "ann")
+
+    with pytest.raises(StoreError, match="Another process is pruning"):
+        overlap(remove, "DELETE FROM records", remove)
+
+
+@pytest.mark.parametrize("id", ["one", "child"])
+def test_a_session_is_not_forgotten_while_it_or_its_root_is_opened(till, overlap, id):
+    till.one.child(id="child")
+    overlap(
+        lambda: till.gateway.session(id=id, context={"user": "ann"}),
+        "INSERT INTO sessions",
+        lambda: prune._forget_sessions(till.store, {"child"}, set()),
+    )
+    assert till.store.sessions.find("test", "child").context == (None if id == "child" else {})
+
+
+def test_a_stored_result_is_dropped_once(till, overlap):
+    till.one.call("look", call_id="a")
+
+    def drop():
+        return retention.drop_results(till.store.database, till.store.keys, till.store.now() + 9)
+
+    assert overlap(drop, "UPDATE replays", drop, lock="transactionid") == (1, 0)
+
+
+def test_a_name_keeps_the_first_value_claimed_for_it(store, overlap):
+    claims = overlap(
+        lambda: calls._claim(store, "name", "first"),
+        "INSERT INTO replays",
+        lambda: calls._claim(store, "name", "second"),
+    )
+    assert claims == ("first", "first")
+
+
+def test_a_definition_is_pinned_once_and_accepted_as_it_was_seen(store, overlap):
+    pins = Pins(store)
+
+    def offer(text):
+        return lambda: pins.compare("test", "server", {"tool": text})
+
+    _, (change,) = overlap(offer("first"), "INSERT INTO pins", offer("second"))
+    accepted = overlap(lambda: pins.accept(change, "ann"), '"kind":"pin"', offer("second"))
+    assert accepted == (True, [])
+
+
+def test_a_sign_in_goes_with_a_token_that_is_revoked_meanwhile(store, overlap):
+    tokens = Tokens(store, "test")
+    _, token = tokens.create("approver", "ann", by="ann")
+    overlap(
+        lambda: tokens.sign_in(token, 60),
+        "INSERT INTO tokens",
+        lambda: tokens.revoke(token, by="ann"),
+    )
+    assert store.database.rows("SELECT id FROM tokens") == []
+    assert [record["event"] for record in records("token")] == ["created", "revoked"]
