@@ -17,6 +17,7 @@ from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
 from gateway.base.text import shorten, suggest
+from gateway.policy.quorum import person
 from gateway.store import Store
 from gateway.store.log import new_id, timestamp
 from gateway.store.requests import StoredRequest
@@ -127,6 +128,29 @@ class Approvals:
             fields = {"policy": found[0].policy, "grant": found[0].id}
             self._store.log.append("revoke", None, fields | {"by": _storable(by or _user_name())})
         self._store.database.sync()
+
+    def withdraw(self, name: str, *, by: str) -> int:
+        """Void this person's verified grants and unused approvals. Returns how many there were."""
+        assert self._policy is not None
+        requests, count = self._store.requests, 0
+
+        def is_theirs(given_by: str, verified: bool) -> bool:
+            return verified and person(given_by) == person(name)
+
+        for grant in self._store.grants.standing(self._policy):
+            if is_theirs(grant["by"], grant["verified"]):
+                with contextlib.suppress(ApprovalError):  # it has just ended
+                    self.revoke(grant["id"], by=by)
+                    count += 1
+        for id in requests.live_ids(self._policy):
+            with self._store.transaction("answers"):
+                answers = answers_to(stored) if (stored := requests.find(id)) else Answers()
+                given = answers.get("approvals", [])
+                if (kept := [one for one in given if not is_theirs(*one)]) != given:
+                    requests.note(id, answers | {"approvals": kept})
+                    count += 1
+        self._store.database.sync()
+        return count
 
     def _viewer(self) -> Callable[[StoredRequest], Request]:
         """Made outside any transaction, since the policy may have to be read again."""

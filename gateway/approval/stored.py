@@ -19,6 +19,7 @@ class Details(TypedDict):
     args: dict[str, Any]  # frozen: what the person sees
     sent: dict[str, Any]  # what they were made from
     edited: bool
+    again: bool  # another question was asked under this id before
     asks: dict[str, str]
     confinement: str
     principal: str | None

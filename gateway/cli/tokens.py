@@ -179,7 +179,8 @@ def revoke(
     which: Annotated[str, typer.Argument(metavar="TOKEN", help="Its id, its name, or itself.")],
     store: StoreOption = None,
 ) -> None:
-    """End a token and its sign-ins, on every node at once."""
+    """End a token and its sign-ins, on every node at once, and its approver's unused approvals."""
+    from gateway.approval.desk import Approvals
     from gateway.approval.prompt.user import os_user
     from gateway.store.tokens import Tokens
 
@@ -198,7 +199,10 @@ def revoke(
         if len(found) > 1:
             fail(f"That could be {', '.join(token.id for token in found)}. Give one id.")
         tokens.revoke(token := found[0], by=os_user())
-    print(visible(f"Revoked {token.id}, of the {token.role} {token.name}."))
+        print(visible(f"Revoked {token.id}, of the {token.role} {token.name}."))
+        desk = Approvals(opened, token.policy)
+        if token.role == "approver" and (count := desk.withdraw(token.name, by=os_user())):
+            print(f"Their grants and unused approvals are void too: {count:,} in all.")
 
 
 def _read(policy: Path) -> PolicyFile:

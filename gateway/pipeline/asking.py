@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
-from gateway.approval.request import Request
+from gateway.approval.request import BudgetUse, Request
 from gateway.approval.stored import as_request
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
 from gateway.pipeline.assessment import Assessment, Standing
 from gateway.pipeline.engine import Engine
+from gateway.policy.decide import Refusal
 from gateway.policy.values import Identity
 from gateway.store.log import timestamp
 from gateway.store.requests import StoredRequest
@@ -31,7 +33,7 @@ class Asked:
     def open(
         self, engine: Engine, id: str, call: Assessment, standing: Standing, *, owns: bool
     ) -> StoredRequest:
-        self.opened = _open_request(engine, id, call, standing, edited=self.edited)
+        self.opened = _open_request(engine, id, call, standing, edited=self.edited, again=not owns)
         self.owns |= owns
         return self.opened
 
@@ -96,7 +98,7 @@ def _joining_key(engine: Engine, call: Assessment) -> str:
 
 
 def _open_request(
-    engine: Engine, id: str, call: Assessment, standing: Standing, *, edited: bool
+    engine: Engine, id: str, call: Assessment, standing: Standing, *, edited: bool, again: bool
 ) -> StoredRequest:
     """Inside a transaction."""
     tool, now = call.tool, engine.store.now()
@@ -104,6 +106,7 @@ def _open_request(
     details = call.reach(standing.asks) | {
         "sent": call.sent,
         "edited": edited,
+        "again": again,
         "session": call.identity.session,
         "effect": tool.effect,
         "description": tool.tool.description,
@@ -168,12 +171,32 @@ def edit_fault(
     engine: Engine, request: Request, args: Mapping[str, Any], maker: Identity | None = None
 ) -> str | None:
     """Why the call would be refused with these arguments, if it would be."""
+    decision = _trial(engine, request, args, maker).decision()
+    return decision.reason if decision.verdict == "deny" else None
+
+
+def appraised(engine: Engine, request: Request) -> Request:
+    """After an earlier approver's edit: with the diff, budget use and origins of the new call."""
+    if request.edited_by and request.tool in engine.current().policy.tools:
+        with contextlib.suppress(Refusal):
+            call = _trial(engine, request, request.args, None)
+            uses = tuple(
+                BudgetUse(one.meter.budget, one.amount, left, one.limit, one.meter.per)
+                for one, left in ((hold.charge, hold.left) for hold in call.consult().holds)
+            )
+            origins = call.memory.origins(request.args) if call.policy.follows_data else {}
+            return dataclasses.replace(request, budgets=uses, diff=_preview(call), origins=origins)
+    return request
+
+
+def _trial(
+    engine: Engine, request: Request, args: Mapping[str, Any], maker: Identity | None
+) -> Assessment:
     own = {name: value for name, value in args.items() if name not in request.bound}
     maker = maker or _maker(engine, request.id, request.session)
     trial = Assessment(engine, maker, request.tool, own)
     trial.judge(engine.current().policy)
-    decision = trial.decision()
-    return decision.reason if decision.verdict == "deny" else None
+    return trial
 
 
 def announce(stored: StoredRequest, call: Assessment) -> None:

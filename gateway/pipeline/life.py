@@ -296,14 +296,12 @@ class CallLife:
 
     def _raise_if_refused(self, request: StoredRequest) -> None:
         rule = next(iter(request.details["asks"]))
-        if request.state == "rejected":
-            reason = request.answer["reason"]
-            note = [rule, f"Their reason: {reason}" if reason else ""]
+        status, reason = wording.unrun(request.state, request.answer)
+        if status == "rejected":
             for root in {self._identity.root, self._call.identity.root}:
-                self._store.effects.mark(root, self.signature, "rejected", note)
-            raise Refusal("rejected", *note)
-        if request.state != "approved" and request.expires <= self._store.now():
-            raise Refusal("expired", rule, wording.NO_ANSWER)
+                self._store.effects.mark(root, self.signature, "rejected", [rule, reason])
+        if status == "rejected" or request.expires <= self._store.now():
+            raise Refusal(status, rule, reason)
 
     def _must_wait(self) -> bool:
         """Whether another process is running one of this session's calls."""

@@ -63,9 +63,8 @@ def tidy_up(store: Store) -> None:
             with store.transaction(work.digest, ("session", work.root)):
                 settle_orphan(store, work)
     for request in requests.overdue():
-        store.end_request(
-            request, "expired", wording.refusal("expired", "approval", wording.NO_ANSWER)
-        )
+        status, reason = wording.unrun(request.state, request.answer)
+        store.end_request(request, status, wording.refusal(status, "approval", reason))
     with store.transaction("tidying"):
         grants.forget_expired()
         store.counters.forget_before(store.true_time() - _KEEP_PAST_PERIODS)

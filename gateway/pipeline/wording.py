@@ -24,14 +24,24 @@ _CHECK_FIRST = (
 PENDING = "This call is waiting for a person's approval, and has not run yet."
 NO_OUTPUT = "Done. The tool returned nothing."
 NO_ANSWER = "No answer came in time."
+LAPSED = "The call was approved, but too long ago."
 
 
 def refusal(status: str, rule: str, reason: str, *, passing: bool = False) -> str:
     if passing:
         return f"Denied; nothing ran. {_sentence(reason)}"
+    if reason == LAPSED:
+        return f"Nothing ran. {reason} If it is still wanted, send it again for a new approval."
     if rule in _PASSING:
         return f"Nothing ran. {reason}"
     return _REFUSALS[status].replace("{} ", f"{_sentence(reason)} " if reason else "")
+
+
+def unrun(state: str, answer: Any) -> tuple[str, str]:
+    """The status and the reason of a call whose request was rejected, or has run out."""
+    if state == "rejected":
+        return "rejected", f"Their reason: {answer['reason']}" if answer["reason"] else ""
+    return "expired", LAPSED if state == "approved" else NO_ANSWER
 
 
 def failure(status: str, what: str) -> str:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from gateway.base.jsonvalue import dump
 from gateway.base.running import Caller
+from gateway.pipeline import wording
 from gateway.pipeline.life import CallLife, Origin
 from gateway.pipeline.messages import Result
 from gateway.server import sessions
@@ -15,12 +18,15 @@ from gateway.server.service import Service
 from gateway.store import Store
 from gateway.store.tokens import Token
 
+_NOT_RECORDED = wording.refusal("denied", "store", "")
+
 
 def make(
     service: Service, token: Token, session: str | None, tool: Any, args: Any, key: str | None
 ) -> Result:
     store, conversation = service.store, sessions.conversation(service.engine, token, session)
     identity, origin = conversation.identity, None
+    service.turns.end_if_due(token, identity)
     claim = _name(store, token, "key", key) if key else ""
     claimed = store.effects.recall(claim) if claim else None
     if claimed is None:
@@ -32,7 +38,9 @@ def make(
             message = "That Idempotency-Key was used for another call. Each call needs its own."
             raise Refused(422, "key_reused", message)
         origin = Origin(f"token {token.id}", key, key=_name(store, token, "call of", key))
-    result = _live(CallLife(service.engine, identity, tool, args, origin))
+    result = _live(
+        service, token, identity.session, CallLife(service.engine, identity, tool, args, origin)
+    )
     if result.status == "pending":
         request = store.requests.find(result.id)
         if request and request.session != identity.session:  # it has joined an identical call
@@ -52,7 +60,8 @@ def finish(service: Service, token: Token, id: str) -> Result:
         raise no_such_call()
     identity = sessions.conversation(engine, token, session).identity
     details = request.details or {"tool": "", "sent": {}}
-    return _live(CallLife(engine, identity, details["tool"], details["sent"]).resuming(id))
+    life = CallLife(engine, identity, details["tool"], details["sent"]).resuming(id)
+    return _live(service, token, identity.session, life)
 
 
 def no_such_call() -> Refused:
@@ -63,11 +72,32 @@ def no_such_call() -> Refused:
     return Refused(404, "not_found", message)
 
 
-def _live(life: CallLife) -> Result:
-    result = life.live(Caller(), False)
-    if result.rule == "store" and result.status in ("denied", "pending") and not life.replayed:
+def _live(service: Service, token: Token, session: str, life: CallLife) -> Result:
+    with contextlib.nullcontext() if life.is_read else _in_line(service, token, session):
+        result = life.live(Caller(), False)
+    # A read that has run can be denied by that rule too, if its result had to be held back.
+    not_run = result.status == "pending" or result.content.startswith(_NOT_RECORDED)
+    if result.rule == "store" and not_run:
         raise store_is_away()
     return result
+
+
+@contextlib.contextmanager
+def _in_line(service: Service, token: Token, session: str) -> Iterator[None]:
+    """Ahead of the pipeline's own line, where no write would learn of a revocation or a stop."""
+    lines, name = service.engine.lines, line_of(session)
+    ticket = lines.join(name)
+    try:
+        if ticket.empty():
+            lines.wait(ticket, Caller())
+            service.require_to_go_on(token)
+        yield
+    finally:
+        lines.leave(name, ticket)
+
+
+def line_of(session: str) -> str:
+    return f"service {session}"
 
 
 def _name(store: Store, token: Token, kind: str, value: str) -> str:

@@ -12,11 +12,13 @@ from gateway.base.jsonvalue import MAX_BYTES
 from gateway.server.refusal import Refused
 
 _MOST_KEYS = 10_000
+SMALL_BODY = 16 * 1024  # so many bytes of each body are not counted
 
 
 @dataclass(frozen=True)
 class Limits:
     body: int = MAX_BYTES
+    bodies: int = 16  # of that size fit in memory at once; one token may have half
     rate: float = 200  # requests a second, for each token
     burst_seconds: float = 10  # of that rate may be used at once
     failures: float = 1  # failed sign-ins a second, for each address
@@ -57,17 +59,18 @@ class Places:
         self._total, self._share, self._what = total, max(total // 2, 1), what
         self._held = Counter[str]()
 
-    def take(self, holder: str, *, even_if_full: bool = False) -> None:
-        if not even_if_full and (self.taken >= self._total or self._held[holder] >= self._share):
-            whose = "The gateway" if self.taken >= self._total else "This token"
+    def take(self, holder: str, count: int = 1, *, even_if_full: bool = False) -> None:
+        is_full = self.taken + count > self._total
+        if not even_if_full and (is_full or self._held[holder] + count > self._share):
+            whose = "The gateway" if is_full else "This token"
             message = f"{whose} has too many {self._what}. Wait for some to end."
             raise Refused(429, "queue_full", message, retry_after=1)
-        self.taken += 1
-        self._held[holder] += 1
+        self.taken += count
+        self._held[holder] += count
 
-    def leave(self, holder: str) -> None:
-        self.taken -= 1
-        self._held[holder] -= 1
+    def leave(self, holder: str, count: int = 1) -> None:
+        self.taken -= count
+        self._held[holder] -= count
         if not self._held[holder]:
             del self._held[holder]
 

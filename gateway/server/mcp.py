@@ -10,6 +10,7 @@ import base64
 import contextlib
 import threading
 from collections.abc import Mapping
+from contextvars import ContextVar
 
 from starlette.requests import Request
 from starlette.types import Message as Event
@@ -26,10 +27,10 @@ from gateway.base.running import Caller
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result
-from gateway.server import sessions
+from gateway.server import calls, sessions
 from gateway.server.limits import Places
 from gateway.server.refusal import Refused
-from gateway.server.service import Service, bearer_secret, on_thread
+from gateway.server.service import NotInForce, Service, bearer_secret, on_thread
 from gateway.server.waiting import until_answered
 from gateway.store.tokens import Token
 from gateway.upstream import protocol
@@ -41,6 +42,9 @@ _MOST_SEATS = 1024
 _MOST_ENDED = 1024
 _LONGEST_CAPABILITIES = 500
 _CHECK_TOKEN_EVERY = 5.0
+
+# The work that the request in hand has started.
+_started: ContextVar[list[asyncio.Future[object]]] = ContextVar("started")
 
 
 class _SharedNews(News):
@@ -60,10 +64,16 @@ class _Calls(Calls):
     def __init__(self, seat: _Seat) -> None:
         super().__init__(seat.conversation, 0, "")
         self._seat, self._service = seat, seat.service
+        self._line = calls.line_of(seat.conversation.identity.session)
 
     def _see_through(self, request: peer.Request, name: str, life: CallLife) -> Result | None:
-        may_stop = life.is_read or request.caller.cancelled
-        result = life.live(request.caller if may_stop else Caller(), False)
+        caller = request.caller if life.is_read or request.caller.cancelled else Caller()
+        try:
+            if not life.is_read:  # it may have waited in line for long
+                self._service.require_to_go_on(self._seat.token)
+        except (Refused, NotInForce, StoreError):
+            caller.cancel()
+        result = life.live(caller, False)
         if result.status != "pending":
             self._service.metrics.count_result(result)
             return result
@@ -111,7 +121,9 @@ class _Seat(Proxy):
         """Work that has been accepted must run, and the node must not stop before it ends."""
         running = self.service.running
         running.take(self.holder, even_if_full=True)
-        on_thread(work).add_done_callback(lambda _: running.leave(self.holder))
+        ending = on_thread(work)
+        ending.add_done_callback(lambda _: running.leave(self.holder))
+        _started.get([]).append(ending)
 
     def receive(self, peer: peer.Peer, channel: peer.Channel, message: Message) -> Work | None:
         work = super().receive(peer, channel, message)
@@ -155,6 +167,8 @@ class _Endpoint(http.Endpoint):
         kept = {k: v for k, v in offered.items() if k in protocol.REQUEST_CAPABILITIES.values()}
         if len(protocol.encode(kept)) > _LONGEST_CAPABILITIES:
             kept = {name: {} for name in kept}
+        # The session holds on to them, so no more than this is passed on.
+        member(initialize, "params")["capabilities"] = kept
         sealed = self._keys.seal(protocol.encode(kept).hex(), self._place)
         return base64.urlsafe_b64encode(sealed).decode()
 
@@ -162,8 +176,10 @@ class _Endpoint(http.Endpoint):
         if id in self._ended:
             return False
         try:
-            kept = self._keys.unseal(base64.urlsafe_b64decode(id), self._place)
+            kept = self._keys.unseal(sealed := base64.urlsafe_b64decode(id), self._place)
         except (ValueError, StoreError):
+            return False
+        if id != base64.urlsafe_b64encode(sealed).decode():  # the decoder skips stray characters
             return False
         client = self._new_session(id)
         client.capabilities = protocol.decode(bytes.fromhex(kept))
@@ -186,13 +202,18 @@ class McpRoute:
         service, request = self.service, Request(scope, receive)
         secret, self.loop = bearer_secret(request), asyncio.get_running_loop()
         holder = service.admit(request, secret)
+        started: list[asyncio.Future[object]] = []
+        _started.set(started)
         try:
-            with service.running.one(holder):
-                body = await request.body()
-                seat, message = await on_thread(lambda: self._let_in(request, secret, holder, body))
-            with contextlib.ExitStack() as held:
+            async with contextlib.AsyncExitStack() as held:
+                body = await held.enter_async_context(service.body(request, holder, secret))
+                seat, message = await service.run(
+                    lambda: self._let_in(request, secret, holder, body), holder
+                )
                 seat.visitors += 1
                 held.callback(self._leave, seat)
+                # A write outlives its client, and its body takes up room for as long.
+                held.push_async_callback(lambda: asyncio.gather(*started, return_exceptions=True))
                 listens = message is not None and message.get("method") == _LISTEN
                 if listens or request.method == "GET":
                     held.enter_context(
@@ -212,6 +233,7 @@ class McpRoute:
         session = request.query_params.get("session")
         conversation = sessions.conversation(service.engine, token, session)
         if message and message.get("method") == "tools/call":
+            service.turns.end_if_due(token, conversation.identity)
             call = member(message, "params")
             service.backlog.check(token.id, conversation, call.get("name"), call.get("arguments"))
         identity = conversation.identity

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -13,9 +13,10 @@ from gateway.base import threads
 from gateway.pipeline.engine import Engine
 from gateway.server.backlog import Backlog
 from gateway.server.changes import Changes
-from gateway.server.limits import Limits, Places, RateLimiter
+from gateway.server.limits import SMALL_BODY, Limits, Places, RateLimiter
 from gateway.server.metrics import Metrics
 from gateway.server.refusal import Refused
+from gateway.server.turns import Turns
 from gateway.store.tokens import Role, Token, Tokens
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ class Service:
         self.tokens = Tokens(engine.store, engine.name)
         self.changes = Changes()
         self.backlog = Backlog(engine, limits.pending)
+        self.turns = Turns(engine)
+        self.bodies = Places(limits.bodies * limits.body, "large bodies in hand")
         self.running = Places(limits.running, "requests at work")
         self.waiting = Places(limits.waiting, "long polls and streams open")
         self.metrics = Metrics(engine, self.running, self.waiting)
@@ -60,6 +63,36 @@ class Service:
         if token is None:
             raise self.failed(request)
         return token
+
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request, holder: str, secret: str = "") -> AsyncIterator[bytes]:
+        """It takes up room until the block ends. Give `secret` if that has yet to be looked up."""
+        body, held = bytearray(), 0
+        try:
+            async for piece in request.stream():
+                body += piece
+                if (more := len(body) - SMALL_BODY - held) > 0:
+                    if secret and not held:  # or revoked tokens could take all the room
+                        await self._require_in_force(secret, holder)
+                    self.bodies.take(holder, more)
+                    held += more
+            whole = bytes(body)
+            body.clear()
+            yield whole
+        finally:
+            self.bodies.leave(holder, held)
+
+    async def _require_in_force(self, secret: str, holder: str) -> None:
+        if await self.run(lambda: self.tokens.find(secret), holder) is None:
+            raise NotInForce
+
+    def require_to_go_on(self, token: Token) -> None:
+        """Blocking. For a call that has had to wait before it could start."""
+        if self.stopping:
+            message = "This node is stopping, so the call did not run. Send it again."
+            raise Refused(503, "stopping", message, retry_after=1)
+        if self.tokens.get(token.id) is None:
+            raise NotInForce
 
     def bearer(self, secret: str, roles: tuple[Role, ...]) -> Token:
         """Blocking. The token behind an `Authorization` header, if it has one of these roles."""

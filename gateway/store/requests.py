@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 
 _OPEN = "sealed IS NOT NULL AND state = 'open'"
+_TO_COLLECT = 3600  # an answer waits at least so many seconds for its caller
 
 
 class StoredRequest(NamedTuple):
@@ -15,7 +17,7 @@ class StoredRequest(NamedTuple):
     policy: str
     session: str
     state: str  # open, then approved, rejected or expired
-    expires: float
+    expires: float  # for an answer to come and then, once one has, for the caller to come back
     answered_by: str | None
     details: Any  # None once the call has started or ended, which makes an approval single-use
     answer: Any
@@ -58,17 +60,27 @@ class Requests:
         sql = f"SELECT id FROM requests WHERE {_OPEN} AND expires > ? AND policy = ?"
         return sorted(id for (id,) in self._database.rows(sql, (self._database.now(), policy)))
 
-    def overdue(self) -> list[StoredRequest]:
-        return self._select(f"{_OPEN} AND expires <= ?", (self._database.now(),))
+    def overdue(self) -> Iterator[StoredRequest]:
+        """Answered or not. One at a time, since each can be large."""
+        where, now = "sealed IS NOT NULL AND expires <= ?", self._database.now()
+        for (id,) in self._database.rows(f"SELECT id FROM requests WHERE {where}", (now,)):
+            yield from self._select(f"id = ? AND {where}", (id, now))
+
+    def live_ids(self, policy: str) -> list[str]:
+        """Answered or not, of those whose calls have neither started nor ended."""
+        sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND policy = ?"
+        return [id for (id,) in self._database.rows(sql, (policy,))]
 
     def is_open(self, id: str) -> bool:
         sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND expires > ?"
         return bool(self._database.rows(sql, (id, self._database.now())))
 
     def answer(self, id: str, state: str, by: str, answer: Any) -> None:
+        sealed, until = self._keys.seal(answer, f"answer {id}"), self._database.now() + _TO_COLLECT
         self._database.change(
-            "UPDATE requests SET state = ?, answered_by = ?, answer = ? WHERE id = ?",
-            (state, by, self._keys.seal(answer, f"answer {id}"), id),
+            "UPDATE requests SET state = ?, answered_by = ?, answer = ?, "
+            "expires = CASE WHEN expires > ? THEN expires ELSE ? END WHERE id = ?",
+            (state, by, sealed, until, until, id),
         )
         self._database.announce()
 

@@ -4,6 +4,13 @@ import itertools
 import json
 
 from gateway.upstream import protocol
+from tests.server.harness import raw
+
+
+def begun(node, secret, generation, method, **params):
+    headers, message = Client(node.client(secret), generation).compose(method, params)
+    head = "\n".join(["POST /mcp", *(f"{name}: {value}" for name, value in headers.items())])
+    return raw(node.url, head, secret, json.dumps(message).encode())
 
 
 class Client:

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from gateway.server import limits
 from gateway.server.address import Address, public_url
 from gateway.server.refusal import Refused
 from tests.server.harness import raw, reply_on, until
+from tests.server.mcp_client import begun
 from tests.server.office import answer, ask_to_pay, call, refusal
 
 
@@ -38,6 +40,37 @@ def test_a_large_body_is_refused_whether_or_not_it_says_so(start, path):
     )
     exact = b'{"tool": "look"}'.ljust(1000)
     assert node.client(secret).post("/v1/calls", content=exact).status_code == 200
+
+
+@pytest.mark.parametrize("way", ["api", "mcp"])
+def test_large_bodies_take_up_room_until_their_calls_end(start, office, way):
+    node, text = start(body=100_000, bodies=2), "a" * 90_000
+    secret = node.token()
+    if way == "api":
+        body = json.dumps({"tool": "slow_note", "args": {"text": text}})
+        sending = raw(node.url, "POST /v1/calls", secret, body.encode())
+    else:
+        wanted = {"name": "slow_note", "arguments": {"text": text}}
+        sending = begun(node, secret, "stateless", "tools/call", **wanted)
+    with sending:
+        until(lambda: office.started)
+    until(lambda: not node.node.server_state.connections)
+    assert is_told_to_wait(call(node.client(secret), "look", {"text": text}), "queue_full")
+    assert call(node.client(secret), "look").status_code == 200
+    assert call(node.client_as(), "look", {"text": text}).status_code == 200
+    office.gate.set()
+    until(lambda: not node.service.bodies.taken)
+
+
+@pytest.mark.parametrize("path", ["/v1/calls", "/mcp"])
+def test_a_revoked_token_takes_up_no_room_with_half_a_body(node, path):
+    node.revoke(secret := node.token())
+    with raw(node.url, f"POST {path}\ncontent-length: 99999", secret) as connection:
+        until(lambda: node.node.server_state.tasks)
+        node.client().get("/healthz")
+        assert node.service.running.taken == 0
+        connection.sendall(b" " * 20_000)
+        assert reply_on(connection)[0] == 401
 
 
 def test_slow_or_endless_requests_are_cut_off(start):

@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tests.mcp.harness import GENERATIONS, Toy, policy_for
 from tests.server.harness import raw, serving, until
-from tests.server.mcp_client import Client
+from tests.server.mcp_client import Client, begun
 from tests.server.office import POLICY, answer, call, changed, first_request
 from tests.support import logged_calls
 
@@ -21,12 +21,6 @@ generations = pytest.mark.parametrize("generation", GENERATIONS)
 
 def text_of(result):
     return result["content"][0]["text"]
-
-
-def begun(node, secret, generation, method, **params):
-    headers, message = Client(node.client(secret), generation).compose(method, params)
-    head = "\n".join(["POST /mcp", *(f"{name}: {value}" for name, value in headers.items())])
-    return raw(node.url, head, secret, json.dumps(message).encode())
 
 
 @pytest.mark.both_stores
@@ -100,7 +94,9 @@ def test_a_write_outlives_its_client(node, office, generation):
     call = {"name": "slow_note", "arguments": {"text": "a"}}
     with begun(node, node.token(), generation, "tools/call", **call):
         until(lambda: office.started)
-    until(lambda: not node.node.server_state.tasks)
+        others = len(node.node.server_state.connections) - 1
+    until(lambda: len(node.node.server_state.connections) == others)
+    node.client().get("/healthz")  # by now the hang-up has been acted on
     office.gate.set()
     until(lambda: not node.service.running.taken)
     assert [one["status"] for one in logged_calls()] == ["ok"]
@@ -114,6 +110,16 @@ def test_a_session_id_is_of_no_use_to_another_token_or_once_ended(node):
     assert mine.post("ping").status_code == 200
     mine.http.delete("/mcp", headers={"mcp-session-id": mine.session})
     assert mine.post("ping").status_code == 404
+    mine.session = f"!{mine.session}"
+    assert mine.post("ping").status_code == 404
+
+
+def test_a_session_keeps_little_of_what_it_was_opened_with(node):
+    offered = {"experimental": {"x": "x" * 9999}, "roots": {"x": "x" * 9999}}
+    Client(node.client_as(), "handshake", offered)
+    (route,) = (one.endpoint for one in node.node.app.router.routes if one.path == "/mcp")
+    ((session,),) = (seat.endpoint._sessions.values() for seat in route._seats.values())
+    assert session.peer.capabilities == {"roots": {}}
 
 
 def test_mcp_and_the_api_share_a_tokens_session(start, monkeypatch):

@@ -51,6 +51,35 @@ def test_named_approvers_and_the_two_person_rule_hold(start, office):
     assert (agent.get(f"/v1/calls/{id}").json()["status"], office.done) == ("ok", [5])
 
 
+def test_an_approval_without_a_version_does_not_cover_a_new_question(node, office):
+    agent, approver = node.client_as(principal="clerk"), node.client_as("approver")
+    answer(approver, id := ask_to_pay(agent))
+    node.engine.reload(changed("pay", rules=[{"ask": "true", "reason": "Fraud is suspected."}]))
+    assert agent.get(f"/v1/calls/{id}").status_code == 202
+    assert refusal(answer(approver, id)) == (409, "conflict")
+    answer(approver, id, version=approver.get(f"/v1/requests/{id}").json()["version"])
+    assert (agent.get(f"/v1/calls/{id}").json()["status"], office.done) == ("ok", [5])
+
+
+@both
+def test_the_second_approver_sees_what_an_edited_call_would_spend(start):
+    node = start(changed("pay", approval={"required": 2}))
+    ana, bo = node.client_as("approver", "Ana"), node.client_as("approver", "Bo")
+    answer(ana, id := ask_to_pay(node.client_as(principal="clerk")), args={"amount": 900})
+    assert refusal(answer(bo, id)) == (409, "conflict")
+    shown = bo.get(f"/v1/requests/{id}").json()
+    assert [use["amount"] for use in shown["budgets"]] == ["900"]
+    assert answer(bo, id, version=shown["version"]).json() == {"needed": 0}
+
+
+def test_large_calls_make_shorter_pages_of_the_log(node, monkeypatch):
+    monkeypatch.setattr("gateway.server.web.finding.PAGE_BYTES", 25_000)
+    agent = node.client_as()
+    ids = [call(agent, "note", {"text": "a b " * 2500}).json()["id"] for _ in range(5)]
+    logged = pages(node.client_as("auditor"), "/v1/log", "calls")
+    assert [[one["id"] for one in page] for page in logged] == [ids[:2:-1], ids[2:0:-1], ids[:1]]
+
+
 def test_a_grant_is_made_listed_and_revoked(node):
     agent, approver = node.client_as(principal="clerk"), node.client_as("approver")
     id = ask_to_pay(agent)

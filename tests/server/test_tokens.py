@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from gateway.base.errors import StoreError
 from gateway.cli.app import app
 from tests.server.harness import until
-from tests.server.office import POLICY, call
+from tests.server.office import POLICY, answer, ask_to_pay, call, changed
 from tests.support import records
 
 
@@ -33,6 +33,19 @@ def test_a_token_is_made_listed_and_revoked_on_every_node(tokens, start):
     assert "no tokens" in tokens("list").stdout
     noted = [(one["event"], one["token"], one["context"]) for one in records("token")]
     assert noted == [(event, listed["id"], ["user"]) for event in ("created", "revoked")]
+
+
+@pytest.mark.both_stores
+def test_revoking_an_approver_voids_their_grants_and_unused_approvals(tokens, start, office):
+    node = start(changed("note", rules=[{"ask": "true"}], approval={"required": 2}))
+    agent = node.client_as(principal="clerk")
+    ana, bo = node.client_as("approver", "Ana"), node.client_as("approver", "Bo")
+    answer(ana, granted := ask_to_pay(agent, 1), grant=600, free=["amount"])
+    answer(ana, half := call(agent, "note", {"text": "a"}).json()["id"])
+    assert "3 in all" in tokens("revoke Ana").stdout
+    assert agent.get(f"/v1/calls/{granted}").status_code == 202
+    ask_to_pay(agent, 2)
+    assert (answer(bo, half).json(), office.done) == ({"needed": 1}, [])
 
 
 def test_a_token_is_revoked_by_its_id_or_itself_but_never_by_a_guess(tokens):

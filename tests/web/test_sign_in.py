@@ -71,6 +71,15 @@ def test_a_sign_in_ends_with_its_token_or_on_request(office):
     assert lead.get().status_code == controller.get().status_code == 401
 
 
+def test_others_failures_do_not_hide_the_form_from_somebody_whose_sign_in_has_ended():
+    with open_office(failures=0.001) as office:
+        lead = office.person()
+        office.node.revoke(lead.token)
+        assert [sign_in(office, "wrong").status_code for _ in range(22)][-1] == 429
+        assert 'name="token"' in lead.get().text
+        assert sign_in(office, office.node.token("approver")).status_code == 303
+
+
 def test_forms_from_elsewhere_are_refused(office):
     id, lead, controller = office.ask(), office.person(), office.person("controller")
     for csrf in ("", "é", controller.form(id)["csrf"]):

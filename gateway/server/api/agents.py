@@ -89,7 +89,9 @@ def _response(asked: Asked, result: Result) -> Response:
 
 def check_call(asked: Asked) -> Any:
     """Get the decision alone, with no effect and no record."""
-    decision = _session(asked, asked.body.session).check(asked.body.tool, asked.body.args)
+    conversation = _session(asked, asked.body.session)
+    asked.service.turns.end_if_due(asked.token, conversation.identity)
+    decision = conversation.check(asked.body.tool, asked.body.args)
     if decision.rule == "store":
         raise store_is_away()
     return decision._asdict()

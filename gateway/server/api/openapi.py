@@ -22,9 +22,11 @@ _REFUSALS = {
     400: "The request is malformed.",
     401: "The token is missing, unknown, revoked or expired.",
     403: "The token may not do this.",
+    408: "The body came too slowly.",
     413: "The body is too large.",
+    421: "The gateway does not answer to that Host.",
     429: "A rate or a queue is at its limit. Nothing ran: see `Retry-After`.",
-    503: "The store can't be used. Nothing ran: see `Retry-After`.",
+    503: "The store can't be used, or the node is stopping. Nothing ran: see `Retry-After`.",
 }
 _HEALTH = {
     "get_liveness": "Say whether the process answers.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.base import jsonvalue
 from gateway.base.text import shorten, suggest
 from gateway.server.refusal import Refused
-from gateway.server.service import Service, bearer_secret, on_thread
+from gateway.server.service import Service, bearer_secret
 from gateway.store.tokens import Role, Token
 
 EVERYBODY: tuple[Role, ...] = ("agent", "approver", "auditor")
@@ -74,10 +75,10 @@ class Served:
                 return reply
             return Response(status_code=204) if reply is None else as_json(reply)
 
-        with service.running.one(holder):
-            sent = await request.body() if operation.body else b""
-            reply = await on_thread(work)
-        response = await reply.answer() if isinstance(reply, Later) else reply
+        reading = service.body(request, holder, secret)
+        async with reading if operation.body else contextlib.nullcontext(b"") as sent:
+            reply = await service.run(work, holder)
+            response = await reply.answer() if isinstance(reply, Later) else reply
         await response(scope, receive, send)
 
 

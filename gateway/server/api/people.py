@@ -21,11 +21,10 @@ from gateway.pipeline import asking
 from gateway.server.api import shapes
 from gateway.server.api.operation import Asked, Operation, bad_request
 from gateway.server.refusal import Refused
-from gateway.server.web.finding import newest, place_of
+from gateway.server.web.finding import PAGE_BYTES, newest, place_of
 from gateway.store.log import timestamp
 from gateway.store.tokens import Role
 
-_PAGE_BYTES = 8 * 1024 * 1024
 _LAST_MOMENT = 1e10
 _searches = threading.Semaphore(4)
 
@@ -38,18 +37,18 @@ def list_requests(asked: Asked) -> Any:
     for id in service.store.requests.waiting_ids(service.engine.name):
         if id <= (query.cursor or ""):
             continue
-        if len(page) == query.limit or size > _PAGE_BYTES:
+        if len(page) == query.limit or size > PAGE_BYTES:
             return {"requests": page, "next": page[-1]["id"]}
         with contextlib.suppress(ApprovalError):  # it has just been answered
             if (request := service.engine.approvals.get(id)).quorum.includes(asked.token.name):
-                page.append(_shown(request))
+                page.append(_shown(asking.appraised(service.engine, request)))
                 size += len(dump(page[-1]))
     return {"requests": page, "next": None}
 
 
 def get_request(asked: Asked) -> Any:
     """Show one waiting call, whole."""
-    return _shown(_request(asked))
+    return _shown(asking.appraised(asked.service.engine, _request(asked)))
 
 
 def answer_request(asked: Asked) -> Any:
@@ -58,6 +57,9 @@ def answer_request(asked: Asked) -> Any:
     version = given.pop("version")
     if version not in (None, _version(request)):
         raise Refused(409, "conflict", "The request has changed. Look at it again.")
+    if version is None and given["approved"] and _has_changed(asked, request):
+        message = "The request has changed since it was made. Look at it, and send its `version`."
+        raise Refused(409, "conflict", message)
     try:
         answer = Answer(**given, by=asked.token.name, verified=True)
     except ValueError as error:
@@ -69,7 +71,7 @@ def answer_request(asked: Asked) -> Any:
         raise Refused(422, "edit_refused", f"The edited call would be refused. {fault}")
     approvals = engine.approvals
     try:
-        return {"needed": approvals.answer(request.id, answer, shown=request if version else None)}
+        return {"needed": approvals.answer(request.id, answer, shown=request)}
     except NotCounted as error:
         raise Refused(403, "not_counted", str(error)) from None
     except ApprovalError as error:
@@ -88,6 +90,11 @@ def _request(asked: Asked) -> Request:
     if not request.quorum.includes(asked.token.name):
         raise Refused(403, "forbidden", f"This request is for {request.quorum}.")
     return request
+
+
+def _has_changed(asked: Asked, request: Request) -> bool:
+    stored = asked.service.store.requests.find(request.id)
+    return bool(request.edited_by or (stored and stored.details and stored.details["again"]))
 
 
 def _version(request: Request) -> str:
@@ -150,14 +157,10 @@ def search_log(asked: Asked) -> Any:
         time, _, id = cursor.partition("Z")
         before = (f"{time}+00:00", id)
     with _searching():
-        page = newest(asked.service.engine, Filter(since, until, **wanted), before, limit + 1)
-    if len(page) <= limit:
-        return {"calls": page, "next": None}
+        page, more = newest(asked.service.engine, Filter(since, until, **wanted), before, limit)
     # With no plus sign, it can be put in a URL as it is.
-    return {
-        "calls": page[:limit],
-        "next": "".join(place_of(page[limit - 1])).replace("+00:00", "Z"),
-    }
+    following = "".join(place_of(page[-1])).replace("+00:00", "Z") if more else None
+    return {"calls": page, "next": following}
 
 
 def get_story(asked: Asked) -> Any:

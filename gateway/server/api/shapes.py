@@ -154,7 +154,9 @@ class Requests(BaseModel):
 
 class Answer(Sent):
     approved: bool
-    version: str | None = Field(None, description="With it, the answer counts only for that one.")
+    version: str | None = Field(
+        None, description="Of the request as you saw it. Needed to approve one that has changed."
+    )
     reason: str | None = None
     args: Json | None = Field(None, description="Edited arguments. They are checked again.")
     grant: Literal["session"] | Annotated[float, Field(gt=0, lt=1e9)] | None = Field(

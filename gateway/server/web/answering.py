@@ -64,7 +64,7 @@ def _open_request(visit: Visit) -> Request | None:
 
 def _question(visit: Visit, request: Request, *, editing: bool = False) -> Page:
     context: dict[str, Any] = {
-        "request": request,
+        "request": asking.appraised(visit.engine, request),
         "editing": editing,
         "typed": {},
         "mine": request.is_approved_by(visit.token.name),

@@ -2,47 +2,59 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 from collections.abc import Generator
-from datetime import datetime
 
 from gateway.audit.calls import Call, stories
 from gateway.audit.search import Filter, Record
 from gateway.pipeline.engine import Engine
-from gateway.store.log import timestamp
 
 Place = tuple[str, str]  # a call's time and its id
 
-# With several writers, the log's order is that of time only to within this many seconds.
-_DISORDER = 2.0
+PAGE_BYTES = 8 * 1024 * 1024
 
 
-def newest(engine: Engine, only: Filter, before: Place | None, count: int) -> list[Call]:
-    """So many calls from before that place. New calls never shift the later pages."""
+def newest(
+    engine: Engine, only: Filter, before: Place | None, count: int
+) -> tuple[list[Call], bool]:
+    """A page of calls from before that place, and whether there are older ones.
+
+    New calls never shift the later pages. Large calls make a page shorter.
+    """
     if before:
         # `until` leaves out its own moment, which other calls may share. This sorts just after it.
         end = f"{before[0]}+"
         only = dataclasses.replace(only, until=min(only.until or end, end))
-    found: list[Call] = []
-    settled = ""  # no call older than this can belong on the page
+    page, more = _page(engine, only, before, count, to_the_end=False)
+    if more:
+        # The log is only roughly in order of time, but its index says where else these times are.
+        only = dataclasses.replace(only, since=place_of(page[-1])[0])
+        page, _ = _page(engine, only, before, count, to_the_end=True)
+    return page, more
+
+
+def _page(
+    engine: Engine, only: Filter, before: Place | None, count: int, *, to_the_end: bool
+) -> tuple[list[Call], bool]:
+    kept: list[tuple[Place, int, Call]] = []  # oldest first, each with its size
+    dropped: Place | None = None
+    size = 0
     with contextlib.closing(own_stories(engine, only, others=False)) as matches:
         for call, _ in matches:
             if call is None or (before and place_of(call) >= before):
                 continue
-            if place_of(call)[0] < settled:
+            if dropped is None or place_of(call) > dropped:
+                entry = (place_of(call), len(ascii(call)), call)
+                bisect.insort(kept, entry, key=lambda one: one[0])
+                size += entry[1]
+            while len(kept) > count or (size > PAGE_BYTES and len(kept) > 1):
+                dropped, freed, _call = kept.pop(0)
+                size -= freed
+            if dropped and not to_the_end:
                 break
-            found.append(call)
-            if len(found) == count:
-                settled = _earlier(min(map(place_of, found))[0])
-    return sorted(found, key=place_of, reverse=True)[:count]
-
-
-def _earlier(time: str) -> str:
-    try:
-        return timestamp(datetime.fromisoformat(time).timestamp() - _DISORDER)
-    except ValueError:  # only tampering makes such a time
-        return time
+    return [call for _, _, call in reversed(kept)], dropped is not None
 
 
 def place_of(call: Call) -> Place:

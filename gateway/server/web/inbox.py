@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import functools
 import threading
 import time
@@ -15,6 +16,7 @@ from starlette.responses import Response
 from gateway.approval.request import Request
 from gateway.pipeline.engine import Engine
 from gateway.policy.quorum import Quorum
+from gateway.server.web import values
 from gateway.server.web.pages import Page, redirect
 from gateway.server.web.visitor import Visit
 
@@ -44,7 +46,11 @@ class Inbox:
         ids, after = self._ids_for(visit.token.name), visit.query.get("after", "")
         start = bisect.bisect_right(ids, after)
         listed = ids[start : start + PAGE]
-        requests = list(self._requests(listed, visit.token.name))
+        # Arguments can be large, so only one request's are held at a time.
+        requests = [
+            (dataclasses.replace(one, args={}, original=None, diff=None), values.preview(one.args))
+            for one in self._requests(listed, visit.token.name)
+        ]
         context = {
             "requests": requests,
             "total": len(ids),
@@ -52,7 +58,7 @@ class Inbox:
             "newer": listed[-1] if start + PAGE < len(ids) else None,
             "now": self._engine.store.now(),
         }
-        rows = [(one.id, one.created, one.approved_by, str(one.quorum)) for one in requests]
+        rows = [(one.id, one.created, one.approved_by, str(one.quorum)) for one, _ in requests]
         return Page("inbox", context, live=[len(ids), rows])
 
     def next(self, visit: Visit) -> Response:

@@ -39,13 +39,13 @@ def search(visit: Visit) -> Page:
         only, before = _filter(context["given"]), (_time(time, "before"), id) if time else None
     except _BadFilter as error:
         return Page("log", context | {"fault": str(error), "rows": None}, 400)
-    found = newest(visit.engine, only, before, PAGE + 1)
+    found, more = newest(visit.engine, only, before, PAGE)
     rows = []
-    for call in found[:PAGE]:
+    for call in found:
         session = urlencode({"session": str(call["session"])}, errors="replace")
         links = (f"{home}/log?{session}", f"{home}/calls/{views.brief(call['id'])}")
         rows.append(Markup(views.row_html(views.call_row(call), *links)))
-    older = len(found) > PAGE and {"before": " ".join(place_of(found[PAGE - 1]))}
+    older = more and {"before": " ".join(place_of(found[-1]))}
     context |= {"rows": rows, "older": older and urlencode(context["given"] | older)}
     return Page("log", context | {"is_first": before is None})
 

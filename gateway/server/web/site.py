@@ -53,7 +53,7 @@ class Site:
                     raise Refused(403, "forbidden", f"This page needs an {roles[0]}'s token.")
                 if not slow:
                     return await self._serve(request, view, visit)
-                with self._service.waiting.one(visit.token.id):
+                with self._service.waiting.one(visit.holder):
                     async with self._searching:
                         return await self._serve(request, view, visit)
             except (Refused, StoreError) as error:
@@ -96,13 +96,12 @@ class Site:
             self._keys, secret, secure=self._secure and not home.place
         ):
             return None
-        try:
-            token = await self._service.authenticate(request, secret)
-        except Refused as refusal:
-            if refusal.status == 401:
-                return None
-            raise
-        if token.parent is None:
+        # A sign-in that has ended is no failed one: whoever had it must get the form.
+        service, token = self._service, None
+        if service.tokens.digest_if_genuine(secret):
+            holder = service.admit(request, secret)
+            token = await service.run(lambda: service.tokens.find(secret), holder)
+        if token is None or token.parent is None:
             return None
         id, proof = request.path_params.get("id", ""), csrf_proof(self._keys, secret)
         return Visit(self._service.engine, token, home, proof, id, request.query_params)
@@ -110,9 +109,6 @@ class Site:
     async def _serve(self, request: Request, view: View, visit: Visit) -> Response:
         """With `X-Seen`, a page that is still that version is not sent: it waits, and says 204."""
         service, seen, body = self._service, request.headers.get("x-seen"), None
-        if request.method == "POST":
-            check_sender(request)
-            body = await request.body()
 
         def work() -> Response | float:
             page = view(visit if body is None else _with_form(visit, body))
@@ -120,13 +116,16 @@ class Site:
                 return page
             return page.patience if seen and seen == page.version else self._shown(page, visit)
 
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
+            if request.method == "POST":
+                check_sender(request)
+                body = await stack.enter_async_context(service.body(request, visit.holder))
             watch = stack.enter_context(service.changes.watching(visit.id or None))
-            outcome = await service.run(work, visit.token.id)
+            outcome = await service.run(work, visit.holder)
             if isinstance(outcome, Response):
                 return outcome
             if not service.stopping:
-                stack.enter_context(service.waiting.one(visit.token.id))
+                stack.enter_context(service.waiting.one(visit.holder))
                 await watch.wait(outcome)
         # The browser asks again, so whatever it learns next is behind a fresh check of its token.
         return Response(status_code=204, headers=HEADERS)

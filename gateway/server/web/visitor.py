@@ -61,6 +61,11 @@ class Visit:
     query: Mapping[str, str]
     form: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def holder(self) -> str:
+        """What its limits go by: all of a token's sign-ins share them."""
+        return self.token.parent or self.token.id
+
 
 def csrf_proof(keys: Keys, secret: str) -> str:
     return keys.digest(f"csrf {secret}".encode())
