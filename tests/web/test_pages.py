@@ -132,8 +132,8 @@ def test_paging_through_the_log_misses_and_repeats_nothing(office, monkeypatch):
     ids, auditor = [], office.person("a", "auditor")
     for number in range(40):
         ids.append(new_id())
-        # As with several writers: some at one moment, and some far out of order.
-        time = f"2027-01-01T10:{number * 7 % 13:02}:00.000000+00:00"
+        # Some at one moment, and the first two from before the clock was set back.
+        time = f"2027-01-01T10:{59 if number < 2 else number // 3:02}:00.000000+00:00"
         fields = {"policy": "shop", "tool": "t", "verdict": "deny", "status": "denied"}
         with monkeypatch.context() as then, office.store.transaction():
             then.setattr("gateway.store.log.timestamp", lambda _, time=time: time)
