@@ -126,7 +126,7 @@ class Bill:
         hosted.check_request(self._account.conversation, body)
         # A server that holds the history holds the tools too.
         held = member(body, "thread").get("previous_message_id")
-        self._offers_tools = bool(body.get("tools") or held)
+        self._offers_tools = bool(held or hosted.offered(body))
         history.note(
             self._account.conversation,
             body.get("messages") or body.get("input"),

@@ -24,11 +24,13 @@ CLIENT_TOOLS = (
     "memory",
     "local_shell",
     "apply_patch",
+    "wait",
 )
 _VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
 _DEFINES_A_FUNCTION = {"name", "function", "title", "toolSpec", "function_declarations"}
 _USE = re.compile(
-    r"(server|mcp)_tool_\w+|\w+_tool_result|(?!function|custom_tool|tool_call)\w+_call"
+    r"(server|mcp)_tool_\w+|mcp_list_tools|\w+_tool_result"
+    r"|(?!function|custom_tool|tool_call)\w+_call"
 )
 
 
@@ -44,16 +46,26 @@ def check(conversation: Conversation, *names: str | None, so: str = "nothing was
         )
 
 
+def offered(body: Mapping[str, Any]) -> list[Json]:
+    """The tools of a request in any provider's format, with those that its history adds."""
+    tools = objects(body.get("tools"))
+    for message in objects(body.get("messages")):
+        for block in objects(message.get("content")):
+            for change in (block, *objects(block.get("tool_changes"))):
+                tools.append(member(member(change, "tool"), "definition"))
+    for item in objects(body.get("input")):
+        if item.get("type") != "mcp_list_tools":
+            update = member(item, "tools")
+            tools += objects(item.get("tools"))
+            for entry in objects(update.get("add")) + objects(update.get("replace")):
+                tools.append(member(entry, "definition") or member(entry, "reference"))
+    return [tool for tool in tools if tool]
+
+
 def check_request(conversation: Conversation, body: Mapping[str, Any]) -> None:
-    """`body` is a request in any provider's format."""
-    added = (
-        member(member(block, "tool"), "definition")
-        for message in objects(body.get("messages"))
-        for block in objects(message.get("content"))
-    )
-    for tool in [*objects(body.get("tools")), *filter(None, added)]:
+    for tool in offered(body):
         kind, name = text_of(tool.get("type")), text_of(tool.get("name"))
-        if not kind and tool and not tool.keys() & _DEFINES_A_FUNCTION:
+        if not kind and not tool.keys() & _DEFINES_A_FUNCTION:
             check(conversation, next(iter(tool)))
         elif kind and not (kind in OWN_TOOLS or _is_harmless(kind, name)):
             label = text_of(tool.get("server_label") or tool.get("mcp_server_name"))

@@ -19,6 +19,7 @@ _FOR_THE_CLIENT = (
     "local_shell_call",
     "apply_patch_call",
     "mcp_approval_request",
+    "tool_search_call",
 )
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 

@@ -18,8 +18,15 @@ from gateway.base.text import shorten, visible
 from gateway.pipeline.messages import ModelUse
 
 _DATE = re.compile(r"[-@](\d{8}|\d{4}-\d{2}-\d{2})$")
-# Anthropic's surcharge for inference kept in the US, which genai-prices leaves out.
-_US_ONLY = Decimal("1.1")
+# Inference that is kept in one region costs more. genai-prices has that only for Bedrock.
+_REGIONAL = Decimal("1.1")
+# Regional endpoints, and the models that cost more there: from GPT-5.4 and Claude 4.5 on.
+_REGIONAL_MODELS = {
+    r"https://\w+\.api\.openai\.com/": r"gpt-(5\.[4-9]|[6-9])",
+    r"https://([\w-]+-aiplatform|aiplatform\.\w+\.rep)\.googleapis\.com/": (
+        r"claude-[a-z]+-(4[-.][5-9]|[5-9])"
+    ),
+}
 
 
 class UnknownPrice(GatewayError):
@@ -46,6 +53,7 @@ class Tariff:
 
     listing: Any  # a genai_prices ModelInfo
     listed: bool  # by genai-prices, not by the policy
+    regional: bool = False
 
     @property
     def window(self) -> int | None:
@@ -68,7 +76,9 @@ class Tariff:
             # Providers don't say how much of the cached input was audio: give no discount.
             undivided = {key: n for key, n in used.items() if not key.startswith("cache_")}
             total = prices.calc_price(Counts(**undivided))["total_price"]
-        return total * _US_ONLY if self.listed and context.get("inference_geo") == "us" else total
+        if self.listed and (self.regional or context.get("inference_geo") == "us"):
+            return total * _REGIONAL
+        return total
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,13 @@ class PriceList:
                     prices=_model_price(self.stated[name]),
                 )
                 return Tariff(own, listed=False)
-        return Tariff(listing, listed=True) if listing else None
+        if listing is None:
+            return None
+        regional = any(
+            re.match(endpoint, self.url or "") and re.match(models, listing.id)
+            for endpoint, models in _REGIONAL_MODELS.items()
+        )
+        return Tariff(listing, listed=True, regional=regional)
 
     def require(self, name: str) -> Tariff:
         if tariff := self.find(name):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from gateway.adapters.hosted import CLIENT_TOOLS, OWN_TOOLS
+from gateway.adapters.hosted import CLIENT_TOOLS, OWN_TOOLS, offered
 from gateway.adapters.prices import PriceList, Tariff, unmeterable
 from gateway.adapters.wire import Json, count, member, objects, text_of
 
@@ -15,11 +16,14 @@ _FRAME_TOKENS = 100  # a chat template's own words
 _TOOL_PROMPT_TOKENS = 800  # what a provider adds to explain tools
 _BUILT_IN_TOOL_TOKENS = 8_000  # the definition of a tool that is sent only by its name
 _UNKNOWN_WINDOW = 1_050_000
-# Providers scale an image down, so its tokens have a ceiling whatever its size in bytes.
+# Providers scale a large image down or refuse it, so its tokens have a ceiling.
 _IMAGE_TOKENS = {"image": 6_000} | dict.fromkeys(
     ("image_url", "input_image", "computer_screenshot"), 16_000
 )
-_GPT_4O_MINI_IMAGE_TOKENS = 50_000
+_DEARER_IMAGES = {
+    re.compile("gpt-4o-mini"): 50_000,  # 8 tiles of 5,667, and 2,833
+    re.compile(r"gpt-(5\.[6-9]|[6-9])"): 36_100,  # unscaled: 30,000 patches of 1.2
+}
 # Nothing in a request bounds what a hosted tool finds, or reasoning that another process saw.
 # These are allowances.
 _HOSTED_USES = 10
@@ -48,6 +52,8 @@ class _Input:
         self.tokens = _FRAME_TOKENS + _size(body)
         self.unseen = False  # it refers to content of a size that only the provider knows
         self.audio = False
+        self.compacts = bool(body.get("compaction"))
+        self.compacts |= "compact" in str(body.get("context_management"))
         self.cache_lives: set[str] = set()
         self._model = model
         # Blocks are looked for only where the APIs put them: a call's arguments may imitate one.
@@ -63,14 +69,16 @@ class _Input:
         if cache := member(block, "cache_control"):
             self.cache_lives.add(text_of(cache.get("ttl")) or "5m")
         if kind in _IMAGE_TOKENS:
-            dear = "gpt-4o-mini" in self._model
-            self.tokens += _GPT_4O_MINI_IMAGE_TOKENS if dear else _IMAGE_TOKENS[kind]
-            self.tokens -= _size(block)
+            dearer = (most for name, most in _DEARER_IMAGES.items() if name.search(self._model))
+            self.tokens += next(dearer, _IMAGE_TOKENS[kind]) - _size(block)
         elif kind == "input_audio":
             self.audio = True
+            self.unseen |= bool(block.get("file_id"))
+        elif kind == "compaction_trigger":
+            self.compacts = True
         elif kind == "document":
             self.unseen |= member(block, "source").get("type") not in ("text", "content")
-        elif kind in _FILES:
+        elif kind in _FILES or block.keys() == {"id"}:  # a reference need not say its type
             self.unseen = True
 
 
@@ -95,8 +103,9 @@ class WorstCase:
         self._body = body
         self._prices = prices
         self.tariff = prices.require(model)
-        self._tools = objects(body.get("tools"))
-        built_in = [tool for tool in self._tools if tool.get("type") not in OWN_TOOLS]
+        self._tools = offered(body)
+        # A history may add the same tool many times.
+        built_in = [*{str(t): t for t in self._tools if t.get("type") not in OWN_TOOLS}.values()]
         self._hosted = [t for t in built_in if not text_of(t["type"]).startswith(CLIENT_TOOLS)]
         if "web_search_options" in body:
             self._hosted.append({"type": "web_search", "max_uses": 1})
@@ -153,7 +162,7 @@ class WorstCase:
         read = max(window, self._input.tokens) if self._input.unseen else self._input.tokens
 
         total = Decimal(0)
-        if body.get("compaction") or "compact" in str(body.get("context_management")):
+        if self._input.compacts:
             total += self._pass(tariff, read, reply, body)
         # After each use of a hosted tool the model reads everything again, with the result.
         for tool in self._hosted:
@@ -186,6 +195,8 @@ class WorstCase:
         if body.get("audio"):
             counts["output_audio_tokens"] = written
         context = {key: text_of(body.get(key)) for key in ("speed", "inference_geo")}
+        if "claude" in tariff.listing.id and not context["inference_geo"]:
+            context["inference_geo"] = "us"  # which may be the workspace's default
         tier = text_of(body.get("service_tier")) or "auto"
         # With `auto`, a setting of the account picks the tier.
         tiers = ("default", "priority") if tier == "auto" else ("default", tier)

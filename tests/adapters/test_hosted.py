@@ -96,3 +96,54 @@ def test_so_does_a_history_that_the_provider_holds(server):
     )
     ask(session.meter(server.client(format)), format, previous_response_id="resp_1")
     assert session.check("send", {"to": "a"}).verdict == "deny"
+
+
+ADDITION = {"type": "tool_addition", "tool": {"type": "definition", "definition": SEARCH}}
+WEB = {"type": "web_search"}
+DEFINED = {"definition": WEB}
+
+
+@pytest.mark.parametrize(
+    "format, added",
+    [
+        ("anthropic", {"role": "system", "content": [ADDITION]}),
+        (
+            "anthropic",
+            {"role": "assistant", "content": [{"type": "compaction", "tool_changes": [ADDITION]}]},
+        ),
+        ("openai-responses", {"type": "additional_tools", "role": "developer", "tools": [WEB]}),
+        ("openai-responses", {"type": "tool_search_output", "tools": [WEB]}),
+        ("openai-responses", {"type": "configuration_update", "tools": {"add": [DEFINED]}}),
+        ("openai-responses", {"type": "configuration_update", "tools": {"replace": [DEFINED]}}),
+        (
+            "openai-responses",
+            {"type": "configuration_update", "tools": {"add": [{"reference": WEB}]}},
+        ),
+    ],
+)
+def test_a_hosted_tool_added_in_the_history_is_checked_and_reserved_for(
+    server, open_shop, format, model, added
+):
+    def run(shop):
+        options = {"model": model, "format": format, "messages": [added]}
+        shop.session.run(server.client(format), "Hi", **options)
+
+    with pytest.raises(GatewayError, match=r"hosted: \[web_search\]"):
+        run(open_shop())
+    with pytest.raises(GatewayError, match="hosted tools would reserve less"):
+        run(open_shop(cap="0.1", hosted=["web_search"]))
+    assert server.requests == []
+
+
+def test_the_wait_tool_is_the_applications_own(server, open_shop):
+    client = open_shop(cap="0.1").session.meter(server.client("anthropic"))
+    ask(client, "anthropic", tools=[{"type": "wait_20261101", "name": "wait"}])
+    assert len(server.requests) == 1
+
+
+def test_a_remote_servers_list_of_tools_taints():
+    session = session_for(send, {"rules": [{"deny": "session.tainted"}]})
+    body = body_of(calls(("send", {"to": "a"})), "openai-responses")
+    listed = {"type": "mcp_list_tools", "server_label": "wiki", "tools": [{"name": "find"}]}
+    body["output"].insert(0, listed)
+    assert "Denied" in str(session.handle(body)[-1])

@@ -171,3 +171,48 @@ def test_reasoning_sent_back_by_id_counts_at_its_real_size():
     seen = worst("gpt-4o", input=sent, earlier={"rs_1": 100_000})
     assert worst("gpt-4o") + Decimal("0.04") < worst("gpt-4o", input=sent) < seen
     assert seen > Decimal("0.25")
+
+
+@pytest.mark.parametrize(
+    "host, model, factor",
+    [
+        ("eu.api.openai.com", "gpt-5.4-mini", "1.1"),
+        ("us.api.openai.com", "gpt-6.1-sol", "1.1"),
+        ("eu.api.openai.com", "gpt-5.2", "1"),
+        ("eu.api.openai.com", "gpt-4o", "1"),
+        ("api.openai.com", "gpt-5.5", "1"),
+        ("us-east5-aiplatform.googleapis.com", "claude-sonnet-4-5@20250929", "1.1"),
+        ("aiplatform.eu.rep.googleapis.com", "claude-opus-5", "1.1"),
+        ("us-east5-aiplatform.googleapis.com", "claude-sonnet-4@20250514", "1"),
+        ("aiplatform.googleapis.com", "claude-opus-5", "1"),
+    ],
+)
+def test_a_regional_endpoint_costs_a_tenth_more_for_newer_models(host, model, factor):
+    def price(url, stated=None):
+        return PriceList(stated or {}, url).require(model).cost({"input_tokens": 1000}, {})
+
+    assert price(f"https://{host}/v1/x") == price(None) * Decimal(factor)
+    assert price(f"https://{host}/v1/x", {model: Price(input=1, output=1)}) == Decimal("0.001")
+
+
+def test_a_workspace_may_keep_inference_in_the_us_unasked():
+    assert worst() > worst(inference_geo="global") * Decimal("1.09")
+
+
+@pytest.mark.parametrize("model", ["gpt-5.6-sol", "gpt-6-astra"])
+def test_an_image_that_is_not_scaled_down_is_covered(model):
+    largest = {"input_tokens": 36_001, "input_tokens_details": {"cache_write_tokens": 36_001}}
+    image = user({"type": "input_image", "image_url": "https://example.com/a.png"})
+    reserved = worst(model, 0, input=image, service_tier="default")
+    assert reserved >= cost("openai-responses", model, largest)
+
+
+@pytest.mark.parametrize(
+    "item", [{"id": "msg_1"}, *user({"type": "input_audio", "file_id": "file_1"})]
+)
+def test_whatever_is_named_by_id_counts_as_a_full_window(item):
+    assert worst("gpt-4o", input=[item]) >= Decimal("0.32")
+
+
+def test_compaction_asked_for_in_the_input_is_a_further_pass():
+    assert worst("gpt-4o", input=[{"type": "compaction_trigger"}]) > 2 * worst("gpt-4o")
