@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
+from gateway.adapters import versions
 from gateway.adapters.hook import client, fitting, places
 from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
 from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision, unreported
@@ -43,6 +44,7 @@ def guard(
 
     With `wait=False`, a call that needs a person ends the run, and resuming it continues the call.
     """
+    versions.require("claude-agent-sdk")
     options = options or ClaudeAgentOptions()
     settings = Settings(options)
     settings.require_hooks()

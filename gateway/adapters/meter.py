@@ -13,8 +13,9 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from gateway.adapters import versions
 from gateway.adapters.billing import Account, Bill
 from gateway.adapters.prices import unmeterable
 from gateway.adapters.tap import apart, tapped
@@ -62,6 +63,9 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
             "Only a client of the anthropic or openai package can be metered, such as "
             f"`anthropic.Anthropic()`, but this is a {type(client).__name__}."
         )
+    versions.require(sdk)
+    if not hasattr(getattr(client, "_client", None), "send"):
+        raise versions.misfit(sdk, "its HTTP client is not where it was")
     kind: Any = client.__class__
     copy = kind.copy(client, **options)
     http = copy._client._http if isinstance(copy._client, _Metered) else copy._client
@@ -77,9 +81,9 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
             return await request(*arguments, **keywords)
 
     if is_async(copy):
-        copy._client, copy.request = _AsyncMetered(http, account, carrier), asend
+        copy._client, copy.request = _AsyncMetered(http, account, sdk), asend
     else:
-        copy._client, copy.request = _SyncMetered(http, account, carrier), send
+        copy._client, copy.request = _SyncMetered(http, account, sdk), send
     # A copy is metered afresh, since it may be given another HTTP client.
     copy.copy = copy.with_options = functools.partial(charging, account, copy)
     if sdk == "openai":
@@ -127,10 +131,10 @@ def _closed_address() -> Any:
 class _Metered:
     """Stands in for an HTTP client, whose connections and settings it shares."""
 
-    def __init__(self, http: Any, account: Account, carrier: type[Exception]) -> None:
+    def __init__(self, http: Any, account: Account, sdk: str) -> None:
         self._http = http
         self._account = account
-        self._carrier = carrier
+        self._sdk = sdk
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -139,12 +143,18 @@ class _Metered:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._http, name)
 
+    def request(self, *_: Any, **__: Any) -> NoReturn:
+        """No supported SDK sends this way, which would pass the meter."""
+        raise _carrier(self._sdk)(versions.misfit(self._sdk, "it sends in a new way"))
+
+    post = stream = request
+
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            raise self._carrier(error) from None
+            raise _carrier(self._sdk)(error) from None
 
 
 class _SyncMetered(_Metered):

@@ -7,12 +7,21 @@ from typing import Any
 
 from gateway.base.errors import GatewayError
 
+_PACKAGES = {"langchain": ("langchain", "langgraph"), "pydantic-ai": ("pydantic-ai-slim",)}
+
 
 def load(module: str, extra: str) -> Any:
     """An adapter, which imports its framework."""
+    from gateway.adapters import versions
+
+    packages = _PACKAGES.get(extra, (extra,))
+    for package in packages:
+        versions.require(package)
     try:
         return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
         raise GatewayError(
             f"This needs the package `{error.name}`: pip install 'tool-gateway[{extra}]'"
         ) from error
+    except (ImportError, AttributeError) as error:
+        raise versions.misfit(packages[0], error) from error
