@@ -122,8 +122,10 @@ class Connection:
             while True:
                 reply = self._round(method, params, deadline, caller, visitor, schema)
                 result, begun = member(reply, "result"), True
-                if not self.stateless or result.get("resultType") != "input_required":
+                if not self.stateless or (kind := result.get("resultType")) in (None, "complete"):
                     return _as_final(reply, result)
+                if kind != "input_required":
+                    raise Lost("its server sent a result of an unknown type")
                 try:
                     params = self._with_input(params, result, deadline, caller, visitor)
                 except GaveUp:
@@ -149,9 +151,11 @@ class Connection:
                     f"its server refused {method} ({shorten(str(error.get('message')), 300)})"
                 )
             found += protocol.objects(result.get(key))
-            if not result.get("nextCursor"):
+            # Only the newer generation says that an empty cursor is not the end.
+            cursor = result.get("nextCursor")
+            if cursor is None or not (cursor or self.stateless):
                 return found
-            params = {"cursor": result["nextCursor"]}
+            params = {"cursor": cursor}
         raise Lost(f"its server's {method} has over {_MAX_PAGES:,} pages")
 
     def listen(self, uris: Collection[str]) -> None:

@@ -122,8 +122,8 @@ def result_of(method, params):
         ]
         return (
             {"tools": tools[2:]}
-            if params.get("cursor")
-            else {"tools": tools[:2], "nextCursor": "2"}
+            if "cursor" in params
+            else {"tools": tools[:2], "nextCursor": setting("cursor", "2")}
         )
     return {
         "resources/list": {

@@ -32,7 +32,11 @@ PATH = "/mcp"
 MAX_BACKLOG_BYTES = 4 * 1024 * 1024  # of notifications that a stream has yet to send
 _MAX_SESSIONS = 1024
 _KEEP_ALIVE = 15.0
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds progress and questions back
+]
 _STATUSES = {
     protocol.METHOD_NOT_FOUND: 404,
     protocol.MISSING_CAPABILITY: 400,

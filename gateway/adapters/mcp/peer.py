@@ -20,6 +20,9 @@ Channel = Callable[[Message | None], object]
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 POLL = 0.05
 _CACHEABLE = ("server/discover", "resources/read")
+_MAY_ASK = ("tools/call", "resources/read", "prompts/get")  # in the newer generation
+# Errors of the older generation that the newer must not send. The second asks to open a page.
+_RETIRED = {protocol.RESOURCE_NOT_FOUND: protocol.INVALID_PARAMS, -32042: protocol.INTERNAL_ERROR}
 
 
 class Peer:
@@ -94,7 +97,8 @@ class Request:
         self.capabilities = peer.capabilities
         self.log_level: str | None = peer.log_level
         if self.stateless:
-            self.capabilities = member(meta, protocol.CAPABILITIES_KEY)
+            may_ask = self.method in _MAY_ASK
+            self.capabilities = member(meta, protocol.CAPABILITIES_KEY) if may_ask else {}
             self.log_level = meta.get(protocol.LOG_LEVEL_KEY)
 
     def check_envelope(self) -> None:
@@ -124,8 +128,8 @@ class Request:
         result = body.get("result")
         if type(result) is not dict:
             error = member(body, "error")
-            if self.stateless and error.get("code") == protocol.RESOURCE_NOT_FOUND:
-                return {"error": error | {"code": protocol.INVALID_PARAMS}}
+            if self.stateless and type(code := error.get("code")) is int and code in _RETIRED:
+                return {"error": error | {"code": _RETIRED[code]}}
         elif self.stateless:
             result = {"resultType": "complete"} | result
             if self.method in _CACHEABLE or self.method.endswith("/list"):
