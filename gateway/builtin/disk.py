@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from gateway.base.durable import sync_folder
 from gateway.base.errors import ToolError
 from gateway.policy.library.paths import Location, locate_argument
 from gateway.policy.library.values import quoted
@@ -75,7 +76,7 @@ def replace(resolved: str, data: bytes) -> None:
             raise OSError("it is read-only")
     folder = os.path.dirname(resolved)
     with contextlib.ExitStack() as undo:
-        _make_folders(folder, undo)
+        made = _make_folders(folder, undo)
         draft = os.path.join(folder, f".{os.urandom(8).hex()}.tmp")
         mode = old.st_mode & 0o777 if old else 0o666
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
@@ -87,9 +88,13 @@ def replace(resolved: str, data: bytes) -> None:
             os.fsync(file.fileno())
         os.replace(draft, resolved)
         undo.pop_all()
+    for entry in (resolved, *made):
+        # Not every folder can be synced, and the file has been replaced whatever happens here.
+        with contextlib.suppress(OSError):
+            sync_folder(os.path.dirname(entry))
 
 
-def _make_folders(folder: str, undo: contextlib.ExitStack) -> None:
+def _make_folders(folder: str, undo: contextlib.ExitStack) -> list[str]:
     missing = []
     while not os.path.lexists(folder):
         missing.append(folder)
@@ -97,13 +102,19 @@ def _make_folders(folder: str, undo: contextlib.ExitStack) -> None:
     for path in reversed(missing):
         os.mkdir(path)
         undo.callback(os.rmdir, path)
+    return missing
 
 
 def _copy_access(old: os.stat_result, descriptor: int) -> None:
-    new = os.fstat(descriptor)
-    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+    new, mode = os.fstat(descriptor), old.st_mode & 0o777
+    if new.st_gid != old.st_gid:
+        try:
+            os.fchown(descriptor, -1, old.st_gid)
+        except OSError:
+            mode &= 0o707 | (mode & 0o007) << 3  # another group gets no more than anyone
+    if new.st_mode & 0o777 != mode:
+        os.fchmod(descriptor, mode)
+    if new.st_uid != old.st_uid:
         # Only a privileged user may give a file away.
-        with contextlib.suppress(PermissionError):
-            os.fchown(descriptor, old.st_uid, old.st_gid)
-    if new.st_mode & 0o777 != old.st_mode & 0o777:
-        os.fchmod(descriptor, old.st_mode & 0o777)
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, old.st_uid, -1)

@@ -12,6 +12,7 @@ from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from gateway.base.durable import sync_folder
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump, load
 from gateway.store.location import KEY_FILE_VARIABLE, KEY_VARIABLE, Place, key_file
@@ -110,11 +111,3 @@ def _create(path: Path) -> None:
         except FileExistsError:
             return
     sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -188,3 +188,36 @@ def test_a_preview_is_a_patch_that_gives_the_new_text(work):
         assert (work / "a").read_text() == new
 
     check()
+
+
+def test_a_written_file_and_its_new_folders_are_synced(tmp_path, monkeypatch):
+    target, synced = tmp_path / "a" / "b" / "note.txt", set()
+
+    def fsync(descriptor):
+        if target.exists():
+            synced.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    write_file(str(target), "Hi")
+    assert synced == {str(folder) for folder in target.parents[:3]}
+
+
+@pytest.mark.parametrize("is_member, mode", [(True, 0o664), (False, 0o644)])
+def test_a_groups_rights_do_not_pass_to_another(tmp_path, monkeypatch, is_member, mode):
+    target, lstat, groups = tmp_path / "shared.txt", os.lstat, []
+    target.write_text("old")
+    target.chmod(0o664)
+
+    def a_colleagues(path):
+        status = lstat(path)
+        return os.stat_result((*status[:4], 4321, 8765, *status[6:]))
+
+    def fchown(descriptor, user, group):
+        if user != -1 or not is_member:
+            raise PermissionError
+        groups.append(group)
+
+    monkeypatch.setattr(os, "lstat", a_colleagues)
+    monkeypatch.setattr(os, "fchown", fchown)
+    write_file(str(target), "new")
+    assert (groups, target.stat().st_mode & 0o777) == ([8765] * is_member, mode)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from gateway.base.durable import sync_folder
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import load
 from gateway.store.checkpoints import Checkpoint
-from gateway.store.keys import sync_folder
 
 _LOCK_WAIT = 5.0
 _TAIL = 1 << 16
