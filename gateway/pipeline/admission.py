@@ -15,6 +15,7 @@ from gateway.pipeline.assessment import Assessment, Standing
 from gateway.pipeline.memory import SessionMemory
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import Policy, ToolPolicy
+from gateway.policy.memory import Key
 from gateway.policy.values import Identity
 from gateway.store import Store
 from gateway.store.effects import Running
@@ -63,14 +64,25 @@ def admit(
     tracked = expected or tool.in_order or bool(holds)
     if tracked:
         work = (policy.name, who.session, tool.name, tool.effect, digest, origin)
-        at_stake = (budgets.held_text(holds), who.root, _facts_at_stake(tool))
+        at_stake = (budgets.held_text(holds), who.root, _memory_at_stake(store, id, call))
         deadline = store.true_time() + tool.entry.timeout
         store.effects.start(Running(id, owner, *work, deadline, *at_stake))
     checked = (id, policy, tool, who, runner, frozen, call.memory, digest, masker, holds)
     return Admitted(*checked, origin, expected, tracked), fields
 
 
-def _facts_at_stake(tool: ToolPolicy) -> str:
-    if tool.effect == "read" or not tool.remember:
-        return "[]"
-    return dump_text([memo.fact for memo in tool.remember if not memo.once])
+def _memory_at_stake(store: Store, id: str, call: Assessment) -> str:
+    """Whoever settles it after a crash may have neither its policy nor its arguments."""
+    tool = call.tool
+    assert tool is not None and call.frozen is not None
+    if tool.effect == "read" or not (tool.remember or tool.name in call.policy.counted):
+        return "{}"
+    stake: dict[str, Any] = {"facts": [memo.fact for memo in tool.remember if not memo.once]}
+    if tool.name in call.policy.counted:
+        keys = counted_under(call.policy, tool.name, call.frozen.json)
+        stake["counts"] = store.keys.seal(keys, f"counts {id}").hex()
+    return dump_text(stake)
+
+
+def counted_under(policy: Policy, tool: str, args: dict[str, Any]) -> list[Key]:
+    return [(), *((name, args.get(name)) for name in policy.counted[tool])]

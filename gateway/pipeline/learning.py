@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from gateway.pipeline import wording
-from gateway.pipeline.admission import Admitted
+from gateway.pipeline.admission import Admitted, counted_under
 from gateway.pipeline.assessment import Assessment
 from gateway.pipeline.ending import Ending, warn
 from gateway.pipeline.engine import Engine
@@ -100,5 +100,5 @@ def _leaves_a_mark(policy: Policy, tool: ToolPolicy) -> bool:
 def _count(
     memory: SessionMemory, policy: Policy, tool: ToolPolicy, args: dict[str, Any], succeeded: bool
 ) -> None:
-    for key in ((), *((name, args.get(name)) for name in policy.counted[tool.name])):
+    for key in counted_under(policy, tool.name, args):
         memory.count(tool.name, key, succeeded=succeeded)

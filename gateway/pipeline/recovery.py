@@ -39,10 +39,18 @@ def settle_orphan(store: Store, work: Running) -> None:
     content = wording.failure(status, "the gateway stopped while the call was running")
     if status == "unknown":
         store.effects.mark("", work.digest, "unknown", work.origin)
-    for fact in load(work.stale):
-        SessionMemory(store, work.policy, work.root).change(FactChange(fact, None, (), False, None))
+    _unsettle_memory(store, work)
     store.effects.remember(work.call, Result(work.call, work.tool, status, content))
     store.log.append("outcome", work.call, {"status": status, "message": content, "spend": spend})
+
+
+def _unsettle_memory(store: Store, work: Running) -> None:
+    memory, stake = SessionMemory(store, work.policy, work.root), load(work.stale)
+    for fact in stake.get("facts", ()):
+        memory.change(FactChange(fact, None, (), False, None))
+    if "counts" in stake and memory.note_call(work.call):
+        for key in store.keys.unseal(bytes.fromhex(stake["counts"]), f"counts {work.call}"):
+            memory.count(work.tool, key, succeeded=False)
 
 
 def start_up(store: Store) -> None:

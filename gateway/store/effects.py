@@ -26,7 +26,7 @@ class Running(NamedTuple):
     deadline: float
     held: str  # JSON: each counter's four fields, then the amount
     root: str = ""
-    stale: str = "[]"  # JSON: the facts that can't be relied on if it is never settled
+    stale: str = "{}"  # JSON: the `facts` and the sealed `counts` in doubt if it is never settled
 
 
 class Replay(NamedTuple):

@@ -154,6 +154,25 @@ def test_no_other_gateway_takes_a_session_for_untainted_after_it_was_told(relay,
     assert other.call("send").status == "denied"
 
 
+def test_a_call_that_another_settles_counts_as_unknown_once(relay, store_path, monkeypatch):
+    monkeypatch.setattr(owners, "GRACE", 0.2)
+    rules = [{"id": "once", "deny": "history('pay', 'order', args.order) > 0"}]
+    rules.append({"id": "few", "deny": "history('pay') >= 2"})
+
+    def pay(order: str, amount: int):
+        relay.cut()
+
+    def session(store):
+        tools = {"pay": {"effect": "write", "rules": rules}}
+        return Gateway(policy(tools), tools=[pay], store=store).session(id="shared")
+
+    other, first = session(store_path), {"order": "A", "amount": 1}
+    assert session(relay.url).call("pay", first, call_id="a").ok  # but it can't say so
+    assert other.call("pay", first, call_id="a").status == "unknown"
+    assert other.check("pay", {"order": "A", "amount": 2})[:2] == ("ask", "once")
+    assert other.check("pay", {"order": "B", "amount": 2}).verdict == "allow"
+
+
 def test_what_is_owed_is_written_before_what_follows(relay, monkeypatch):
     monkeypatch.setattr(backlog, "_RETRY_EVERY", 600)
     store = Store(relay.url)
