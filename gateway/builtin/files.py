@@ -7,6 +7,7 @@ from typing import Annotated, TextIO
 from pydantic import Field
 
 from gateway.base.errors import ToolError
+from gateway.base.text import counted
 from gateway.builtin import disk
 from gateway.builtin.disk import BOM, MAX_OUTPUT
 
@@ -100,7 +101,7 @@ def edit_file(
     with disk.explained("edit", path):
         text, count = edited(disk.read_whole(resolved).decode(), old_text, new_text, replace_all)
         disk.replace(resolved, text.encode())
-    return f"Replaced {count:,} occurrence{'' if count == 1 else 's'} in {resolved}."
+    return f"Replaced {counted(count, 'occurrence')} in {resolved}."
 
 
 def rewritten(old: bytes, content: str) -> str:

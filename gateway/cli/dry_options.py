@@ -84,7 +84,3 @@ def say(*parts: str | tuple[str, str]) -> None:
 
 def where(file: object, line: int | None) -> str:
     return f"{file}:{line}: " if line else f"{file}: "
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.base.text import shorten, visible
+from gateway.base.text import counted, shorten, visible
 from gateway.cli.common import StoreOption, fail, print_table
-from gateway.cli.dry_options import counted, say
+from gateway.cli.dry_options import say
 
 if TYPE_CHECKING:
     from gateway.workbench.init_survey import Candidate, Proposal, Survey

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from gateway.base.text import counted
 from gateway.cli.audit import options
-from gateway.cli.audit.display import count
 from gateway.cli.common import JsonOption, StoreOption, print_json
 from gateway.cli.dry_options import (
     HookOption,
@@ -57,6 +57,6 @@ def learn_command(
     with contextlib.redirect_stdout(sys.stderr):
         for note in learnt.notes:
             say(note)
-        basis = f"{count(learnt.calls, 'call')} to {count(learnt.tools, 'tool')}"
+        basis = f"{counted(learnt.calls, 'call')} to {counted(learnt.tools, 'tool')}"
         ending = "Nothing was changed." if patch else "The policy needs no change."
         say(f"Learnt from {basis}. {ending}")

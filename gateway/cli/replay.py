@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.base.text import counted
 from gateway.cli.audit import display, options
 from gateway.cli.common import FINDING, JsonOption, StoreOption, open_store, print_json
 from gateway.cli.dry_options import (
@@ -98,7 +99,7 @@ def _sum_up(replay: Replay, changes: Counter[str]) -> None:
     changed = f"{replay.changed:,} would change ({kinds})" if kinds else "no verdict would change"
     if replay.unsure:
         changed += f", and {replay.unsure:,} can't be told from the log"
-    say((f"Of {display.count(replay.calls, 'call')}, {changed}.", "bold"))
+    say((f"Of {counted(replay.calls, 'call')}, {changed}.", "bold"))
     if replay.passed_over:
-        number = display.count(replay.passed_over, "call")
+        number = counted(replay.passed_over, "call")
         say(f"Not judged again: {number} refused before any rule, as for broken JSON.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.base.text import counted
 from gateway.cli.common import FINDING, JsonOption, StoreOption, fail, print_json
 from gateway.cli.dry_options import (
     FunctionsOption,
@@ -14,7 +15,6 @@ from gateway.cli.dry_options import (
     PolicyArgument,
     ServerArgument,
     ToolsOption,
-    counted,
     say,
     supplies_for,
     where,

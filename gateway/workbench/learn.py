@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from gateway.audit.search import Filter
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
+from gateway.base.text import counted
 from gateway.pipeline.sources import source_files
 from gateway.policy import granting, memory, schemas
 from gateway.policy.cel.compiler import Expression
@@ -145,7 +146,7 @@ class _Draft:
                 stated = fields.get(name)
                 fields[name] = (stated if isinstance(stated, dict) else {}) | limits
         if fields != added.get("properties", {}):
-            count = f"{use.ran.calls:,} call{'s' * (use.ran.calls != 1)}"
+            count = counted(use.ran.calls, "call")
             entry["schema"] = Noted(added | {"properties": fields}, f"as seen in {count}")
         if rule := self._allow_rule(tool, use):
             entry["rules"] = [*entry.get("rules", ()), rule]

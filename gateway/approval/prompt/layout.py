@@ -11,7 +11,7 @@ from typing import Any
 from rich.cells import get_character_cell_size
 
 from gateway.approval.prompt.screen import Row, Style
-from gateway.base.text import visible
+from gateway.base.text import counted, visible
 
 _MAX_STACKED_MARKS = 3  # real scripts need no more, and a taller stack draws over other rows
 _LABEL_WIDTH = 11
@@ -93,8 +93,7 @@ def duration(seconds: float) -> str:
 def spelled_out(text: str, margin: int = 0) -> tuple[Iterator[str], str]:
     """The text's lines, and what a reader must know to tell exactly what it holds."""
     body = text.removesuffix("\n")
-    count = body.count("\n") + 1
-    remarks = [f"{count:,} line{'s' * (count != 1)}"]
+    remarks = [counted(body.count("\n") + 1, "line")]
     if body != text and not margin:
         remarks.append("final line break")
     trailing_space = re.compile(f"(?m)(?<=.{{{margin}}}) $")

@@ -24,10 +24,6 @@ def local(moment: Any, pattern: str) -> str:
         return "?"
 
 
-def count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
 def as_typed(call: dict[str, Any]) -> str:
     """A call on one line."""
     args = call["args"]

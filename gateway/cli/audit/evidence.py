@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.base.text import counted
 from gateway.cli.audit import options
-from gateway.cli.audit.display import count, local, progress, say
+from gateway.cli.audit.display import local, progress, say
 from gateway.cli.common import FINDING, JsonOption, StoreOption, fail, open_store, print_json
 
 if TYPE_CHECKING:
@@ -67,10 +68,10 @@ def verify_command(
 
 
 def _print_success(verdict: Verdict) -> None:
-    say(f"OK. The log is intact: {count(verdict.records, 'record')}.", style="bold green")
+    say(f"OK. The log is intact: {counted(verdict.records, 'record')}.", style="bold green")
     if verdict.pruned:
-        say(f"{count(verdict.pruned, 'older record')}, up to a signed boundary", "  Pruned     ")
-    say(f"{count(verdict.uncovered, 'record')} newer than any checkpoint", "  Unsigned   ")
+        say(f"{counted(verdict.pruned, 'older record')}, up to a signed boundary", "  Pruned     ")
+    say(f"{counted(verdict.uncovered, 'record')} newer than any checkpoint", "  Unsigned   ")
     if verdict.signed_at:
         say(local(verdict.signed_at, _MOMENT), "  Signed at  ")
     say(str(verdict.key), "  Key        ")
@@ -83,7 +84,7 @@ def _print_success(verdict: Verdict) -> None:
         )
     elif verdict.kept_covers or not verdict.pruned:
         newer = verdict.records - verdict.kept_covers
-        kept = f"Covers {count(verdict.kept_covers, 'record')}; {newer:,} newer."
+        kept = f"Covers {counted(verdict.kept_covers, 'record')}; {newer:,} newer."
     else:
         kept = "All that it covered has been pruned, so it confirms only the key."
     say(kept, "  Kept copy  ")
@@ -113,7 +114,7 @@ def prune_command(
         fail(f"--before {before!r} is in the future. To remove everything, write `now`.")
     _insist_on_intact(opened, "Nothing was pruned")
     if not yes:
-        what = f"{count(prunable(opened, moment), 'record')} from before "
+        what = f"{counted(prunable(opened, moment), 'record')} from before "
         what += local(timestamp(moment), _MOMENT)
         if not sys.stdin.isatty():
             fail(f"This would remove {what} for good. Pass --yes to do it.")
@@ -121,9 +122,9 @@ def prune_command(
     with contextlib.closing(opened), progress("Pruning") as shown:
         done = prune(opened, moment, os_user(), shown)
     say(
-        f"Removed {count(done.records, 'record')}, and the sealed values of "
-        f"{count(done.results, 'result')}, {count(done.requests, 'request')} and "
-        f"{count(done.sessions, 'session')}."
+        f"Removed {counted(done.records, 'record')}, and the sealed values of "
+        f"{counted(done.results, 'result')}, {counted(done.requests, 'request')} and "
+        f"{counted(done.sessions, 'session')}."
     )
 
 

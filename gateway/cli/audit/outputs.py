@@ -12,9 +12,9 @@ from typing import Annotated
 
 import typer
 
-from gateway.base.text import visible
+from gateway.base.text import counted, visible
 from gateway.cli.audit import options
-from gateway.cli.audit.display import count, progress, say
+from gateway.cli.audit.display import progress, say
 from gateway.cli.common import FINDING, StoreOption, fail, open_store
 
 
@@ -101,6 +101,6 @@ def report_command(
             draft.replace(target)
     except OSError as error:
         fail(f"{output} can't be written: {error.strerror}. Name another file with --output.")
-    say(f"Wrote {output}: {count(calls, 'call')}.")
+    say(f"Wrote {output}: {counted(calls, 'call')}.")
     if verdict.fault:
         fail(f"The log failed verification. {verdict.fault}", FINDING)

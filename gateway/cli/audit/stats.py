@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from gateway.base.text import counted
 from gateway.cli.audit import options
-from gateway.cli.audit.display import count, heading, local, progress, say, table
+from gateway.cli.audit.display import heading, local, progress, say, table
 from gateway.cli.common import JsonOption, StoreOption, open_store, print_json
 
 
@@ -38,7 +39,7 @@ def stats_command(
         print("No calls.")
         return
     first, last = (local(totals[end], "%Y-%m-%d %H:%M") for end in ("first", "last"))
-    heading(f"{count(totals['calls'], 'call')} in {count(totals['sessions'], 'session')}")
+    heading(f"{counted(totals['calls'], 'call')} in {counted(totals['sessions'], 'session')}")
     say(f"{first} to {last}", "  ")
     say(", ".join(f"{number:,} {status}" for status, number in totals["statuses"].items()), "  ")
     for name, (title, numbers) in TABLES.items():

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.base.text import shorten, visible
+from gateway.base.text import counted, shorten, visible
 from gateway.cli.audit import options
-from gateway.cli.audit.display import as_typed, count, heading, local, say
+from gateway.cli.audit.display import as_typed, heading, local, say
 from gateway.cli.common import (
     FINDING,
     JsonOption,
@@ -149,7 +149,7 @@ def _show_session(store: Store, session: str, as_json: bool) -> None:
         spent = [f"{row['spent']} from {row['budget']}" for row in totals["spend"]]
         spent += (f"${row['usd']} on {row['model']}" for row in totals["models"])
         print()
-        say(f"{count(totals['calls'], 'call')}." + f" Spent {', '.join(spent)}." * bool(spent))
+        say(f"{counted(totals['calls'], 'call')}." + f" Spent {', '.join(spent)}." * bool(spent))
 
 
 def _call_steps(call: Record) -> list[tuple[str, str]]:
