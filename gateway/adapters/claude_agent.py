@@ -13,7 +13,7 @@ from gateway.adapters.hook import client, fitting, places
 from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
 from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision, unreported
 from gateway.adapters.wire import member
-from gateway.base.errors import GatewayError
+from gateway.base.errors import GatewayError, needs_extra
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.threads import in_thread
 from gateway.policy.decide import Refusal
@@ -27,7 +27,7 @@ try:
     from gateway.adapters.hook.sdk_settings import Settings
     from gateway.adapters.hook.sdk_usage import UsageMirror
 except ModuleNotFoundError as error:
-    raise ImportError('This needs an extra: pip install "tool-gateway[claude]".') from error
+    raise ImportError(f"This {needs_extra('claude')}.") from error
 
 if TYPE_CHECKING:
     from gateway.api.session import Session

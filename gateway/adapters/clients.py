@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from gateway.adapters.formats import FORMATS, NotAReply
 from gateway.adapters.meter import sdk_of
 from gateway.adapters.wire import member, text_of
-from gateway.base.errors import GatewayError
+from gateway.base.errors import GatewayError, needs_extra
 from gateway.base.text import shorten, suggest
 
 DEFAULT_MODELS = {"anthropic": "claude-sonnet-5", "openai": "gpt-5.4-mini"}
@@ -99,9 +99,7 @@ def _openai(key: str | None, url: str | None) -> Any:
     try:
         import openai
     except ImportError:
-        raise GatewayError(
-            "This provider needs the openai package: pip install 'tool-gateway[openai]'"
-        ) from None
+        raise GatewayError(f"This provider {needs_extra('openai')}.") from None
     return openai.OpenAI(api_key=key or _NO_KEY, base_url=url)
 
 

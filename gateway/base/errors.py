@@ -7,6 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+def needs_extra(extra: str) -> str:
+    """The end of a sentence about something that can't be imported."""
+    return f"needs the extra `{extra}`: run `pip install 'tool-gateway[{extra}]'`"
+
+
 class GatewayError(Exception):
     """The base of everything that the gateway raises on purpose."""
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from gateway.base.errors import needs_extra
 from gateway.base.text import visible
 from gateway.cli.common import (
     FINDING,
@@ -142,12 +143,12 @@ def _stop(number: int, _frame: object) -> None:
 def _serve_http(
     opened: Callable[[Proxying], AbstractContextManager[Proxy]], command: list[str], port: int
 ) -> None:
-    from gateway.upstream import Proxying, protocol
+    from gateway.upstream import Proxying
 
     try:
         from gateway.adapters.mcp import door, http
     except ImportError:
-        fail(f"--http needs more packages: {protocol.HTTP_EXTRA}.")
+        fail(f"--http {needs_extra('mcp-http')}.")
     token = os.environ.pop(_TOKEN, None)
     if not token and not door.can_tell_users():
         fail(f"Any user could connect here. Set {_TOKEN} to a bearer token for clients.")

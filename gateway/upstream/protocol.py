@@ -39,7 +39,6 @@ REQUEST_CAPABILITIES = {
 }
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 _MAX_LEVELS = 400  # well within what Python can compare and write again
-HTTP_EXTRA = 'run `pip install "tool-gateway[mcp-http]"`'
 
 
 class RpcError(Exception):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gateway.base.diagnostics import log
-from gateway.base.errors import GatewayError, PolicyError, StoreError
+from gateway.base.errors import GatewayError, PolicyError, StoreError, needs_extra
 from gateway.base.jsonvalue import load
 from gateway.base.masking import Masker
 from gateway.base.running import Caller, Runner
@@ -276,7 +276,7 @@ def _open_link(spec: Spec, sandbox: Sandbox | None, output: Output, deliver: Del
         try:
             from gateway.upstream.http import HttpLink
         except ImportError:
-            raise Lost(f"it needs more packages: {protocol.HTTP_EXTRA}") from None
+            raise Lost(f"it {needs_extra('mcp-http')}") from None
 
         return HttpLink(spec.url, dict(spec.headers), deliver)
     process: Process

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from gateway.base.errors import GatewayError
+from gateway.base.errors import GatewayError, needs_extra
 
 _PACKAGES = {"langchain": ("langchain", "langgraph"), "pydantic-ai": ("pydantic-ai-slim",)}
 
@@ -20,8 +20,6 @@ def load(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
-        raise GatewayError(
-            f"This needs the package `{error.name}`: pip install 'tool-gateway[{extra}]'"
-        ) from error
+        raise GatewayError(f"`{error.name}` is missing. This {needs_extra(extra)}.") from error
     except (ImportError, AttributeError) as error:
         raise versions.misfit(packages[0], error) from error
