@@ -4,7 +4,7 @@ import io
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from gateway.base.text import visible
 from gateway.builtin import disk
 from gateway.builtin.disk import MAX_OUTPUT
 from gateway.builtin.files import FilePath
-from gateway.policy.library.paths import matches
+from gateway.policy.library.paths import PathTest, matches, meets
 from gateway.policy.library.secret_files import has_secret_name
 from gateway.policy.library.values import quoted
 
@@ -67,11 +67,30 @@ def search_files(
         ignore_case: Match capital and small letters alike.
         max_results: The most lines to show.
     """
+    return search((), (), pattern, path, name, ignore_case, max_results)
+
+
+def search(
+    refused: Sequence[PathTest],
+    asked: Sequence[PathTest],
+    pattern: str,
+    path: str,
+    name: str,
+    ignore_case: bool,
+    max_results: int,
+) -> str:
+    """Skips each file that meets a test in `refused`. Those in `asked` put a search to a person."""
     expression = _compile(pattern, ignore_case)
     walk = _Walk(path, "search")
+    tests = [test for test in refused if not (test in asked and meets(walk.top, test))]
+
+    def is_refused(file: str) -> bool:
+        return any(meets(file, test) for test in tests)
 
     def lines() -> Iterator[str]:
         if not os.path.isdir(walk.top):
+            if is_refused(walk.top):
+                raise ToolError(f"Can't search {quoted(path)}: the policy restricts reading it.")
             with disk.explained("search", path):
                 yield from _matching_lines(expression, walk.top, walk)
             return
@@ -79,6 +98,9 @@ def search_files(
             if entry.is_symlink():
                 walk.left_out["links"] += 1
             elif not entry.is_dir() and (not name or matches(entry.path, name)):
+                if is_refused(entry.path):
+                    walk.left_out["files that the policy restricts"] += 1
+                    continue
                 try:
                     yield from _matching_lines(expression, entry.path, walk)
                 except OSError:

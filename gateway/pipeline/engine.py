@@ -17,7 +17,7 @@ from gateway.base.errors import GatewayError, PolicyError, StoreError
 from gateway.base.forks import on_fork
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Runner
-from gateway.pipeline import recovery, sources, spans
+from gateway.pipeline import recovery, searching, sources, spans
 from gateway.pipeline.breaker import Breakers
 from gateway.pipeline.host import HostRunner, rule_functions
 from gateway.pipeline.order import Lines
@@ -263,14 +263,14 @@ class Engine:
         runners: dict[str, Runner] = {}
         confined = []
         for name, entry in policy.tools.items():
-            tool = entry.tool
+            tool, handler = entry.tool, searching.handler_of(policy, entry)
             if self._stand_in is not None:
                 runners[name] = self._stand_in
             elif entry.grants is None:
-                runners[name] = tool.runner or HostRunner(tool.handler)
+                runners[name] = tool.runner or HostRunner(handler)
             else:
                 types = tool.signature.types if tool.signature else ()
-                confined.append(ConfinedTool(name, tool.handler, entry.grants, types))
+                confined.append(ConfinedTool(name, handler, entry.grants, types))
         if confined:
             runners |= self._started_sandbox().prepare(confined)
         if record:

@@ -18,9 +18,11 @@ from gateway.base.jsonvalue import checked_copy
 from gateway.base.text import nearest, shorten
 from gateway.policy.cel import cost, tree
 from gateway.policy.cel.analysis import ADD, FINITE, HOST, SUBTRACT, Analysis, ExpressionFault
+from gateway.policy.cel.path_tests import path_test
 from gateway.policy.cel.shortcut import UNSURE, Shortcut, shortcut_for
 from gateway.policy.cel.spelling import refuse_misreadings, syntax_fault, too_deep
 from gateway.policy.library import RuleFunction
+from gateway.policy.library.paths import PathTest
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
 
@@ -82,6 +84,7 @@ class Expression:
     host_calls: tuple[tuple[str, tuple[Any, ...]], ...]
     shortcut: Shortcut | None
     is_timed: bool = False
+    path_test: PathTest | None = None
 
     def evaluate(self, values: Values) -> Any:
         if self.shortcut and (value := self.shortcut(values.args, values.context)) is not UNSURE:
@@ -182,7 +185,8 @@ class Compiler:
             for name, fields in analysis.reads.items()
         }
         traits = (analysis.computes, tuple(analysis.host_calls), shortcut_for(root))
-        return Expression(text, program, shape, reads, *traits, analysis.is_timed)
+        on_path = path_test(root) if analysis.host_calls else None
+        return Expression(text, program, shape, reads, *traits, analysis.is_timed, on_path)
 
     def is_host_function(self, name: str) -> bool:
         return name in self._functions

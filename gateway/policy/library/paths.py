@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from gateway.policy.library.secret_files import has_secret_name
 from gateway.policy.library.values import Texts, quoted, texts
@@ -15,6 +16,9 @@ from gateway.policy.library.values import Texts, quoted, texts
 _MAX_LENGTH = 4096
 _MAX_LINKS = 40
 _NO_LINK = (errno.EINVAL, errno.ENOENT, errno.ENOTDIR)
+
+# `named` with patterns, `inside` with folders, or `not`, `all` or `any` with other tests.
+PathTest = tuple[str, tuple[Any, ...]]
 
 # Set by an adapter whose client runs the call, in a working folder of its own.
 callers_folder: ContextVar[str | None] = ContextVar("callers_folder", default=None)
@@ -95,6 +99,17 @@ def matches(path: str, pattern: str) -> bool:
         if not positions:
             return False
     return len(names) in positions
+
+
+def meets(path: str, test: PathTest) -> bool:
+    """The path and the test's folders must be resolved."""
+    kind, parts = test
+    if kind == "named":
+        return any(matches(path, pattern) for pattern in parts)
+    if kind == "inside":
+        return Location(path).inside(parts)
+    results = [meets(path, part) for part in parts]
+    return all(results) if kind == "all" else any(results) != (kind == "not")
 
 
 @dataclass(frozen=True)
