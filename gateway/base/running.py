@@ -29,6 +29,7 @@ class CallInfo:
     approver: str | None = None
     question: str = ""  # if asking was left to the client: why it must ask before it runs this
     within: Sequence[str] = ()  # the calls from inside which this one was made
+    abandoned: bool = False  # it is past its deadline or cancelled, and nobody waits for it
 
 
 running_call: ContextVar[CallInfo] = ContextVar("running_call")

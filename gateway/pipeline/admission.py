@@ -75,7 +75,7 @@ def _memory_at_stake(store: Store, id: str, call: Assessment) -> str:
     """Whoever settles it after a crash may have neither its policy nor its arguments."""
     tool = call.tool
     assert tool is not None and call.frozen is not None
-    if tool.effect == "read" or not (tool.remember or tool.name in call.policy.counted):
+    if not (tool.remember or tool.name in call.policy.counted):
         return "{}"
     stake: dict[str, Any] = {"facts": [memo.fact for memo in tool.remember if not memo.once]}
     if tool.name in call.policy.counted:

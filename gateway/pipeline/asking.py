@@ -62,7 +62,9 @@ class Asked:
         for form, args in forms.items():
             if (details["created"], form) not in self._taken:
                 self._taken |= {(details["created"], name) for name in (form, "sent")}
-                return Assessment(engine, maker, call.name, args)
+                other = Assessment(engine, maker, call.name, args)
+                other.stated = details["sent"] if form == "as shown" else None
+                return other
         return None
 
 
@@ -94,7 +96,8 @@ def request_to_join(engine: Engine, call: Assessment) -> StoredRequest | None:
 
 def _joining_key(engine: Engine, call: Assessment) -> str:
     """Callers share a request only if neither could learn or do more by it."""
-    return engine.store.keys.digest(canonical([call.digest, dict(call.identity.context)]))
+    who = call.identity
+    return engine.store.keys.digest(canonical([call.digest, dict(who.context), sorted(who.scopes)]))
 
 
 def _open_request(
@@ -104,7 +107,7 @@ def _open_request(
     tool, now = call.tool, engine.store.now()
     assert tool is not None and call.frozen is not None
     details = call.reach(standing.asks) | {
-        "sent": call.sent,
+        "sent": call.sent if call.stated is None else call.stated,
         "edited": edited,
         "again": again,
         "session": call.identity.session,

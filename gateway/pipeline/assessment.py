@@ -16,6 +16,7 @@ from gateway.policy import decide
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.decide import Identity, Judgement, Refusal
+from gateway.store.effects import Running
 
 REPEAT = "already succeeded"
 AFTER_UNKNOWN = "after unknown"
@@ -50,6 +51,7 @@ class Assessment:
     __slots__ = (
         "_digest",
         "_engine",
+        "alongside",
         "bound",
         "frozen",
         "identity",
@@ -60,6 +62,7 @@ class Assessment:
         "raw",
         "refusal",
         "sent",
+        "stated",
         "tool",
     )
     policy: Policy
@@ -73,12 +76,15 @@ class Assessment:
         self.frozen: Frozen | None = None
         self.refusal: Refusal | None = None
         self.bound: dict[str, Any] = {}
+        self.stated: dict[str, Any] | None = None  # what was sent, if `raw` adds defaults to that
+        self.alongside: Sequence[Running] = ()  # the session's calls that have not ended
         self._digest = ""
 
     def judge(self, policy: Policy) -> None:
         """May be called again. The arguments are frozen anew only under a new policy."""
         self.policy, self.refusal = policy, None
-        memory = self.memory = SessionMemory(self._engine.store, policy.name, self.identity.root)
+        store, root = self._engine.store, self.identity.root
+        memory = self.memory = SessionMemory(store, policy.name, root, self.alongside)
         try:
             if self.sent is None:
                 self.sent = decide.parse_arguments(policy, self.raw)
@@ -116,8 +122,11 @@ class Assessment:
     def digest(self) -> str:
         """Equal for identical calls by one principal under one policy."""
         if not self._digest:
-            args = ordered(self.frozen.json if self.frozen else self.as_sent)
-            whole = dump((self.policy.name, self.identity.principal, self.tool_name, args))
+            args = self.frozen.json if self.frozen else self.as_sent
+            if self.frozen and self.tool and self.tool.arguments.generated:
+                stated = self.sent if self.stated is None else self.stated
+                args = self.tool.arguments.chosen(args, (stated or {}) | self.bound)
+            whole = dump((self.policy.name, self.identity.principal, self.tool_name, ordered(args)))
             self._digest = self._engine.store.keys.digest(whole)
         return self._digest
 
@@ -134,6 +143,8 @@ class Assessment:
         marks = {} if repeatable else store.effects.marks(who.root, lambda: self.digest)
         if "succeeded" in marks and tool.effect == "irreversible":
             asks = {REPEAT: "The identical call has already succeeded in this session."} | asks
+        elif self.alongside and tool.effect == "irreversible" and self._is_under_way():
+            asks = {REPEAT: "The identical call is under way in this session."} | asks
         if "unknown" in marks:
             asks = {AFTER_UNKNOWN: "The identical call may or may not have taken effect."} | asks
         if asks and charges and hold_requests:
@@ -152,6 +163,9 @@ class Assessment:
                     standing.grant = grant
                     break
         return standing
+
+    def _is_under_way(self) -> bool:
+        return any(work.digest == self.digest for work in self.alongside)
 
     def reach(self, asks: dict[str, str]) -> dict[str, Any]:
         """What an approval or a grant has to cover."""

@@ -86,7 +86,7 @@ class Conversation:
         details = request.details or {"tool": "", "sent": {}}
         identity = Identity(request.session, *maker)
         life = CallLife(engine, identity, details["tool"], details["sent"])
-        return life.resuming(id).live(caller, wait)
+        return life.resuming(id, self.identity).live(caller, wait)
 
     def take_turn(
         self,

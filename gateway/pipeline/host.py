@@ -14,10 +14,12 @@ from gateway.base.failure import describe
 from gateway.base.jsonvalue import load
 from gateway.base.running import Caller, CallInfo, Outcome, encode_result, running_call
 from gateway.base.threads import HostTask
+from gateway.pipeline import nesting
 from gateway.policy.library import RuleFunction
 from gateway.tooling.signature import type_hints
 
 _Ended = tuple[Any, BaseException | None]
+_DATA = frozenset({str, int, float, bool, dict, list, type(None)})
 _RETURN_TYPES: dict[Any, str] = {bool: "boolean", str: "string", int: "number", float: "number"}
 
 
@@ -33,9 +35,10 @@ class HostRunner:
         context = contextvars.copy_context()
         context.run(running_call.set, call)
         ended = _within(
-            deadline - time.monotonic(), lambda: self._handler(**arguments), caller, context
+            deadline - time.monotonic(), lambda: self._whole(arguments), caller, context
         )
         if ended is None:
+            nesting.abandon(call)
             return Outcome("cancelled" if caller.cancelled else "timeout", still_running=True)
         value, error = ended
         if error is not None:
@@ -44,6 +47,12 @@ class HostRunner:
             return Outcome("returned", load(encode_result(value)))
         except ValueError as problem:
             return Outcome("unreturnable", detail=str(problem))
+
+    def _whole(self, arguments: Mapping[str, Any]) -> Any:
+        """An iterator does its work as it is read, which must be under the deadline too."""
+        value = self._handler(**arguments)
+        is_lazy = type(value) not in _DATA and isinstance(value, Iterator)
+        return list(value) if is_lazy and not inspect.isawaitable(value) else value
 
 
 def _within(

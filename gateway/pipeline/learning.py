@@ -15,7 +15,7 @@ from gateway.pipeline.memory import SessionMemory
 from gateway.pipeline.messages import Result
 from gateway.policy import afterwards, trust
 from gateway.policy.compiled import Policy, ToolPolicy
-from gateway.policy.values import Identity, Values, parsed_result
+from gateway.policy.values import Values, parsed_result
 from gateway.store.effects import Running
 
 
@@ -79,14 +79,18 @@ def held_back(result: Result, *, is_read: bool) -> Result:
     return result._replace(status=status, content=content, value=None, rule="store")
 
 
-def must_follow(
-    policy: Policy, tool: ToolPolicy, who: Identity, work: Running, nested: bool
-) -> bool:
-    """Whether a call of `tool` waits for running work that shares its memory."""
-    other = policy.tools.get(work.tool)
-    if work.effect == "model" or (work.effect == "read" and not (other and other.in_order)):
+def must_follow(call: Assessment, work: Running, nested: bool) -> bool:
+    """Whether the call waits for running work that shares its memory."""
+    policy, tool, other = call.policy, call.tool, call.policy.tools.get(work.tool)
+    if tool is None or not tool.tool.ordered or work.effect == "model":
         return False
-    if work.session == who.session:
+    if work.effect == "read" and not (other and other.in_order):
+        return False
+    if other and not other.tool.ordered:  # a client's tool may be the sub-agent that is calling
+        return tool.recalls and bool(other.remember)
+    if work.session == call.identity.session and not nested:
+        return True
+    if work.digest == call.digest and tool.effect == "irreversible":
         return True
     # Two sub-agents that waited for any sibling would each wait for the other.
     marks = other is not None and bool(other.remember or other.name in policy.counted)

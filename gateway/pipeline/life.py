@@ -15,7 +15,7 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.running import Caller, running_call
-from gateway.pipeline import asking, learning, records, recovery, spans, wording
+from gateway.pipeline import asking, learning, nesting, records, recovery, spans, wording
 from gateway.pipeline.admission import Admitted, admit
 from gateway.pipeline.assessment import Assessment, Standing
 from gateway.pipeline.engine import Engine, Loaded
@@ -72,7 +72,9 @@ class CallLife:
         self.signature = ""  # equal for the same call, whether or not it is valid
         tool = engine.latest.by_any_name.get(name) if isinstance(name, str) else None
         self.is_read = tool is None or not tool.in_order
-        # A tool that calls back into its own session would wait for itself.
+        self._receiver = identity  # the session whose model reads the result
+        self._nested: nesting.Nested | None = None
+        # A tool that calls back into its own session would wait in line for itself.
         outer = running_call.get(None)
         self._unordered = (outer is not None and outer.session == identity.session) or (
             tool is not None and not tool.tool.ordered
@@ -84,11 +86,19 @@ class CallLife:
             self._ticket = self._engine.lines.join(self._identity.session)
         return self
 
-    def resuming(self, id: str) -> CallLife:
+    def resuming(self, id: str, by: Identity | None = None) -> CallLife:
         self._id, self._asked = id, asking.Asked()
+        if by and by.root != self._identity.root:
+            self._receiver = by
         return self
 
     def live(self, caller: Caller, wait: bool) -> Result:
+        if self._nested is None and (outer := running_call.get(None)):
+            try:
+                with nesting.inside(outer, caller) as self._nested:
+                    return self.live(caller, wait)
+            finally:
+                self._nested = None
         interrupts.hold(caller.cancel)
         try:
             if caller.loop is not None:
@@ -171,7 +181,7 @@ class CallLife:
 
     def _received(self, result: Result) -> Result:
         """A session that gets the result of another's call has had that call too."""
-        who, store = self._identity, self._store
+        who, store = self._receiver, self._store
         if (self.replayed or self._call.identity is not who) and result.status in _RAN:
             receive = partial(learning.receive, self._engine, who.root, self._call, result)
             if not store.write_eventually(receive, who.family) and self._call.policy.follows_data:
@@ -275,9 +285,10 @@ class CallLife:
         if self._forced:
             raise self._forced
         recalls = call.tool is not None and call.tool.recalls
+        alongside = call.alongside
         if (call.refusal is None or recalls) and self._must_wait():
             return _Next.BUSY
-        if recalls and not call.memory.still_stands():
+        if recalls and not (call.alongside == alongside and call.memory.still_stands()):
             return _Next.AGAIN
         standing = call.consult(self._hold_identical)
         if not standing.asks:
@@ -304,20 +315,23 @@ class CallLife:
             raise Refusal(status, rule, reason)
 
     def _must_wait(self) -> bool:
-        """Whether another process is running one of this session's calls."""
-        tool, who = self._call.tool, self._call.identity
+        """Whether a running call must end first. Notes those that this one would run beside."""
+        call, nested = self._call, self._nested
+        tool, who = call.tool, call.identity
         if tool is None or not tool.in_order:
             return False
-        busy, outer = False, running_call.get(None)
-        within = (outer.id, *outer.within) if outer else ()
+        busy, within = False, nested.within if nested else ()
+        alongside = []
         for work in self._store.effects.related("", self._engine.name, who.root, self._call.digest):
             if recovery.is_orphan(self._store, work):
                 recovery.settle_orphan(self._store, work)
             elif not self._store.owners.is_alive(work.owner):
                 busy = True  # it may be about to end `unknown`
-            elif work.root == who.root and work.call not in within and not self._unordered:
-                busy |= learning.must_follow(self._call.policy, tool, who, work, bool(within))
-        return busy
+            elif work.root == who.root and work.call not in within:
+                alongside.append(work)
+        call.alongside = tuple(sorted(alongside))
+        ahead = [work.call for work in alongside if learning.must_follow(call, work, bool(nested))]
+        return bool(nested.may_wait_for(ahead) if nested else ahead) or busy
 
     def _hold_identical(self) -> None:
         """`_ask` may join one, and whoever holds that may be waiting for this call's budget."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from gateway.base.jsonvalue import canonical, load
 from gateway.policy import trust
 from gateway.policy.afterwards import FactChange
 from gateway.policy.memory import Key
 from gateway.store import Store
+from gateway.store.effects import Running
 from gateway.store.memory import Notes
 
 USER = "the user's own words"
@@ -27,10 +29,19 @@ _SHORTEST_TRACED = 3
 _MOST_PLANTED = 10_000
 
 
+def counts_at_stake(store: Store, work: Running) -> Sequence[Key]:
+    sealed = load(work.stale).get("counts")
+    return store.keys.unseal(bytes.fromhex(sealed), f"counts {work.call}") if sealed else ()
+
+
 class SessionMemory:
     """Made anew for each decision. It notes what it read, to tell later if that still stands."""
 
-    def __init__(self, store: Store, policy: str, root: str) -> None:
+    def __init__(
+        self, store: Store, policy: str, root: str, alongside: Sequence[Running] = ()
+    ) -> None:
+        """The calls `alongside` have not ended, so each counts as one that ended `unknown`."""
+        self._alongside = alongside
         self._store, self._policy, self._root = store, policy, root
         self._made = store.true_time()
 
@@ -54,7 +65,12 @@ class SessionMemory:
         return int(sum(self.fact(_HISTORY, (tool, *argument_and_value))))
 
     def unknowns(self, tool: str, argument_and_value: Key) -> int:
-        return int(sum(self.fact(_UNKNOWNS, (tool, *argument_and_value))))
+        count = int(sum(self.fact(_UNKNOWNS, (tool, *argument_and_value))))
+        for work in self._alongside:
+            if work.tool == tool:
+                counts = counts_at_stake(self._store, work)
+                count += canonical(list(argument_and_value)) in map(canonical, counts)
+        return count
 
     def now(self) -> float:
         return self._store.now()

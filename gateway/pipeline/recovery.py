@@ -8,7 +8,7 @@ import time
 from gateway.base.jsonvalue import load
 from gateway.base.units import amount_text
 from gateway.pipeline import budgets, wording
-from gateway.pipeline.memory import SessionMemory
+from gateway.pipeline.memory import SessionMemory, counts_at_stake
 from gateway.pipeline.messages import Result, Status
 from gateway.policy.afterwards import FactChange
 from gateway.store import Store
@@ -39,7 +39,7 @@ def settle_orphan(store: Store, work: Running) -> None:
     content = wording.failure(status, "the gateway stopped while the call was running")
     if status == "unknown":
         store.effects.mark("", work.digest, "unknown", work.origin)
-    _unsettle_memory(store, work)
+        _unsettle_memory(store, work)
     store.effects.remember(work.call, Result(work.call, work.tool, status, content))
     store.log.append("outcome", work.call, {"status": status, "message": content, "spend": spend})
 
@@ -49,7 +49,7 @@ def _unsettle_memory(store: Store, work: Running) -> None:
     for fact in stake.get("facts", ()):
         memory.change(FactChange(fact, None, (), False, None))
     if "counts" in stake and memory.note_call(work.call):
-        for key in store.keys.unseal(bytes.fromhex(stake["counts"]), f"counts {work.call}"):
+        for key in counts_at_stake(store, work):
             memory.count(work.tool, key, succeeded=False)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.base import interrupts, threads
 from gateway.base.errors import LimitReached, Pending, StoreError
 from gateway.base.jsonvalue import canonical
-from gateway.base.running import Caller
+from gateway.base.running import Caller, running_call
 from gateway.pipeline import budgets, records
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.life import CallLife, Origin
@@ -177,6 +177,8 @@ class TurnLife:
 
 
 def _limit_reached(progress: Progress, limits: Limits) -> tuple[str, str] | None:
+    if (outer := running_call.get(None)) and outer.abandoned:
+        return "abandoned", "The tool that this run is inside has timed out or was cancelled."
     if progress.repeats >= limits.repeats:
         return "repeats", (
             f"The model made the same call {limits.repeats} times in a row, with the same result."

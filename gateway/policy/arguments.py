@@ -57,6 +57,7 @@ class ArgumentChecker:
         self.shape = Shape.of(tool.schema)
         self._signature = tool.signature
         self._strictly = tool.signature.strictly if tool.signature and not overlay else None
+        self.generated = tool.signature.generated if tool.signature else frozenset()
         self._bound = frozenset(bound)
         self._hidden = self._bound.union(tool.signature.preset if tool.signature else ())
         self._secret = secret
@@ -80,6 +81,18 @@ class ArgumentChecker:
             if keywords.matching.gave_up:  # under `not` or `if`, giving up can look like success
                 raise BadArguments([Fault((), f"A value {keywords.TOO_SLOW}.")])
         return frozen
+
+    def chosen(self, frozen: Any, stated: Any) -> Any:
+        """Without the generated defaults, which would make every repeat look like a new call."""
+        if type(frozen) is type(stated) is list and len(frozen) == len(stated):
+            return list(map(self.chosen, frozen, stated))
+        if type(frozen) is not dict or type(stated) is not dict:
+            return frozen
+        return {
+            name: self.chosen(value, stated.get(name))
+            for name, value in frozen.items()
+            if name in stated or name not in self.generated
+        }
 
     def _freeze(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
         if not (self._flat and sent.keys() <= self._named):

@@ -77,6 +77,7 @@ class Signature:
         if any(schema.get("type") == "generator" for schema in core):
             raise TypeError(f"`{name}` takes an iterable, which can't be frozen. Declare a list.")
         self.aliases = _aliases(core)
+        self.generated = _generated(core, self.aliases)
         self.preset = frozenset(preset)
         self.types = tuple(dict.fromkeys(_classes(tuple(hints.get(key) for key in fields))))
 
@@ -124,20 +125,34 @@ def _core_schemas(schema: Any) -> Iterator[dict[str, Any]]:
             yield from _core_schemas(member)
 
 
-def _aliases(core: list[dict[str, Any]]) -> dict[str, set[str]]:
-    """The other names of each field, in any of the types."""
-    aliases: dict[str, set[str]] = {}
+def _fields(core: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of all the types."""
     for schema in core:
         fields = schema.get("fields") if schema.get("type") in _HAVE_FIELDS else None
-        pairs = (
+        yield from (
             fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields or ())
         )
-        for name, field in pairs:
-            if alias := field.get("validation_alias"):
-                paths = [alias] if isinstance(alias, str) else alias
-                names = (path if isinstance(path, str) else path[0] for path in paths)
-                aliases.setdefault(name, set()).update(names)
+
+
+def _aliases(core: list[dict[str, Any]]) -> dict[str, set[str]]:
+    """The other names of each field."""
+    aliases: dict[str, set[str]] = {}
+    for name, field in _fields(core):
+        if alias := field.get("validation_alias"):
+            paths = [alias] if isinstance(alias, str) else alias
+            names = (path if isinstance(path, str) else path[0] for path in paths)
+            aliases.setdefault(name, set()).update(names)
     return aliases
+
+
+def _generated(core: list[dict[str, Any]], aliases: dict[str, set[str]]) -> frozenset[str]:
+    """The names of the fields whose default may be new each time, such as an id or "now"."""
+    return frozenset(
+        one
+        for name, field in _fields(core)
+        if field["schema"].get("default_factory", list) not in (list, dict, set, tuple)
+        for one in (name, *aliases.get(name, ()))
+    )
 
 
 def _classes(hints: tuple[Any, ...]) -> Iterator[type]:

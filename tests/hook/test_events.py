@@ -407,3 +407,15 @@ def test_no_damaged_event_gets_a_denied_call_through(stage):
 
     check()
     assert stage.send(b"[" * 100_000).code == 2
+
+
+def test_calls_that_have_not_been_reported_count_against_history(stage):
+    capped = {"effect": "write", "rules": [{"deny": 'history("Bash") >= 2'}]}
+    stage.write_policy({"Bash": capped})
+    events = [stage.pre("Bash", {"command": f"ls {number}"}) for number in range(3)]
+    assert [verdict(stage.send(event)) for event in events] == ["pass", "pass", "ask"]
+
+
+def test_an_irreversible_call_asks_while_the_identical_one_is_under_way(stage):
+    stage.write_policy({"Bash": {"effect": "irreversible", "rules": [{"allow": "true"}]}})
+    assert [verdict(stage.send(stage.pre("Bash", LS))) for _ in range(2)] == ["pass", "ask"]
