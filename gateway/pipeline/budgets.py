@@ -66,7 +66,8 @@ def look_up(store: Store, policy: Policy, who: Identity, charges: Iterable[Charg
         split = store.keys.digest(charge.key.encode()) if meter.by else ""
         counter = (policy.name, meter.budget, period, split)
         holds.append(Hold(charge, counter, _NOTHING, ends))
-    store.counters.hold(hold.counter for hold in holds)
+    if store.database.in_transaction:
+        store.counters.hold(hold.counter for hold in holds)
     for hold in holds:
         hold.used = store.counters.used(hold.counter)
     return holds

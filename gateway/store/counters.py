@@ -30,7 +30,7 @@ class Counters:
         self._database = database
 
     def hold(self, counters: Iterable[Counter]) -> None:
-        """In a transaction, before reading any that it may change. Outside one it does nothing."""
+        """In a transaction, before reading any that it may change."""
         self._database.exclude_briefly(*counters)
 
     def used(self, counter: Counter) -> Decimal:

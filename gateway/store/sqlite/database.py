@@ -44,6 +44,7 @@ class SqliteDatabase(Database):
     """One connection, which threads take in turn. It is opened anew after any failure."""
 
     dialect, news_every = SQLITE, 0.08
+    in_transaction = False
 
     def __init__(self, path: Path, *, writable: bool) -> None:
         super().__init__()
@@ -80,7 +81,7 @@ class SqliteDatabase(Database):
         try:
             if not self._depth:
                 self._execute("BEGIN IMMEDIATE", ())
-            self._depth += 1
+            self._depth, self.in_transaction = self._depth + 1, True
         except BaseException:
             self._disconnect()
             self.lock.release()
@@ -92,6 +93,7 @@ class SqliteDatabase(Database):
             self._depth -= 1
             if self._depth:
                 return
+            self.in_transaction = False
             if error is None:
                 self._execute("COMMIT", ())
             elif self._cursor is not None:
@@ -145,10 +147,6 @@ class SqliteDatabase(Database):
                 return self._execute(sql, parameters).fetchall()
             except sqlite3.Error as error:
                 raise self._failure(error) from None
-
-    @property
-    def in_transaction(self) -> bool:
-        return self._depth > 0
 
     def change(self, sql: str, parameters: Parameters = ()) -> object:
         return self._execute(sql, parameters)
