@@ -100,8 +100,9 @@ def import_source(path: Path) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
+    if spec is None:
         raise ValueError("it is not a .py file")
+    assert spec.loader is not None
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # as for a script, but shadowing nothing of the host's
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
