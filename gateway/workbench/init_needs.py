@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 from gateway.base.running import WithDict
 from gateway.sandbox.hosts import check_host_grant
+from gateway.tooling.scripts import DEFINITIONS, is_for_scripts
 from gateway.tooling.tool import Tool
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _OPENS = re.compile(r"open|Path|connect|join|listdir|scandir|walk|remove|unlink|(read|to)_\w+")
 _WRITES = re.compile(
     r"write_(text|bytes)|unlink|rmtree|rmdir|mkdir|makedirs|touch|commit|to_csv|copyfile"
@@ -45,9 +45,9 @@ class Source:
         self._named: dict[str, list[ast.AST]] = {}
         self._on_import: list[ast.AST] = []
         for statement in ast.parse(path.read_bytes()).body:
-            if isinstance(statement, _DEFINITIONS):
+            if isinstance(statement, DEFINITIONS):
                 self._named[statement.name] = [statement]
-            elif not _is_for_scripts(statement):
+            elif not is_for_scripts(statement):
                 self._on_import.append(statement)
                 for node in ast.walk(statement):
                     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -138,33 +138,6 @@ class Source:
             target = target.value
         shared = isinstance(target, ast.Name) and target.id in (*self._named, "self")
         return shared or isinstance(node, ast.Global) or _is(_ACTS, node)
-
-
-def tool_called_on_import(path: Path) -> tuple[int, str] | None:
-    """The line and the name, if importing the file would plainly call a tool or its `main`."""
-    try:
-        body = ast.parse(path.read_bytes()).body
-    except (OSError, SyntaxError, ValueError):
-        return None  # importing it says why
-    functions = {s.name for s in body if isinstance(s, ast.FunctionDef | ast.AsyncFunctionDef)}
-    statements = [s for s in body if not (isinstance(s, _DEFINITIONS) or _is_for_scripts(s))]
-    listings = [s for s in statements if re.match(r"TOOLS\b", ast.unparse(s))]
-    tools = {name for name in functions if not name.startswith("_")}
-    if listings:
-        nodes = [node for listing in listings for node in ast.walk(listing)]
-        makers = [node.func for node in nodes if isinstance(node, ast.Call)]
-        tools &= {"main", *(n.id for n in nodes if isinstance(n, ast.Name) and n not in makers)}
-    waiting: list[ast.AST] = list(statements)
-    for node in waiting:
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in tools:
-            return node.lineno, node.func.id
-        if not isinstance(node, (ast.Lambda, *_DEFINITIONS)):
-            waiting += ast.iter_child_nodes(node)
-    return None
-
-
-def _is_for_scripts(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
 
 
 def _also(needs: Needs, shared: str) -> Needs:

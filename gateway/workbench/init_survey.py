@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
 from gateway.policy import granting
 from gateway.policy.document import Document
 from gateway.policy.fields import Sandbox
 from gateway.policy.library.secret_files import has_secret_name
 from gateway.store import Location, locate, store_files
+from gateway.tooling.scripts import refuse_script
 from gateway.tooling.tool import Tool
 from gateway.workbench import init_effects, supplying
 from gateway.workbench.dry import Supplies, dry_engine
-from gateway.workbench.init_needs import Needs, Source, tool_called_on_import
+from gateway.workbench.init_needs import Needs, Source
 
 _GROUPS = {
     ("hint", "read"): "The server says that these only read",
@@ -60,13 +60,7 @@ class Survey:
 
 def survey_python(path: Path, policy: Path, store: Location) -> Survey:
     """The file is imported. None of its tools is called."""
-    if called := tool_called_on_import(path):
-        line, name = called
-        raise GatewayError(
-            f"{path}:{line}: Importing the file would call `{name}`. Move that under "
-            '`if __name__ == "__main__":`. If it is a helper, start its name with `_`, or list '
-            "the tools in TOOLS."
-        )
+    refuse_script(path, any_tool=True)
     module, left_out = supplying.module_of(path), {}
     tools = {tool.name: tool for tool in supplying.tools_in(path, ())}
     handlers = [tool.handler for tool in tools.values()]

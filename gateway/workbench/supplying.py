@@ -14,6 +14,7 @@ from gateway.base.errors import GatewayError
 from gateway.pipeline import sources
 from gateway.policy import document
 from gateway.policy.model import PolicyFile
+from gateway.tooling.scripts import refuse_script
 from gateway.tooling.tool import Tool
 
 
@@ -54,6 +55,7 @@ def public_functions(module: ModuleType) -> dict[str, Callable[..., Any]]:
 
 def module_of(path: Path) -> ModuleType:
     _require_file(path)
+    refuse_script(path)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             return sources.import_source(path.resolve())
