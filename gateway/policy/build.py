@@ -193,7 +193,10 @@ class _Builder:
         if near := nearest(name, searched):
             self._draft.problem(("tools", name), message, f"Did you mean `{near}`?")
         else:
-            fix = "Calls to it are denied until it is in Gateway(tools=[…]) or under `sources`."
+            fix = (
+                "Calls to it are denied until it is in Gateway(tools=[…]), or the policy names its "
+                "file, as in `sources: [{python: tools.py}]`."
+            )
             self._absent_tools[name] = str(
                 self._draft.document.problem(("tools", name), message, fix)
             )

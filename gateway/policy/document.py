@@ -71,7 +71,13 @@ def from_file(path: Path, name: str) -> Document:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         message = f"The policy can't be read: {error.strerror}."
-        raise PolicyError(Problem(message, name, None, "Check the path.")) from None
+        where = "Check the path."
+        if isinstance(error, FileNotFoundError) and not Path(name).is_absolute():
+            where = (
+                f"It was looked for from the working folder, at {path.absolute()}. "
+                "Give its full path, or draft one with `gateway init tools.py`."
+            )
+        raise PolicyError(Problem(message, name, None, where)) from None
     if len(content) > MAX_BYTES:
         message = f"The policy is over the limit of {MAX_BYTES:,} bytes."
         raise PolicyError(Problem(message, name, None, _SHRINK_IT))

@@ -67,10 +67,20 @@ def grant_faults(
             path = resolve(folder, text)
             covered = [what for file, what in off_limits.items() if _covers(path, file)]
             if covered:
-                fix = "Grant a narrower folder, or move that file out of it."
+                fix = (
+                    "Keep the tool's files in a folder of their own, such as ./data, and grant "
+                    "that; or grant them one by one."
+                )
                 yield key, f"The {key} grant `{text}` covers {covered[0]}.", fix
             elif not os.path.exists(path):
-                fix = "Create it, or grant its folder. Patterns and variables are not expanded."
+                if any(sign in text for sign in "*?$"):
+                    fix = "Patterns and variables are not expanded: name a file or a folder."
+                elif any(_covers(path.parent, file) for file in off_limits):
+                    fix = (
+                        "Create it. Files that a tool makes belong in a subfolder, such as ./data."
+                    )
+                else:
+                    fix = "Create it, or grant its folder."
                 yield key, f"The {key} grant `{text}` ({path}) does not exist.", fix
     for name, placeholder in settings.env.items():
         if name in _OWN_VARIABLES and placeholder is None:

@@ -20,7 +20,14 @@ from gateway.sandbox.refusals import PathJudge
 _SLICE = 0.05  # how often a wait looks at its caller, and when the keeper starts to watch a call
 _END_PATIENCE = 5.0
 _MAX_BLOCKED = 20
-_SIDE_FRAMES = (wire.STARTED, wire.LITTERED, wire.UNFINISHED, wire.CHANGED, wire.REFUSED_PATH)
+_SIDE_FRAMES = (
+    wire.STARTED,
+    wire.LITTERED,
+    wire.UNFINISHED,
+    wire.CHANGED,
+    wire.REFUSED_PATH,
+    wire.MISSED_VARIABLE,
+)
 _MAX_SIDE_FRAMES = 200
 _MAX_SIDE_FRAME = 64 * 1024
 
@@ -62,6 +69,7 @@ class Handle:
         """Forget what belongs to one call."""
         self.blocked: list[Blocked] = []
         self.changed: list[str] = []
+        self.missed_variables: list[str] = []
         self.started = False
         self.littered = False
         self.unfinished = False
@@ -239,6 +247,8 @@ class Handle:
             self.unfinished = True
         elif kind == wire.CHANGED:
             self.changed = strings(json.loads(body))
+        elif kind == wire.MISSED_VARIABLE:
+            self.missed_variables.append(body.decode())
         else:
             self.add_blocked(self._judge.refusal(*strings(json.loads(body))))
 

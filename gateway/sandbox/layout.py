@@ -159,7 +159,7 @@ class Layout:
                 modules.setdefault(name, (None, ()))
         self.imports = Imports(path, tuple(project), modules, library_roots())
         packages = (folder for _, folders in modules.values() for folder in folders or ())
-        self._searched = sorted(set(map(os.path.realpath, (*map(str, sys.path), *packages))))
+        self.searched = sorted(set(map(os.path.realpath, (*map(str, sys.path), *packages))))
 
         code = _ProjectCode()
         for file, folders in modules.values():
@@ -203,7 +203,7 @@ class Layout:
                         "Grant a narrower folder, or move that file."
                     )
         for path in grants.write:
-            if searched := next((one for one in self._searched if lies_in(one, {path})), None):
+            if searched := next((one for one in self.searched if lies_in(one, {path})), None):
                 raise SandboxError(
                     f"The write grant {path} covers {searched}, from which this program imports "
                     "modules, so a tool could plant one there and leave its sandbox. Grant a "

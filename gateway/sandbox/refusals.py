@@ -25,6 +25,8 @@ _NAMED_BEFORE = re.compile(r"([^\s:'\"‘’\\]+)['\"’]?: $")
 _NAMED_AFTER = re.compile(r": '([^']+)'")
 _WRITING = re.compile(r"cannot (create|touch|remove|move)|writ", re.IGNORECASE)
 _MAX_MENTIONS = 10
+_MOVE_IT = " (its folder can't be granted, so such files belong in a subfolder)"
+_MAKE_IT_FIRST = " (its folder can't be granted, so the file must exist first or be in a subfolder)"
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,12 @@ class PathJudge:
         if self.access.allows("write" if key == "write" else action, needed):
             return None
         line = self._line(key, folder if action in ("create", "remove") else needed)
-        if action == "create":
-            line = line or self._line(key, path)  # its folder may hold the policy
         tried = f"{action} {visible(shorten(path, 300))}"
+        changes_folder = action in ("create", "remove", "write beside")
+        if changes_folder and not line and (own_line := self._line(key, path)):
+            # Its folder holds the policy, the program or the store.
+            line = own_line if action == "create" else None
+            tried += _MAKE_IT_FIRST if line else _MOVE_IT
         return Blocked(tried, None if is_hidden(path, self.hidden) else line)
 
     def _line(self, key: str, target: str) -> str | None:
@@ -76,7 +81,7 @@ class PathJudge:
             return None  # here, these would name the host's own
         path = os.path.realpath(path)
         shown = visible(shorten(path, 300))
-        if any(blocked.tried.endswith(f" {shown}") for blocked in known):
+        if any(_without_advice(blocked.tried).endswith(f" {shown}") for blocked in known):
             return None
         writing = _WRITING.search(before.replace(name, ""))
         if not os.path.exists(path):
@@ -93,6 +98,10 @@ class PathJudge:
         return self.refusal(
             "write" if writing or self.access.allows("read", path) else "read", path
         )
+
+
+def _without_advice(tried: str) -> str:
+    return tried.removesuffix(_MOVE_IT).removesuffix(_MAKE_IT_FIRST)
 
 
 def _as_yaml(path: str) -> str:

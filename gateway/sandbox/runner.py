@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from gateway.base.diagnostics import log
 from gateway.base.failure import Failure
 from gateway.base.running import Blocked, Caller, CallInfo, Outcome, encode_result
 from gateway.base.text import shorten
@@ -53,6 +54,7 @@ class SandboxRunner:
     sharing: Sharing
     owner: object  # the Sandbox, which closes when nothing refers to it
     _told_session: str | None = None
+    _told_variables: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         grants = self.group.plan.grants
@@ -140,6 +142,19 @@ class SandboxRunner:
                 for blocked in self.group.judge.mentioned_in(text, seen):
                     handle.add_blocked(blocked)
         outcome.blocked = tuple(handle.blocked)
+        for name in handle.missed_variables:
+            self._warn_of_variable(name)
+
+    def _warn_of_variable(self, name: str) -> None:
+        """Only the operator is told: which variables the host has is not for the model."""
+        withheld = name in os.environ and name not in self.group.plan.env
+        if withheld and name not in self._told_variables and not name.startswith("GATEWAY_"):
+            self._told_variables.add(name)
+            log(
+                "warning",
+                f"`{self.name}` looked for the variable {name}, which its sandbox does not get. "
+                f"If the tool needs it, give it `env: [{name}]`.",
+            )
 
     def _notes(self, outcome: Outcome, handle: Handle, call: CallInfo) -> list[str]:
         group = self.group

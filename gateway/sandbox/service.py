@@ -249,7 +249,8 @@ class Sandbox:
         scratch_parent: str,
     ) -> _Entry:
         plan = self._plan(tools[0].grants, backend, snapshot.data, files, scratch_parent)
-        judge = PathJudge(plan.access, self._hidden, self._read_only, self._working_folder)
+        unwritable = (*self._read_only, *files.searched)
+        judge = PathJudge(plan.access, self._hidden, unwritable, self._working_folder)
         group = Group(plan, judge, self._fleet.note_start)
         return _Entry(tools, backend, snapshot, group, [*map(HostCopy, snapshot.bindings)])
 

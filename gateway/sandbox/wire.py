@@ -16,6 +16,7 @@ READY = b"R"
 FAILED = b"F"  # to load
 STARTED = b"S"
 REFUSED_PATH = b"B"
+MISSED_VARIABLE = b"G"  # the tool looked for one that its environment lacks
 CHANGED = b"M"
 UNFINISHED = b"W"  # a thread or task of the call is still at work
 LITTERED = b"T"  # its scratch folder is not empty

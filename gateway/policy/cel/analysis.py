@@ -111,6 +111,8 @@ class Analysis:
             fix = f"Did you mean `args.{name}`?"
         else:
             fix = f"{suggest(name, self._variables)} Text goes in quotes."
+            if "args" in self._variables and not self._variables["args"].fields:
+                fix += f" An argument is written `args.{name}`."
         raise ExpressionFault(f"`{name}` is not known here.", fix)
 
     def _select(self, select: Message) -> Shape:

@@ -1,4 +1,4 @@
-"""Noticing the paths that Landlock is about to refuse, since the kernel tells nobody."""
+"""Noticing what a tool is refused without a word: paths, by Landlock, and variables."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.sandbox.plan import Access, lies_in
+from gateway.sandbox.reach import is_library_file
 
 _MAX_REPORTS = 20
 _MAX_PATH = 1024  # judging a path takes time that grows with the square of its depth
+_CREDENTIALS = ("KEY", "TOKEN", "SECRET", "PASSWORD")
+_LOOK_UPS = ("os", "collections.abc", "_collections_abc")
 _SQLITE_FAULTS = (b"attempt to write a readonly database", b"unable to open database file")
 # For each audit event: the action, and the places of its path and its dir_fd among the arguments.
 _EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
@@ -114,6 +117,30 @@ class Witness:
         if action in ("write", "create") and os.path.isdir(os.path.dirname(path)):
             return "create", path
         return None
+
+
+def watch_variables(library_roots: tuple[str, ...]) -> set[str]:
+    """Fills with those that the user's code looks for in vain. Libraries try many for nothing."""
+    environment = type(os.environ)
+    look_up = environment.__getitem__
+    missed: set[str] = set()
+
+    def __getitem__(self: Any, name: Any) -> Any:
+        try:
+            return look_up(self, name)
+        except KeyError:
+            is_name = isinstance(name, str) and name.isidentifier() and len(name) < 200
+            if is_name and len(missed) < _MAX_REPORTS:
+                frame = sys._getframe(1)
+                while frame.f_back and frame.f_globals.get("__name__") in _LOOK_UPS:
+                    frame = frame.f_back
+                is_own = not is_library_file(frame.f_code.co_filename, library_roots)
+                if is_own or name.endswith(_CREDENTIALS):
+                    missed.add(name)
+            raise
+
+    environment.__getitem__ = __getitem__  # type: ignore[method-assign]
+    return missed
 
 
 def _is_import_system(frame: Any) -> bool:

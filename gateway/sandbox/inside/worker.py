@@ -21,7 +21,7 @@ from gateway.base.failure import describe
 from gateway.base.running import CallInfo, WithDict, encode_result, running_call
 from gateway.sandbox import linux, reach, wire
 from gateway.sandbox.inside import adapt, leftovers
-from gateway.sandbox.inside.witness import Witness
+from gateway.sandbox.inside.witness import Witness, watch_variables
 from gateway.sandbox.plan import Plan
 
 if TYPE_CHECKING:
@@ -238,6 +238,7 @@ def serve(
     except BaseException as error:
         channel.report_failure(error)
         return
+    missed = watch_variables(plan.imports.library_roots)
     tools.rehearse()
     linux.yield_to_others(False)
     channel.send(wire.frame(wire.READY, json.dumps({"values": values}).encode() if values else b""))
@@ -254,6 +255,8 @@ def serve(
         _flush()
         if os.getpid() != pid:
             return  # the tool forked, and its child came back here too
+        while missed:
+            channel.send(wire.frame(wire.MISSED_VARIABLE, missed.pop().encode()))
         if plan.grants.mode == "fresh":
             channel.send(wire.frame(wire.LITTERED) + reply if _has_files(scratch) else reply)
             # Wait to be killed: an exit now would hold the core that the host has been woken on.
