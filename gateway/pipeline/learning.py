@@ -16,7 +16,6 @@ from gateway.pipeline.messages import Result
 from gateway.policy import afterwards, trust
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.values import Values, parsed_result
-from gateway.store.effects import Running
 
 
 def lessons(
@@ -77,24 +76,6 @@ def held_back(result: Result, *, is_read: bool) -> Result:
     status = "denied" if is_read and result.ok else result.status
     content = wording.withheld(status, "The store can't be written at the moment.")
     return result._replace(status=status, content=content, value=None, rule="store")
-
-
-def must_follow(call: Assessment, work: Running, nested: bool) -> bool:
-    """Whether the call waits for running work that shares its memory."""
-    policy, tool, other = call.policy, call.tool, call.policy.tools.get(work.tool)
-    if tool is None or not tool.tool.ordered or work.effect == "model":
-        return False
-    if work.effect == "read" and not (other and other.in_order):
-        return False
-    if other and not other.tool.ordered:  # a client's tool may be the sub-agent that is calling
-        return tool.recalls and bool(other.remember)
-    if work.session == call.identity.session and not nested:
-        return True
-    if work.digest == call.digest and tool.effect == "irreversible":
-        return True
-    # Two sub-agents that waited for any sibling would each wait for the other.
-    marks = other is not None and bool(other.remember or other.name in policy.counted)
-    return (tool.recalls or tool.effect == "read") and (marks or not nested)
 
 
 def _leaves_a_mark(policy: Policy, tool: ToolPolicy) -> bool:

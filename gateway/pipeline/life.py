@@ -15,7 +15,7 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.running import Caller, running_call
-from gateway.pipeline import asking, learning, nesting, records, recovery, spans, wording
+from gateway.pipeline import asking, learning, nesting, overlaps, records, spans, wording
 from gateway.pipeline.admission import Admitted, admit
 from gateway.pipeline.assessment import Assessment, Standing
 from gateway.pipeline.engine import Engine, Loaded
@@ -267,14 +267,8 @@ class CallLife:
         return None if self._asked else self._wait_for_own_run()
 
     def _wait_for_own_run(self) -> _Next:
-        """Another thread or process is running this very call."""
-        for work in self._store.effects.related(self._id, "", "", ""):
-            if work.call == self._id:
-                if not recovery.is_orphan(self._store, work):
-                    return _Next.BUSY
-                recovery.settle_orphan(self._store, work)
-                return _Next.AGAIN
-        raise StoreError(f"The store has lost track of the call {self._id}.")
+        """Another thread or process was running this very call."""
+        return _Next.BUSY if overlaps.still_runs(self._store, self._id) else _Next.AGAIN
 
     def _decide(
         self, loaded: Loaded, request: StoredRequest | None
@@ -286,7 +280,9 @@ class CallLife:
             raise self._forced
         recalls = call.tool is not None and call.tool.recalls
         alongside = call.alongside
-        if (call.refusal is None or recalls) and self._must_wait():
+        if (call.refusal is None or recalls) and overlaps.must_wait(
+            self._store, call, self._nested
+        ):
             return _Next.BUSY
         if recalls and not (call.alongside == alongside and call.memory.still_stands()):
             return _Next.AGAIN
@@ -313,25 +309,6 @@ class CallLife:
                 self._store.effects.mark(root, self.signature, "rejected", [rule, reason])
         if status == "rejected" or request.expires <= self._store.now():
             raise Refusal(status, rule, reason)
-
-    def _must_wait(self) -> bool:
-        """Whether a running call must end first. Notes those that this one would run beside."""
-        call, nested = self._call, self._nested
-        tool, who = call.tool, call.identity
-        if tool is None or not tool.in_order:
-            return False
-        busy, within = False, nested.within if nested else ()
-        alongside = []
-        for work in self._store.effects.related("", self._engine.name, who.root, self._call.digest):
-            if recovery.is_orphan(self._store, work):
-                recovery.settle_orphan(self._store, work)
-            elif not self._store.owners.is_alive(work.owner):
-                busy = True  # it may be about to end `unknown`
-            elif work.root == who.root and work.call not in within:
-                alongside.append(work)
-        call.alongside = tuple(sorted(alongside))
-        ahead = [work.call for work in alongside if learning.must_follow(call, work, bool(nested))]
-        return bool(nested.may_wait_for(ahead) if nested else ahead) or busy
 
     def _hold_identical(self) -> None:
         """`_ask` may join one, and whoever holds that may be waiting for this call's budget."""

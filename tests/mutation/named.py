@@ -11,6 +11,7 @@ Code is written as `ast.unparse` prints it, and … stands for anything.
 ADMISSION, ASKING = "pipeline/admission.py", "pipeline/asking.py"
 ASSESSMENT, ENDING = "pipeline/assessment.py", "pipeline/ending.py"
 EXECUTION, LEARNING = "pipeline/execution.py", "pipeline/learning.py"
+OVERLAPS = "pipeline/overlaps.py"
 LIFE, MEMORY, MODELS = "pipeline/life.py", "pipeline/memory.py", "pipeline/models.py"
 RECOVERY, RETRY, TURN = "pipeline/recovery.py", "pipeline/retry.py", "pipeline/turn.py"
 DESK, STORED = "approval/desk.py", "approval/stored.py"
@@ -120,10 +121,10 @@ CHECKS = {
     ],
     "order": [
         (LIFE, "….lines.wait(…)"),
-        (LIFE, "self._must_wait()", False),
-        (LIFE, "busy = True"),
-        (LEARNING, "work.session == call.identity.session", False),
-        (LEARNING, "tool.recalls or tool.effect == 'read'", False),
+        (LIFE, "overlaps.must_wait(…)", False),
+        (OVERLAPS, "busy = True"),
+        (OVERLAPS, "work.session == call.identity.session", False),
+        (OVERLAPS, "tool.recalls or tool.effect == 'read'", False),
         (TURN, "pair[1].is_read", True),
     ],
     "facts": [
