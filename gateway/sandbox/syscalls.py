@@ -35,8 +35,17 @@ _ALLOWED = """
     seccomp landlock_create_ruleset landlock_add_rule landlock_restrict_self
 """
 METADATA = (
-    *("chmod", "fchmod", "fchmodat", "chown", "lchown", "fchown", "fchownat"),
-    *("utime", "utimes", "futimesat", "utimensat"),
+    "chmod",
+    "fchmod",
+    "fchmodat",
+    "chown",
+    "lchown",
+    "fchown",
+    "fchownat",
+    "utime",
+    "utimes",
+    "futimesat",
+    "utimensat",
 )
 # The first argument of each is a process, and 0 is the caller.
 _AIMED = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler")
@@ -63,7 +72,14 @@ def compile_filters(landlock_abi: int, broker: bool, architecture: int = 0) -> F
 
     scoped = landlock_abi >= SCOPED_SIGNALS_ABI
     names = (
-        *("clone", "fork", "vfork", "setsid", "kill", "rt_sigaction", "connect", "listen"),
+        "clone",
+        "fork",
+        "vfork",
+        "setsid",
+        "kill",
+        "rt_sigaction",
+        "connect",
+        "listen",
         *METADATA,
         *_AIMED,
         *_THREAD_SIGNALS,

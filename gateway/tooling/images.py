@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from gateway.base.jsonvalue import dump_text
+from gateway.base.text import word_set
 
 # A provider refuses the whole request, and every later one, over an image that it can't take.
 _MEDIA_TYPES = {
@@ -18,10 +19,10 @@ _LONGEST = 5 * 1024 * 1024  # characters of base64
 _MOST = 20
 _BASE64 = re.compile(r"[A-Za-z0-9+/]*+={0,2}")
 _KINDS = ("image", "image_url", "input_image")
-_BLOCK_KEYS = {
-    *("type", "source", "image_url", "url", "data", "base64", "mimeType", "mime_type", "id"),
-    *("source_type", "detail", "file_id", "cache_control", "annotations", "_meta", "extras"),
-}
+_BLOCK_KEYS = word_set(
+    "type source image_url url data base64 mimeType mime_type id source_type detail file_id "
+    "cache_control annotations _meta extras"
+)
 _MCP_RESULT = {"content", "isError", "structuredContent", "resultType", "_meta"}
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gateway.base.text import word_set
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.document import Place
 from gateway.tooling.shape import NUMBERS, Shape
 from gateway.upstream.catalog import DEFINITIONS
-from gateway.workbench.init_effects import word_set, words_of
+from gateway.workbench.init_effects import words_of
 
 _VAGUE = word_set(
     "action api call data do exec execute fn func function get go handle handler helper info it "

@@ -78,10 +78,9 @@ def _steps(player: Player, trial: Trial) -> Iterator[StepAccount]:
     early = refusal and not call.frozen and _STOPPED_AT.get(refusal.rule, "schema")
 
     def step(name: str, detail: str) -> StepAccount:
-        stopped = refusal and early == name
-        return StepAccount(
-            name, *(("stop", refusal.reason) if refusal and stopped else ("pass", detail))
-        )
+        if refusal and early == name:
+            return StepAccount(name, "stop", refusal.reason)
+        return StepAccount(name, "pass", detail)
 
     yield step("parse", "The arguments are a JSON object.")
     tool = call.policy.by_any_name.get(call.name)

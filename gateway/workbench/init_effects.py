@@ -6,13 +6,9 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
+from gateway.base.text import word_set
 from gateway.tooling.shape import Shape
 from gateway.tooling.tool import Tool
-
-
-def word_set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
 
 _READS = word_set(
     "browse calculate compare compute count describe estimate find get list look lookup read "

@@ -59,7 +59,11 @@ class LoggedCall(Assessment):
         assert self.tool is not None
         args = self.frozen.json if self.frozen else self.record["args"]
         return Needs(
-            *(self.policy, self.tool, self.identity, self.memory, self.gaps),
+            self.policy,
+            self.tool,
+            self.identity,
+            self.memory,
+            self.gaps,
             self._setting.functions,
             args=args,
             context=self._context,

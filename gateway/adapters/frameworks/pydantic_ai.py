@@ -51,8 +51,12 @@ _BY = "Pydantic AI resume"
 _LIVE = {"Agent", "ApprovalRequired", "CallDeferred"}
 _DISCOVERY = ("tool-search", "capability-load")  # these only show the model more tools
 _COUNTS = (
-    *("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
-    *("input_audio_tokens", "output_audio_tokens"),
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "input_audio_tokens",
+    "output_audio_tokens",
 )
 _calling_guard: ContextVar[Guard] = ContextVar("gateway_calling_guard")
 

@@ -19,8 +19,17 @@ if TYPE_CHECKING:
 
 # The pipeline's, and one more. Importing them would double the time that a listing takes.
 STATUSES = (
-    *("ok", "error", "invalid", "denied", "rejected", "expired", "pending", "over_budget"),
-    *("timeout", "unknown", "running"),
+    "ok",
+    "error",
+    "invalid",
+    "denied",
+    "rejected",
+    "expired",
+    "pending",
+    "over_budget",
+    "timeout",
+    "unknown",
+    "running",
 )
 
 _WHEN = "2h or 30d (ago), today, yesterday, 09:30, 2027-01-31 or '2027-01-31 09:30'"

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
+from gateway.base.text import word_set
 from gateway.policy.library import git
 from gateway.policy.library.options import Arguments, Options
 from gateway.policy.library.paths import Location, locate
@@ -21,10 +22,10 @@ def _letters(letters: str, others: str = "") -> Options:
     return Options(" ".join(f"-{letter}" for letter in letters) + f" {others}")
 
 
-_OPENS_NOTHING = {
-    *("echo", "printf", "pwd", "true", "false", ":", "sleep", "seq", "tr", "basename", "dirname"),
-    *("uname", "whoami", "which", "set", "exit", "timeout", "nice", "time"),
-}
+_OPENS_NOTHING = word_set(
+    "echo printf pwd true false : sleep seq tr basename dirname uname whoami which set exit "
+    "timeout nice time"
+)
 _ENDS = _letters("qv", "-# -n= -c= --lines= --bytes=")
 # Each opens its operands and no more. Options that name further files are left out.
 _OPENS_OPERANDS = {

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gateway.base.text import word_set
 from gateway.policy.library.shell_words import (
     VARIABLE,
     WORD_ENDS,
@@ -33,11 +34,10 @@ _MAX_OPERATORS = 1024
 _MAX_READS = 8192
 _READ_SIZE = 64
 
-_GROUPS = {
-    *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
-    *("redirected_statement", "heredoc_redirect", "if_statement", "elif_clause", "else_clause"),
-    *("for_statement", "while_statement", "do_group"),
-}
+_GROUPS = word_set(
+    "program list pipeline subshell compound_statement negated_command redirected_statement "
+    "heredoc_redirect if_statement elif_clause else_clause for_statement while_statement do_group"
+)
 _OPERATORS = {";", "&", "&&", "||", "|", "|&", "(", ")", "$(", "<(", ">("}
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "{", "}", "!"}
 _GAP = re.compile(r"(?:(?:\\\n)*[ \t\n](?:[ \t\n]|\\\n)*)?")
