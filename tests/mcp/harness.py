@@ -8,13 +8,13 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
 
 from gateway.adapters.mcp.peer import Peer
 from gateway.base import threads
+from tests.support import eventually
 
 HERE = Path(__file__).parent
 PROGRAMS = HERE / ".programs"
@@ -22,14 +22,6 @@ GATEWAY = [sys.executable, "-m", "gateway", "mcp"]
 GENERATIONS = ("handshake", "stateless")
 READ, WRITE, IRREVERSIBLE = ({"effect": effect} for effect in ("read", "write", "irreversible"))
 TOOLS = dict.fromkeys(("echo", "reply", "hang", "ask", "probe"), READ) | {"append": WRITE}
-
-
-def eventually(look, seconds=20):
-    give_up = time.monotonic() + seconds
-    while not (found := look()):
-        assert time.monotonic() < give_up, "it never happened"
-        time.sleep(0.01)
-    return found
 
 
 def is_running(pid):

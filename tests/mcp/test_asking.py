@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.mcp.harness import GENERATIONS, IRREVERSIBLE, eventually, policy_for, text_of
-from tests.support import cli, logged_calls
+from tests.mcp.harness import GENERATIONS, IRREVERSIBLE, policy_for, text_of
+from tests.support import cli, eventually, logged_calls
 
 each_generation = pytest.mark.parametrize("ours", GENERATIONS)
 FORMS = {"elicitation": {}}

@@ -12,11 +12,11 @@ from tests.mcp.harness import (
     READ,
     WRITE,
     Client,
-    eventually,
     policy_for,
     save,
     text_of,
 )
+from tests.support import eventually
 
 DONE = {"content": [{"type": "text", "text": "done"}]}
 SAMPLING = {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}

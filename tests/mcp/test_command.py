@@ -14,13 +14,12 @@ from tests.mcp.harness import (
     TOOLS,
     WRITE,
     Client,
-    eventually,
     is_running,
     policy_for,
     save,
     text_of,
 )
-from tests.support import cli, logged_calls
+from tests.support import cli, eventually, logged_calls
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.upstream.protocol import Lines
-from tests.mcp.harness import GENERATIONS, READ, WRITE, Toy, eventually, policy_for, text_of
-from tests.support import logged_calls
+from tests.mcp.harness import GENERATIONS, READ, WRITE, Toy, policy_for, text_of
+from tests.support import eventually, logged_calls
 
 each_pairing = pytest.mark.parametrize(
     ("ours", "theirs"), [*itertools.product(GENERATIONS, repeat=2)]

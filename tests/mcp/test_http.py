@@ -19,12 +19,11 @@ from tests.mcp.harness import (
     IRREVERSIBLE,
     READ,
     WRITE,
-    eventually,
     policy_for,
     save,
     serving,
 )
-from tests.support import logged_calls
+from tests.support import eventually, logged_calls
 
 DONE = {"content": [{"type": "text", "text": "done"}]}
 

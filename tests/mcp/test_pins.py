@@ -4,8 +4,8 @@ import sys
 import pexpect
 import pytest
 
-from tests.mcp.harness import GENERATIONS, eventually, policy_for, text_of
-from tests.support import cli, records
+from tests.mcp.harness import GENERATIONS, policy_for, text_of
+from tests.support import cli, eventually, records
 
 CHANGED = "notifications/tools/list_changed"
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway import PolicyError
-from tests.mcp.harness import READ, WRITE, Toy, eventually, is_running, policy_for, save
-from tests.support import logged_calls, records, reply
+from tests.mcp.harness import READ, WRITE, Toy, is_running, policy_for, save
+from tests.support import eventually, logged_calls, records, reply
 
 
 @pytest.fixture(params=["unconfined", "confined"])

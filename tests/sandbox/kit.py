@@ -3,7 +3,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 
@@ -20,14 +19,6 @@ def policy_for(functions, sandbox, timeout="60s"):
 
 def needs(program, package=None):
     return shutil.which(program) or pytest.skip(f"needs {package or program}")
-
-
-def eventually(condition, seconds=30):
-    give_up = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < give_up, "it never happened"
-        time.sleep(0.02)
-    return found
 
 
 def is_alive(pid):

@@ -16,7 +16,8 @@ from gateway import Gateway, Tool
 from gateway.base.running import Caller, CallInfo
 from gateway.sandbox import Sandbox, processes
 from gateway.sandbox.grants import ConfinedTool, Grants
-from tests.sandbox.kit import eventually, family, is_alive, value_of, write
+from tests.sandbox.kit import family, is_alive, value_of, write
+from tests.support import eventually
 
 
 def hang_with_child(marker: str) -> None:

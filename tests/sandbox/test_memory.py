@@ -8,7 +8,8 @@ import time
 import pytest
 
 from gateway import Gateway, SandboxError
-from tests.sandbox.kit import eventually, is_alive, policy_for, run_script, value_of, write
+from tests.sandbox.kit import is_alive, policy_for, run_script, value_of, write
+from tests.support import eventually
 
 TODOS = []
 RATES = {"EUR": 2}

@@ -16,7 +16,8 @@ import pytest
 from pydantic import BaseModel
 
 from gateway import current_call
-from tests.sandbox.kit import eventually, needs, run_script, value_of, write
+from tests.sandbox.kit import needs, run_script, value_of, write
+from tests.support import eventually
 
 
 def shell(command: str) -> str:
