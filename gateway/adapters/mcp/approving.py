@@ -19,8 +19,8 @@ from gateway.upstream.link import GaveUp
 from gateway.upstream.protocol import Message, member
 
 KEY = "tool-gateway/approval"
-# A dialog may cut a longer text short, and nobody should approve what they can't see.
 _LONGEST_REST = 10.0
+# A dialog may cut a longer text short, and nobody should approve what they can't see.
 _LONGEST_CARD = 20_000
 _FORM = {
     "type": "object",
