@@ -30,6 +30,7 @@ from gateway.policy.reading import read_policy
 from gateway.sandbox.grants import ConfinedTool
 from gateway.store import Location, Store, locate, store_files
 from gateway.store.location import option_for, store_secrets
+from gateway.store.log import new_id
 
 if TYPE_CHECKING:
     from gateway.sandbox import Sandbox
@@ -105,6 +106,7 @@ class Engine:
         self.approvals = Approvals(self.store, self.name, lambda: self.current().policy)
         self.waiting = Waiting(self.store, self.approvals, approver, option_for(store))
         self.lines = Lines()
+        self.started = new_id()  # the ids of earlier calls sort before it
         self.tracer = spans.tracer()
         self.tainted = _Recent()  # sessions whose taint is stored already
 
@@ -181,7 +183,7 @@ class Engine:
 
     def warn_of_absent_tools(self) -> None:
         """Not at the start, because an adapter may bring its tools later."""
-        self._warn(self.latest.absent.values())
+        self.warn(self.latest.absent.values())
 
     def close(self) -> None:
         for runners in (self._upstreams, self._sandbox):
@@ -276,12 +278,12 @@ class Engine:
         if record:
             text = dump_text(policy.masker.for_policy(policy.document.data))
             self.store.log.note_policy(policy.name, policy.digest, text, self._path)
-        self._warn(policy.warnings)
+        self.warn(policy.warnings)
         self._loaded = Loaded(policy, runners)
         if self._upstreams:
             self._upstreams.settle()
 
-    def _warn(self, warnings: Iterable[str]) -> None:
+    def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)

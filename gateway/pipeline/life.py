@@ -280,9 +280,8 @@ class CallLife:
             raise self._forced
         recalls = call.tool is not None and call.tool.recalls
         alongside = call.alongside
-        if (call.refusal is None or recalls) and overlaps.must_wait(
-            self._store, call, self._nested
-        ):
+        may_run = call.refusal is None or recalls
+        if may_run and overlaps.must_wait(self._store, call, self._nested):
             return _Next.BUSY
         if recalls and not (call.alongside == alongside and call.memory.still_stands()):
             return _Next.AGAIN

@@ -15,6 +15,7 @@ from gateway.base.jsonvalue import parse_file
 from gateway.policy.document import Document
 from gateway.policy.granting import resolve
 from gateway.policy.model import PolicyFile, Source
+from gateway.tooling.scripts import refuse_script
 from gateway.tooling.tool import Tool, as_tool
 
 
@@ -99,6 +100,7 @@ def import_source(path: Path) -> ModuleType:
     name = f"_gateway_source_{hashlib.sha256(bytes(path)).hexdigest()[:10]}_{path.stem}"
     if name in sys.modules:
         return sys.modules[name]
+    refuse_script(path)
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None:
         raise ValueError("it is not a .py file")

@@ -20,6 +20,10 @@ from gateway.policy.model import Limits
 from gateway.store.sessions import Progress
 
 _PARALLEL_READS = 16
+_HANDLED_BEFORE = (
+    "A response was handled in an earlier run, so its calls got their stored results and did not "
+    "run. If the model is a script, give each of its responses a new id."
+)
 _UNFINISHED = {
     "cut_short": "Your reply was cut off, so its calls may be incomplete. Send shorter ones.",
     "refused": "Your reply ended in a refusal, so its calls were dropped.",
@@ -100,6 +104,9 @@ class TurnLife:
 
     def close(self, lives: Sequence[CallLife], results: list[Result]) -> TurnOutcome:
         """Count the step."""
+        for life, result in zip(lives, results, strict=True):
+            if life.replayed and result.id < self._engine.started:
+                self._engine.warn([_HANDLED_BEFORE])
         if any(result.rule == "store" for result in results):
             return TurnOutcome(results, "store", "The run stopped: the store can't be written.")
         reached = _limit_reached(self._advance(self._progress, lives, results), self._limits)

@@ -9,7 +9,7 @@ from gateway.base.errors import StoreError
 from gateway.store.backlog import Backlog
 from gateway.store.checkpoints import Checkpoints
 from gateway.store.counters import Counters
-from gateway.store.database import Database, Owners
+from gateway.store.database import Database, Owners, no_store
 from gateway.store.effects import Effects
 from gateway.store.keys import Keys, key_source, load_keys
 from gateway.store.location import Address, Location, Place, locate, store_files
@@ -56,7 +56,7 @@ class Store:
         if create:
             create_private_file(path)
         elif not path.is_file():
-            raise StoreError(f"There is no store at {path}. Name one with --store.")
+            raise no_store(path)
         self.database = database = SqliteDatabase(path, writable=create)
         self.owners, self.checkpoints = FileOwners(owners), CheckpointFile(checkpoints, lock=key)
         self.upkeep = Upkeep(database, self.checkpoints, lambda: self.keys)

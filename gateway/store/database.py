@@ -198,6 +198,13 @@ class Database(ABC):
     def close(self) -> None: ...
 
 
+def no_store(name: object) -> StoreError:
+    return StoreError(
+        f"There is no store at {name}. Nothing has been recorded yet, or your agent uses another: "
+        "name it with --store."
+    )
+
+
 def refuse_if_newer(name: str, version: int, known: int) -> None:
     if version > known:
         raise StoreError(

@@ -155,7 +155,7 @@ class DryEngine(Engine):
             servers_folder(self._store.place).symlink_to(servers_folder(self._place))
         return self._store
 
-    def _warn(self, warnings: Iterable[str]) -> None:
+    def warn(self, warnings: Iterable[str]) -> None:
         """They are in the policy's `warnings`, for a command to show."""
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway import Gateway, LimitReached, current_call
+from gateway import Gateway, GatewayError, LimitReached, current_call
 from tests.support import logged_calls, policy, reply, session_for
 
 pytestmark = pytest.mark.both_stores
@@ -198,3 +198,21 @@ def test_a_stored_result_goes_only_to_a_session_that_could_have_made_the_call():
 
 def test_identical_calls_in_one_reply_are_not_a_loop(start):
     assert contents(start().session().handle(reply(*[("count", {})] * 4))) == ["0"] * 4
+
+
+def test_a_response_from_an_earlier_run_is_replayed_with_a_warning(capfd):
+    def look():
+        return "seen"
+
+    session = session_for(look)
+    first = session.handle(reply(("look", {})))
+    assert session.handle(reply(("look", {}))) == first and not capfd.readouterr().err
+    assert session_for(look).handle(reply(("look", {}))) == first
+    assert "give each of its responses a new id" in capfd.readouterr().err
+
+
+def test_a_source_that_is_an_agents_script_is_not_run(tmp_path):
+    (tmp_path / "agent.py").write_text("def look(): pass\nclient.messages.create()\n")
+    rules = policy({"look": {"effect": "read"}}, sources=[{"python": str(tmp_path / "agent.py")}])
+    with pytest.raises(GatewayError, match="would run its agent"):
+        Gateway(rules)

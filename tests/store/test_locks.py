@@ -14,6 +14,7 @@ from gateway.pipeline import recovery
 from gateway.pipeline.life import CallLife, Origin
 from gateway.pipeline.messages import ModelUse
 from gateway.server import calls
+from gateway.server.turns import Turns
 from gateway.store import Store, retention
 from gateway.store.database import InDoubt
 from gateway.store.effects import Running
@@ -351,3 +352,14 @@ def test_a_sign_in_goes_with_a_token_that_is_revoked_meanwhile(store, overlap):
     )
     assert store.database.rows("SELECT id FROM tokens") == []
     assert [record["event"] for record in records("token")] == ["created", "revoked"]
+
+
+def test_two_nodes_cannot_both_begin_a_tokens_turn(till, overlap):
+    _, token = Tokens(till.store, "test").create("agent", "bot", by="ann")
+    who = till.one._conversation.identity
+    overlap(
+        lambda: Turns(till.engine).end_if_due(token, who),
+        "INSERT INTO replays",
+        lambda: Turns(till.engine).end_if_due(token, who),
+    )
+    assert records("session") == []

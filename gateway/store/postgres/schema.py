@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from gateway.base.errors import StoreError
-from gateway.store.database import refuse_if_newer
+from gateway.store.database import no_store, refuse_if_newer
 from gateway.store.postgres.link import Link, Statement, Target
 from gateway.store.schema import MIGRATIONS, SET_META
 
@@ -49,7 +49,7 @@ def prepare(link: Link, target: Target, *, create: bool) -> None:
     """Bring the store up to this release's format. Any number of gateways may start at once."""
     version = _version(link, target)
     if not version and not create:
-        raise StoreError(f"There is no store at {target.name}. Name one with --store.")
+        raise no_store(target.name)
     if version == len(MIGRATIONS):
         return
     first = [
