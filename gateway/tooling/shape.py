@@ -127,10 +127,9 @@ class Shape:
                     yield from inner.tries(item, ways * max(len(inner._schemas), 1))
         elif isinstance(value, list):
             yield ways
-            branches = max(len(self.items._schemas) / max(len(self._schemas), 1), 1)
             for item in value:
                 if isinstance(item, dict | list):
-                    yield from self.items.tries(item, ways * branches)
+                    yield from self.items.tries(item, ways * self._ways_to_items)
 
     def keyword(self, name: str) -> Iterator[Any]:
         """Each value that a branch gives this keyword."""
@@ -159,6 +158,11 @@ class Shape:
                 waiting += [part.get("then"), part.get("else")]
                 waiting += part.get("dependentSchemas", {}).values()
         return list(parts.values())
+
+    @cached_property
+    def _ways_to_items(self) -> int:
+        """Through any one of its schemas, since the choice between those is counted above it."""
+        return max([1, *(len(self._relative([one]).items._schemas) for one in self._schemas)])
 
     def _gather(self, keyword: str) -> Shape:
         schemas = [schema for schema in self.keyword(keyword) if schema is not False]

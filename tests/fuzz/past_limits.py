@@ -71,6 +71,12 @@ def union_that_holds_itself():
     return send({"anyOf": branches}, nested(50, lambda value: {"a": value}, {}))
 
 
+@says("invalid", "nested too deeply", "Flatten")
+def union_of_lists_that_holds_itself():
+    branches = [list_of({"$ref": "#/properties/x"}) | {"minItems": least} for least in (0, 1)]
+    return send({"anyOf": branches}, nested(50, lambda value: [value], True))
+
+
 @says("invalid", "too many to say which", "Send fewer")
 def faults_under_a_union():
     choices = {"enum": [f"choice {number}" for number in range(2000)]}
