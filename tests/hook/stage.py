@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import claude_agent_sdk
@@ -15,7 +14,7 @@ from gateway.adapters.hook import client
 from gateway.adapters.hook.service import Service
 from gateway.approval.desk import Approvals
 from gateway.store import Store
-from tests.support import logged_calls
+from tests.support import eventually, logged_calls
 
 CLAUDE = Path(claude_agent_sdk.__file__).parent / "_bundled/claude"
 MODEL = "claude-haiku-4-5"
@@ -142,14 +141,6 @@ def statuses():
     return [call["status"] for call in logged_calls()]
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return value
-
-
 def answering(*answers):
     """Start a person who answers the next requests in the store."""
 
@@ -157,7 +148,7 @@ def answering(*answers):
         store = Store()
         desk = Approvals(store)
         for answer in answers:
-            desk.answer(until(desk.list)[0].id, answer)
+            desk.answer(eventually(desk.list)[0].id, answer)
         store.close()
 
     Store().close()

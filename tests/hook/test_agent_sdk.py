@@ -24,8 +24,8 @@ from gateway.adapters.claude_agent import guard
 from tests.adapters import loopback
 from tests.adapters.loopback import ModelServer, calls, says
 from tests.frameworks import agents_of, scenario, test_scenario
-from tests.hook.stage import MODEL, SERVER, statuses, told, until
-from tests.support import ROOT, logged_calls, records, reply
+from tests.hook.stage import MODEL, SERVER, statuses, told
+from tests.support import ROOT, eventually, logged_calls, records, reply
 
 BARE = '{"env": {"CLAUDE_CODE_SIMPLE": "1"}}'
 PIXEL = (
@@ -344,7 +344,7 @@ def test_a_call_is_unknown_as_soon_as_its_run_is_cancelled(stage):
                 pass
 
         task = asyncio.create_task(read())
-        await asyncio.to_thread(until, (stage.project / "began").exists)
+        await asyncio.to_thread(eventually, (stage.project / "began").exists)
         task.cancel()
         await asyncio.wait([task])
 
@@ -355,5 +355,5 @@ def test_a_call_is_unknown_as_soon_as_its_run_is_cancelled(stage):
     ):
         session = gateway.session()
         asyncio.run(cancel_a_run(guard(session, options_for(stage, model))))
-        until(lambda: statuses() == ["unknown"])
+        eventually(lambda: statuses() == ["unknown"])
         assert session.check("Bash", args).verdict == "ask"

@@ -11,8 +11,8 @@ from gateway import Answer
 from gateway.adapters.hook import catalog
 from gateway.adapters.hook import settings as editing
 from tests.adapters.loopback import ModelServer, calls, says
-from tests.hook.stage import CLAUDE, MODEL, SERVER, answering, statuses, told, until
-from tests.support import logged_calls
+from tests.hook.stage import CLAUDE, MODEL, SERVER, answering, statuses, told
+from tests.support import eventually, logged_calls
 
 RULES = [{"deny": 'may_run(args.command, "mkdir")'}, {"ask": 'args.command.contains("asked")'}]
 BASH = {"Bash": {"effect": "write", "rules": RULES}}
@@ -98,7 +98,7 @@ def test_in_a_terminal_claude_code_asks_whatever_its_own_allow_list_says(stage, 
         with pexpect.spawn(str(CLAUDE), arguments, 60, cwd=stage.project, env=env) as terminal:
             terminal.expect("proceed")
             assert made(stage) == []
-            until(settled)
+            eventually(settled)
     (call,) = logged_calls()
     assert (made(stage), call["status"], call["asked_by"]) == (files, status, "claude-code")
     assert "approver" not in call

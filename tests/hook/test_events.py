@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import Answer, Gateway
-from tests.hook.stage import answering, post, said, statuses, until, verdict
-from tests.support import logged_calls, records
+from tests.hook.stage import answering, post, said, statuses, verdict
+from tests.support import eventually, logged_calls, records
 
 BASH = {"Bash": {"effect": "write"}}
 ASKS = {"Bash": {"effect": "irreversible", "rules": [{"deny": 'args.command == "never"'}]}}
@@ -205,7 +205,7 @@ def test_the_calls_of_a_claude_code_that_died_are_unknown(stage):
         assert statuses() == ["running"]
         claude.kill()
     stage._service.give_up_on_the_gone()
-    until(lambda: statuses() == ["unknown"])
+    eventually(lambda: statuses() == ["unknown"])
 
 
 def test_failures_and_refusals_never_switch_a_tool_off(stage):

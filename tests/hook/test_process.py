@@ -14,8 +14,8 @@ import pytest
 
 from gateway.adapters.hook import client
 from gateway.adapters.hook import settings as editing
-from tests.hook.stage import post, statuses, until, verdict
-from tests.support import ROOT, records
+from tests.hook.stage import post, statuses, verdict
+from tests.support import ROOT, eventually, records
 
 BASH = {"Bash": {"effect": "write", "rules": [{"deny": 'may_run(args.command, "rm")'}]}}
 LS = {"command": "ls"}
@@ -53,7 +53,7 @@ def test_after_a_daemon_is_killed_its_call_is_unknown_and_is_not_repeated_unaske
     event = stage.pre("Bash", LS)
     assert verdict(stage.hook(event)) == "pass"
     os.kill(daemons()[0], signal.SIGKILL)
-    until(lambda: statuses() == ["unknown"])
+    eventually(lambda: statuses() == ["unknown"])
     assert stage.hook(post(event)).returncode == 0
     assert verdict(stage.hook(stage.pre("Bash", LS))) == "ask"
     denied = stage.hook(stage.pre("Bash", {"command": "rm a"}))
@@ -89,7 +89,7 @@ def test_an_oversize_event_is_refused_and_an_idle_daemon_leaves(stage, code):
     daemon.write_text(daemon.read_text() + "IDLE_SECONDS, MAX_EVENT_BYTES = 0, 1000\n")
     answer = stage.hook(stage.pre("Bash", {"command": "x" * 3_000_000}))
     assert (answer.returncode, "over the limit of 1,000 bytes" in answer.stderr) == (2, True)
-    until(lambda: not any(stage.sockets.iterdir()))
+    eventually(lambda: not any(stage.sockets.iterdir()))
 
 
 def test_a_socket_folder_that_others_can_use_is_refused(stage):
