@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 # Letters and marks that draw nothing, though Python counts them as printable.
 _BLANK = re.compile(
@@ -23,6 +25,13 @@ def visible(text: str, *, keep: str = "") -> str:
         else char.encode("unicode_escape").decode()
         for char in text
     )
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    """JSON that is safe to show, keeps every script readable, and reads back as the same value."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    hidden = (char for char in set(text) if visible(char, keep="\n") != char)
+    return text.translate({ord(char): json.dumps(char)[1:-1] for char in hidden})
 
 
 def shorten(text: str, limit: int) -> str:

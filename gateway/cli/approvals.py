@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gateway.base.errors import ApprovalError
-from gateway.base.text import visible
+from gateway.base.text import json_text, visible
 from gateway.base.units import amount_text
 from gateway.cli.common import (
     FINDING,
@@ -245,7 +245,7 @@ def _request_row(request: Request) -> tuple[str, ...]:
     from gateway.approval.prompt import layout
 
     left = layout.duration(request.expires - time.time())
-    return request.id, request.tool, left, layout.as_json(request.args)
+    return request.id, request.tool, left, json_text(request.args)
 
 
 def _grant_lines(grant: Grant, width: int) -> Iterator[str]:
@@ -258,7 +258,7 @@ def _grant_lines(grant: Grant, width: int) -> Iterator[str]:
         "Principal": grant.principal or "none",
         "Covers": f"session {grant.session}" if grant.session else f"any session, {left} left",
         "Answers": ", ".join(grant.rules),
-        "Pinned": layout.as_json(grant.pinned),
+        "Pinned": json_text(grant.pinned),
         "Free": ", ".join(map(layout.argument_name, grant.free)) or "none",
     }
     return (row.text for label, text in fields.items() for row in layout.field(label, text, width))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from gateway.base.text import visible
+from gateway.base.text import json_text, visible
 
 if TYPE_CHECKING:
     from gateway.store import Location, Store
@@ -59,14 +58,6 @@ def context_entry(entry: str) -> tuple[str, Any]:
         return key[:-1].strip(), jsonvalue.parse(value)
     except jsonvalue.BadJson as error:
         fail(f"In --context {key}=…, {error}. For text, leave out the colon.")
-
-
-def json_text(value: Any, indent: int | None = None) -> str:
-    """JSON in which every script is readable, and nothing can act on a terminal."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
-    if visible(text, keep="\n") == text:
-        return text
-    return "".join(c if visible(c, keep="\n") == c else json.dumps(c)[1:-1] for c in text)
 
 
 def print_json(value: Any) -> None:

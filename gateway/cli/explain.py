@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.base.text import shorten, suggest
+from gateway.base.text import json_text, shorten, suggest
 from gateway.cli.common import (
     JsonOption,
     StoreOption,
     context_entry,
     fail,
-    json_text,
     only_principal,
     print_json,
 )

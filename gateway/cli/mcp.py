@@ -19,13 +19,12 @@ import typer
 from typer.core import TyperGroup
 
 from gateway.base.errors import needs_extra
-from gateway.base.text import visible
+from gateway.base.text import json_text, visible
 from gateway.cli.common import (
     FINDING,
     JsonOption,
     StoreOption,
     fail,
-    json_text,
     open_store,
     print_json,
 )

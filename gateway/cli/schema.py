@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gateway.cli.common import json_text
+from gateway.base.text import json_text
 
 
 def schema_command() -> None:

@@ -10,7 +10,7 @@ from gateway.approval.prompt import layout
 from gateway.approval.prompt.screen import Row
 from gateway.approval.request import Answer, Request
 from gateway.base.jsonvalue import canonical
-from gateway.base.text import shorten
+from gateway.base.text import json_text, shorten
 from gateway.base.units import amount_text
 
 _MAX_DESCRIPTION = 200
@@ -42,7 +42,7 @@ def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) 
         yield from layout.field("Needs", f"the approval of {request.quorum}", width)
         yield from layout.field("Approved", ", ".join(request.approved_by) or "by nobody", width)
     if request.edited_by:
-        was = f"by {request.edited_by}, from {layout.as_json(request.original)}"
+        was = f"by {request.edited_by}, from {json_text(request.original)}"
         yield from layout.field("Edited", was, width, "warning")
     for use in request.budgets:
         amount, left, limit = map(amount_text, (use.amount, use.left, use.limit))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gateway.approval.prompt import layout
 from gateway.approval.request import Request
 from gateway.base import jsonvalue
-from gateway.base.text import suggest, visible
+from gateway.base.text import json_text, suggest, visible
 
 
 class Draft:
@@ -53,7 +52,7 @@ class Draft:
         plain = self.holds_text(name) and isinstance(value, str) and not _quoted(value)
         if plain and value.strip() and visible(value, keep="\n") == value:
             return str(value)
-        return layout.as_json(value)
+        return json_text(value)
 
     def set(self, name: str, typed: str) -> None:
         try:

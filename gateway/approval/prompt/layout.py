@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 from rich.cells import get_character_cell_size
 
 from gateway.approval.prompt.screen import Row, Style
-from gateway.base.text import counted, visible
+from gateway.base.text import counted, json_text, visible
 
 _MAX_STACKED_MARKS = 3  # real scripts need no more, and a taller stack draws over other rows
 _LABEL_WIDTH = 11
@@ -27,13 +26,6 @@ def escaped(text: str, keep: str = "") -> str:
         excess = f"(?<=[{marks}]{{{_MAX_STACKED_MARKS}}})[{marks}]+"
         text = re.sub(excess, lambda stack: ascii(stack[0])[1:-1], text)
     return text.translate({ord(char): visible(char) for char in chars if visible(char) != char})
-
-
-def as_json(value: Any, indent: int | None = None) -> str:
-    """JSON that is safe to print and reads back as the same value."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
-    hidden = (char for char in set(text) if visible(char, keep="\n") != char)
-    return text.translate({ord(char): json.dumps(char)[1:-1] for char in hidden})
 
 
 def note(text: str, width: int, style: Style = "plain") -> Iterator[Row]:
@@ -57,18 +49,18 @@ def argument(number: int, name: str, value: Any, width: int, remark: str = "") -
         for count, line in enumerate(lines, 1):
             yield from _wrap(line, width, f"     | {count:>{digits}}  ", f"     : {'':{digits}}  ")
         return
-    text = as_json(value)
+    text = json_text(value)
     if len(text) > _LONG_TEXT and isinstance(value, str):
         label += f" ({len(value):,} characters)"
     elif width <= len(first) + len(label) + len(text) + 3 < _MAX_INDENTED:
-        text = as_json(value, indent=2)
+        text = json_text(value, indent=2)
     for line in f"{label} = {text}".split("\n"):
         yield from _wrap(escaped(line), width, first, "     : ")
         first = "     | "
 
 
 def argument_name(name: str) -> str:
-    return name if re.fullmatch(r"[\w.-]+", name) and visible(name) == name else as_json(name)
+    return name if re.fullmatch(r"[\w.-]+", name) and visible(name) == name else json_text(name)
 
 
 def diff(text: str, width: int) -> Iterator[Row]:

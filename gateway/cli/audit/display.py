@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from gateway.base.text import shorten, visible
-from gateway.cli.common import json_text
+from gateway.base.text import json_text, shorten, visible
 
 _QUIET_FOR = 0.5  # seconds before progress shows
 _BAR = 24

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.base.text import counted, shorten, visible
+from gateway.base.text import counted, json_text, shorten, visible
 from gateway.cli.audit import options
 from gateway.cli.audit.display import as_typed, heading, local, say
 from gateway.cli.common import (
@@ -15,7 +15,6 @@ from gateway.cli.common import (
     JsonOption,
     StoreOption,
     fail,
-    json_text,
     open_store,
     print_json,
 )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gateway.api.session import Session
 from gateway.audit.calls import calls
 from gateway.base.jsonvalue import dump_text
-from gateway.cli.common import json_text
+from gateway.base.text import json_text
 from gateway.cli.demo.folder import DATA
 from gateway.cli.demo.stage import Stage
 from gateway.store import Store

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gateway.approval.prompt import layout
 from gateway.audit.calls import summary
 from gateway.audit.report import views
 from gateway.audit.search import Record, Search
+from gateway.base.text import json_text
 from gateway.policy.quorum import person
 from gateway.server.refusal import Refused
 from gateway.server.web.pages import Page
@@ -71,4 +71,4 @@ def _text(name: str, value: Any) -> str:
         return f"{views.moment(value)} UTC"
     if isinstance(value, str):
         return value
-    return text if len(text := layout.as_json(value)) < 80 else layout.as_json(value, indent=2)
+    return text if len(text := json_text(value)) < 80 else json_text(value, indent=2)

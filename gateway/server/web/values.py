@@ -9,7 +9,7 @@ from gateway.approval.prompt import layout
 from gateway.approval.request import Request
 from gateway.base import jsonvalue
 from gateway.base.errors import ApprovalError
-from gateway.base.text import shorten, visible
+from gateway.base.text import json_text, shorten, visible
 
 _SHORT = 80
 _LONG_TEXT = 200
@@ -107,5 +107,5 @@ def _parsed(text: str, what: str) -> Any:
 
 
 def _as_json(value: Any) -> str:
-    text = layout.as_json(value)
-    return layout.as_json(value, indent=2) if _SHORT < len(text) < _MOST_INDENTED else text
+    text = json_text(value)
+    return json_text(value, indent=2) if _SHORT < len(text) < _MOST_INDENTED else text
