@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.base.errors import needs_extra
 from gateway.base.text import visible
 from gateway.cli.common import StoreOption, fail
 from gateway.cli.dry_options import FunctionsOption
@@ -58,10 +59,7 @@ def serve_command(
         from gateway.server.node import Node, listen
         from gateway.server.service import Service
     except ModuleNotFoundError as error:
-        fail(
-            "The service needs the extra `server`. In the folder that you installed from, run: "
-            f'pip install ".[server]" ({error})'
-        )
+        fail(f"The service {needs_extra('server')} ({error}).")
     try:
         body = parse_size(f"{max_body} B" if max_body.isdigit() else max_body)
     except ValueError as error:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gateway.base.errors import GatewayError
+from gateway.base.errors import GatewayError, needs_extra
 from gateway.base.masking import Masker
 from gateway.pipeline.messages import Result
 from gateway.policy.decide import Identity
@@ -24,9 +24,7 @@ def tracer() -> Tracer | None:
     try:
         from opentelemetry import trace
     except ImportError:
-        raise GatewayError(
-            "GATEWAY_SPANS is set, but OpenTelemetry is missing. Install tool-gateway[otel]."
-        ) from None
+        raise GatewayError(f"GATEWAY_SPANS {needs_extra('otel')}.") from None
     return trace.get_tracer("tool-gateway")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from pathlib import Path
 
-from gateway.base.errors import StoreError
+from gateway.base.errors import StoreError, needs_extra
 from gateway.store.backlog import Backlog
 from gateway.store.checkpoints import Checkpoints
 from gateway.store.counters import Counters
@@ -66,10 +66,7 @@ class Store:
         try:
             from gateway.store import postgres
         except ImportError as error:
-            raise StoreError(
-                "A PostgreSQL store needs the extra `postgres`. In the folder that you installed "
-                f'from, run: pip install ".[postgres]" ({error})'
-            ) from None
+            raise StoreError(f"A PostgreSQL store {needs_extra('postgres')} ({error}).") from None
         if create:
             load_keys(address, create=False)  # before any table is made
         self.database = database = postgres.PostgresDatabase(address, create=create)

@@ -102,4 +102,4 @@ def test_without_the_extra_it_says_how_to_install_it(policy_file):
     code = "import sys; sys.modules['uvicorn'] = None; from gateway.cli import main; main()"
     command = [sys.executable, "-c", code, "serve", policy_file]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 2 and 'pip install ".[server]"' in done.stderr
+    assert done.returncode == 2 and "pip install 'tool-gateway[server]'" in done.stderr
