@@ -7,7 +7,14 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.common import JsonOption, StoreOption, open_store, print_json, print_table
+from gateway.cli.common import (
+    JsonOption,
+    StoreOption,
+    open_store,
+    print_json,
+    print_table,
+    read_policy_file,
+)
 
 
 def budgets_command(
@@ -20,11 +27,9 @@ def budgets_command(
 ) -> None:
     """Show limit, spent and held for each budget's current period."""
     from gateway.api.balances import balances
-    from gateway.policy import document
-    from gateway.policy.reading import read_policy
 
     opened = open_store(store)
-    file = read_policy(document.from_file(policy.absolute(), str(policy))) if policy else None
+    file = read_policy_file(policy) if policy else None
     rows = balances(opened, file)
     rows = [row for row in rows if session is None or row["session"] in (None, session)]
     if as_json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -11,6 +12,7 @@ import typer
 from gateway.base.text import json_text, visible
 
 if TYPE_CHECKING:
+    from gateway.policy.model import PolicyFile
     from gateway.store import Location, Store
 
 FINDING, MISUSE = 1, 2
@@ -26,7 +28,7 @@ StoreOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
-_COLOURS = {"ok": "green", "pending": "yellow", "running": "yellow", "unknown": "magenta"}
+STATUS_COLOURS = {"ok": "green", "pending": "yellow", "running": "yellow", "unknown": "magenta"}
 
 
 def fail(message: str, code: int = MISUSE) -> NoReturn:
@@ -38,6 +40,14 @@ def open_store(location: Location) -> Store:
     from gateway.store import Store
 
     return Store(location, create=False)
+
+
+def read_policy_file(path: Path) -> PolicyFile:
+    """As it is written: no tool is loaded, and no rule is compiled."""
+    from gateway.policy import document
+    from gateway.policy.reading import read_policy
+
+    return read_policy(document.from_file(path.absolute(), str(path)))
 
 
 def only_principal(principals: list[str]) -> str | None:
@@ -76,7 +86,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for number, line in enumerate(lines):
         text = Text(style="bold" if number == 0 else "")
         for heading, cell, width in zip(headings, line, widths, strict=False):
-            style = _COLOURS.get(cell, "red") if number and heading == "STATUS" else ""
+            style = STATUS_COLOURS.get(cell, "red") if number and heading == "STATUS" else ""
             text.append(set_cell_size(cell, width + 2), style)
         text.append(line[-1])
         if console.is_terminal:

@@ -27,6 +27,7 @@ from gateway.cli.common import (
     fail,
     open_store,
     print_json,
+    read_policy_file,
 )
 
 if TYPE_CHECKING:
@@ -173,13 +174,11 @@ def install(
     ] = False,
 ) -> None:
     """Fetch what npx or uvx would, pin its version, and print a client's settings."""
-    from gateway.policy import document
-    from gateway.policy.reading import read_policy
     from gateway.store.location import for_settings, locate
 
     if policy.name in ("npx", "uvx"):
         fail("Name the policy first: gateway mcp install POLICY -- SERVER COMMAND…")
-    file = read_policy(document.from_file(policy.absolute(), str(policy)))
+    file = read_policy_file(policy)
     if not (command or _has_runnable_source(file)):
         fail("Nothing to install. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
     path = locate(store)

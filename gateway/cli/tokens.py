@@ -20,6 +20,7 @@ from gateway.cli.common import (
     open_store,
     print_json,
     print_table,
+    read_policy_file,
 )
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def create(
     ((role, name),) = named
     if not (0 < len(name) <= 100 and name.isprintable()):
         fail("A name must be printable text of 1 to 100 characters.")
-    file, terms = _read(policy), {}
+    file, terms = read_policy_file(policy), {}
     if role == "agent":
         terms = _agent_terms(file, name, principal, scope, context or [], may or [])
     elif principal or scope or context or may:
@@ -144,7 +145,10 @@ def list_tokens(
     from gateway.store.tokens import Tokens
 
     with contextlib.closing(open_store(store)) as opened:
-        tokens, now = Tokens(opened, _read(policy).name if policy else None).all(), opened.now()
+        tokens, now = (
+            Tokens(opened, read_policy_file(policy).name if policy else None).all(),
+            opened.now(),
+        )
     if as_json:
         for token in tokens:
             print_json(token.described())
@@ -203,10 +207,3 @@ def revoke(
         desk = Approvals(opened, token.policy)
         if token.role == "approver" and (count := desk.withdraw(token.name, by=os_user())):
             print(f"Their grants and unused approvals are void too: {count:,} in all.")
-
-
-def _read(policy: Path) -> PolicyFile:
-    from gateway.policy import document
-    from gateway.policy.reading import read_policy
-
-    return read_policy(document.from_file(policy.absolute(), str(policy)))

@@ -13,12 +13,18 @@ import typer
 
 from gateway.cli.audit import options
 from gateway.cli.audit.display import as_typed, local, progress, say
-from gateway.cli.common import JsonOption, StoreOption, open_store, print_json, print_table
+from gateway.cli.common import (
+    STATUS_COLOURS,
+    JsonOption,
+    StoreOption,
+    open_store,
+    print_json,
+    print_table,
+)
 
 _SHOWN_BY_DEFAULT = 50
 _POLL = 0.2
 _HEADINGS = ("ID", "TIME", "STATUS", "CALL")
-_STYLES = {"ok": "green", "pending": "yellow", "running": "yellow", "unknown": "magenta"}
 
 
 def list_command(
@@ -116,5 +122,5 @@ def _row(call: dict[str, Any]) -> tuple[str, ...]:
 
 def _print_row(row: tuple[str, ...]) -> None:
     id, when, status, call = row
-    style = "bold" if row is _HEADINGS else _STYLES.get(status, "red")
+    style = "bold" if row is _HEADINGS else STATUS_COLOURS.get(status, "red")
     say(f"{id:<8}  {when:<14}  {status:<11}  {call}", style=style, cut=True)
