@@ -12,8 +12,22 @@ from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten, visible
 
 COLUMNS = (
-    *("id", "time", "policy", "session", "principal", "tool", "effect", "args", "status", "rule"),
-    *("approver", "isolation", "duration_ms", "spend", "result", "message"),
+    "id",
+    "time",
+    "policy",
+    "session",
+    "principal",
+    "tool",
+    "effect",
+    "args",
+    "status",
+    "rule",
+    "approver",
+    "isolation",
+    "duration_ms",
+    "spend",
+    "result",
+    "message",
 )
 
 _LONGEST_CELL = 32_000  # spreadsheets hold 32,767 characters

@@ -65,7 +65,12 @@ class Tokens:
         assert self._policy is not None
         now = self._store.now()
         token = Token(
-            *(new_id(), self._policy, role, name, now, lifetime and now + lifetime),
+            new_id(),
+            self._policy,
+            role,
+            name,
+            now,
+            lifetime and now + lifetime,
             principal=principal,
             scopes=None if scopes is None else sorted(set(scopes)),
             context=dict(context) if context else None,

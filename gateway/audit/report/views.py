@@ -25,8 +25,17 @@ LISTED = ("id", "time", "session", "principal", "tool", "arguments", "rule")
 _MOST_TABLE_ROWS = 50
 _LONGEST = 600
 _DETAILS = (
-    *("approver", "asked_by", "edited", "sent", "repairs", "spend", "attempts", "blocked"),
-    *("withheld", "isolation", "duration_ms"),
+    "approver",
+    "asked_by",
+    "edited",
+    "sent",
+    "repairs",
+    "spend",
+    "attempts",
+    "blocked",
+    "withheld",
+    "isolation",
+    "duration_ms",
 )
 _GROUPS = {"ok": "ok", "unknown": "unknown", "error": "failed", "timeout": "failed"}
 _GROUPS |= dict.fromkeys(REFUSED, "refused")

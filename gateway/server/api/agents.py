@@ -157,7 +157,10 @@ _KEY_HEADER = {
 
 OPERATIONS = (
     _operation(
-        *("POST", "calls", make_call, shapes.Result),
+        "POST",
+        "calls",
+        make_call,
+        shapes.Result,
         query=shapes.Wait,
         headers=(_KEY_HEADER,),
         statuses=_PENDING | {422: "The key was used for another call. Nothing ran."},

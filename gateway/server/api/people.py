@@ -196,14 +196,22 @@ _SETTLED = _MISSING | {409: "It is settled or has changed, or the answer does no
 
 OPERATIONS = (
     Operation(
-        *("GET", "/v1/requests", _APPROVERS, list_requests, shapes.Requests),
+        "GET",
+        "/v1/requests",
+        _APPROVERS,
+        list_requests,
+        shapes.Requests,
         query=shapes.RequestsQuery,
     ),
     Operation(
         "GET", "/v1/requests/{id}", _APPROVERS, get_request, shapes.Request, statuses=_SETTLED
     ),
     Operation(
-        *("POST", "/v1/requests/{id}/answer", _APPROVERS, answer_request, shapes.Answered),
+        "POST",
+        "/v1/requests/{id}/answer",
+        _APPROVERS,
+        answer_request,
+        shapes.Answered,
         body=shapes.Answer,
         statuses=_SETTLED | {422: "The policy would refuse the edit. The request still waits."},
     ),
