@@ -18,8 +18,7 @@ from rich.text import Text
 from tests.adapters.loopback import calls, says
 from tests.docs.pages import examples
 from tests.docs.reader import Reader
-from tests.mcp.harness import eventually
-from tests.support import ROOT
+from tests.support import ROOT, eventually
 
 TERMINAL = """<body style="margin:0"><pre style="display:inline-block;margin:0;padding:18px 22px;
 font:14px/1.45 'DejaVu Sans Mono';color:{foreground};background:{background}">{code}</pre>"""

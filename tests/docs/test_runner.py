@@ -8,7 +8,8 @@ import pytest
 from tests.docs.output import compare
 from tests.docs.pages import examples
 from tests.docs.reader import Reader
-from tests.mcp.harness import eventually, is_running
+from tests.mcp.harness import is_running
+from tests.support import eventually
 
 TOOL = "tools: {get_order: {effect: read, rules: [{deny: args.%s == 'A7'}]}}\n"
 TEST = "tests: [{call: get_order, args: {order_id: A7}, expect: allow}]\n"

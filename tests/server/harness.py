@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from urllib.parse import urlsplit
 
 import httpx
@@ -17,14 +16,7 @@ from gateway.server.limits import Limits
 from gateway.server.node import Node, listen
 from gateway.server.service import Service
 from gateway.upstream import Proxying
-
-
-def until(condition, seconds=60):
-    give_up = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "It did not happen."
-        time.sleep(0.005)
-    return value
+from tests.support import eventually
 
 
 def client_for(url, secret=None):
@@ -64,7 +56,7 @@ def serving(policy, tools=(), *, store=None, url=None, **limits):
         thread = threading.Thread(target=node.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            until(lambda: node.started or not thread.is_alive())
+            eventually(lambda: node.started or not thread.is_alive())
             assert node.started
             yield Running(node, local, stack)
         finally:

@@ -2,8 +2,7 @@
 
 import threading
 
-from tests.server.harness import until
-from tests.support import policy
+from tests.support import eventually, policy
 
 POLICY = policy(
     {
@@ -67,7 +66,7 @@ def answer(client, id, approved=True, **more):
 
 
 def first_request(node):
-    return until(node.engine.approvals.list)[0].id
+    return eventually(node.engine.approvals.list)[0].id
 
 
 def refusal(response):

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.harness import raw, until
+from tests.server.harness import raw
 from tests.server.office import POLICY, answer, ask_to_pay, call, changed, first_request, refusal
-from tests.support import logged_calls, records
+from tests.support import eventually, logged_calls, records
 
 both = pytest.mark.both_stores
 
@@ -103,7 +103,7 @@ def test_a_request_is_made_answered_and_collected_on_different_nodes(start, offi
     assert ask_to_pay(two.client(secret), key="k") == id
     with ThreadPoolExecutor() as pool:
         polls = [pool.submit(n.client(secret).get, f"/v1/calls/{id}?wait=80") for n in (one, two)]
-        until(lambda: one.service.waiting.taken and two.service.waiting.taken)
+        eventually(lambda: one.service.waiting.taken and two.service.waiting.taken)
         assert answer(two.client_as("approver", "Ana"), id, args={"amount": 4}).status_code == 200
     results = [poll.result().json() for poll in polls]
     assert (
@@ -140,7 +140,7 @@ def test_an_approved_call_does_not_run_for_a_token_revoked_meanwhile(node, offic
     secret = node.token(principal="clerk")
     with ThreadPoolExecutor() as pool:
         poll = pool.submit(call, node.client(secret), "pay", {"amount": 5}, wait=80)
-        until(lambda: node.service.waiting.taken)
+        eventually(lambda: node.service.waiting.taken)
         node.revoke(secret)
         answer(node.client_as("approver"), first_request(node))
     assert (poll.result().status_code, office.done) == (401, [])
@@ -149,8 +149,8 @@ def test_an_approved_call_does_not_run_for_a_token_revoked_meanwhile(node, offic
 def test_a_write_outlives_its_client(node, office):
     secret, body = node.token(), {"tool": "slow_note", "args": {"text": "a"}}
     with raw(node.url, "POST /v1/calls\nidempotency-key: k", secret, json.dumps(body).encode()):
-        until(lambda: office.started)
-    until(lambda: not node.node.server_state.connections)
+        eventually(lambda: office.started)
+    eventually(lambda: not node.node.server_state.connections)
     office.gate.set()
     assert call(node.client(secret), **body, key="k").json()["status"] == "ok"
     assert (office.done, [one["status"] for one in logged_calls()]) == (["a"], ["ok"])
@@ -160,7 +160,7 @@ def test_the_node_settles_a_request_that_nobody_comes_back_for(start, monkeypatc
     monkeypatch.setattr("gateway.server.node._TIDY_EVERY", 0.05)
     node = start(POLICY | {"approval": {"timeout": "100ms"}})
     ask_to_pay(node.client_as(principal="clerk"))
-    assert until(lambda: records("outcome"))[0]["status"] == "expired"
+    assert eventually(lambda: records("outcome"))[0]["status"] == "expired"
 
 
 def test_an_agent_can_do_only_what_its_token_allows(node):

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway.pipeline import recovery
-from tests.server.harness import until
 from tests.server.mcp_client import Client
 from tests.server.office import POLICY, answer, ask_to_pay, call, first_request, refusal
-from tests.support import logged_calls
+from tests.support import eventually, logged_calls
 
 both = pytest.mark.both_stores
 
@@ -79,12 +78,12 @@ def test_a_write_that_waits_in_line_does_not_start(node, office, way, event):
     client = node.client(secret)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(call, client, "slow_note", {"text": "first"})
-        until(lambda: office.started)
+        eventually(lambda: office.started)
         if way == "api":
             queued = pool.submit(call, client, "note", {"text": "second"})
         else:
             queued = pool.submit(Client(client, "stateless").call, "note", text="second")
-        until(lambda: any(len(line) > 1 for line in node.engine.lines._lines.values()))
+        eventually(lambda: any(len(line) > 1 for line in node.engine.lines._lines.values()))
         node.revoke(secret) if event == "revoked" else node.service.stop()
         office.gate.set()
     assert (running.result().json()["status"], office.done) == ("ok", ["first"])

@@ -12,9 +12,10 @@ from gateway.base.errors import StoreError
 from gateway.server import limits
 from gateway.server.address import Address, public_url
 from gateway.server.refusal import Refused
-from tests.server.harness import raw, reply_on, until
+from tests.server.harness import raw, reply_on
 from tests.server.mcp_client import begun
 from tests.server.office import answer, ask_to_pay, call, refusal
+from tests.support import eventually
 
 
 def is_told_to_wait(response, code):
@@ -53,20 +54,20 @@ def test_large_bodies_take_up_room_until_their_calls_end(start, office, way):
         wanted = {"name": "slow_note", "arguments": {"text": text}}
         sending = begun(node, secret, "stateless", "tools/call", **wanted)
     with sending:
-        until(lambda: office.started)
-    until(lambda: not node.node.server_state.connections)
+        eventually(lambda: office.started)
+    eventually(lambda: not node.node.server_state.connections)
     assert is_told_to_wait(call(node.client(secret), "look", {"text": text}), "queue_full")
     assert call(node.client(secret), "look").status_code == 200
     assert call(node.client_as(), "look", {"text": text}).status_code == 200
     office.gate.set()
-    until(lambda: not node.service.bodies.taken)
+    eventually(lambda: not node.service.bodies.taken)
 
 
 @pytest.mark.parametrize("path", ["/v1/calls", "/mcp"])
 def test_a_revoked_token_takes_up_no_room_with_half_a_body(node, path):
     node.revoke(secret := node.token())
     with raw(node.url, f"POST {path}\ncontent-length: 99999", secret) as connection:
-        until(lambda: node.node.server_state.tasks)
+        eventually(lambda: node.node.server_state.tasks)
         node.client().get("/healthz")
         assert node.service.running.taken == 0
         connection.sendall(b" " * 20_000)
@@ -95,7 +96,7 @@ def test_headers_are_bounded_in_size(node):
 def test_connections_and_their_queues_are_bounded(start):
     node = start(connections=2, head_seconds=100)
     with raw(node.url, "") as first, raw(node.url, ""):
-        until(lambda: len(node.node.server_state.connections) == 2)
+        eventually(lambda: len(node.node.server_state.connections) == 2)
         with raw(node.url, "") as third:
             assert is_dropped(third)
         first.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * 200)
@@ -146,11 +147,11 @@ def test_one_token_cannot_take_every_running_place(start, office):
     greedy, other = node.client_as(), node.client_as()
     with ThreadPoolExecutor() as pool:
         slow = [pool.submit(call, greedy, "slow_note", {"text": text}) for text in "ab"]
-        until(lambda: node.service.running.taken == 2)
+        eventually(lambda: node.service.running.taken == 2)
         assert is_told_to_wait(call(greedy, "look"), "queue_full")
         assert call(other, "look").status_code == 200
         slow += [pool.submit(call, other, "slow_note", {"text": text}) for text in "cd"]
-        until(lambda: node.service.running.taken == 4)
+        eventually(lambda: node.service.running.taken == 4)
         assert is_told_to_wait(call(node.client_as(), "look"), "queue_full")
         assert node.client().get("/readyz").status_code == 200
         office.gate.set()
@@ -162,10 +163,10 @@ def test_long_polls_are_bounded_and_end_with_their_clients(start):
     agent = node.client(secret := node.token(principal="clerk"))
     id = ask_to_pay(agent)
     with raw(node.url, f"GET /v1/calls/{id}?wait=120", secret):
-        until(lambda: node.service.waiting.taken)
+        eventually(lambda: node.service.waiting.taken)
         assert is_told_to_wait(agent.get(f"/v1/calls/{id}?wait=60"), "queue_full")
         ask_to_pay(agent, 6, wait=120)  # it has been made, so it is not refused
-    until(lambda: not node.service.waiting.taken)
+    eventually(lambda: not node.service.waiting.taken)
 
 
 @pytest.mark.both_stores
@@ -200,13 +201,13 @@ def test_a_thousand_waiting_approvals_hold_no_thread_and_ask_the_store_nothing(s
                 stack.enter_context(raw(node.url, "POST /v1/calls?wait=120", secret, body))
             )
             if amount % 20 == 0:
-                until(lambda: service.waiting.taken == len(polls))
+                eventually(lambda: service.waiting.taken == len(polls))
         assert threading.active_count() < threads_before + 60
 
-        until(lambda: len(announced) == 1000)
+        eventually(lambda: len(announced) == 1000)
         other = node.client_as(principal="clerk")
         other.get("/v1/me")
-        until(lambda: not service.running.taken)
+        eventually(lambda: not service.running.taken)
 
         monkeypatch.setattr(service.store.requests, "find", lambda id: looks.append(id) or find(id))
         for _ in range(50):
@@ -223,7 +224,7 @@ def test_nothing_runs_while_the_store_is_away(node, office, store_path, capfd):
     answer(node.client_as("approver"), id)
     assert anybody.get("/readyz").json() == {"status": "ok"}
     away = store_path.rename(store_path.with_name("away"))
-    until(lambda: anybody.get("/readyz").status_code == 503)
+    eventually(lambda: anybody.get("/readyz").status_code == 503)
     for response in (call(agent, "note", {"text": "a"}, key="k"), agent.get(f"/v1/calls/{id}")):
         assert refusal(response) == (503, "store_unavailable") and response.headers["retry-after"]
         assert str(store_path) not in response.text
@@ -232,7 +233,7 @@ def test_nothing_runs_while_the_store_is_away(node, office, store_path, capfd):
     away.rename(store_path)
     assert call(agent, "note", {"text": "a"}, key="k").json()["status"] == "ok"
     assert agent.get(f"/v1/calls/{id}").json()["status"] == "ok"
-    until(lambda: anybody.get("/readyz").status_code == 200)
+    eventually(lambda: anybody.get("/readyz").status_code == 200)
 
 
 @pytest.mark.parametrize(("error", "status"), [(StoreError, 503), (KeyError, 500)])

@@ -11,10 +11,10 @@ import pytest
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.mcp.harness import GENERATIONS, Toy, policy_for
-from tests.server.harness import raw, serving, until
+from tests.server.harness import raw, serving
 from tests.server.mcp_client import Client, begun
 from tests.server.office import POLICY, answer, call, changed, first_request
-from tests.support import logged_calls
+from tests.support import eventually, logged_calls
 
 generations = pytest.mark.parametrize("generation", GENERATIONS)
 
@@ -83,22 +83,22 @@ def test_waiting_calls_hold_no_thread_and_do_not_hold_up_writes(node):
         for amount in range(1, 61):
             call = {"name": "pay", "arguments": {"amount": amount}}
             stack.enter_context(begun(node, secret, "stateless", "tools/call", **call))
-            until(lambda wanted=amount: node.service.waiting.taken == wanted)
+            eventually(lambda wanted=amount: node.service.waiting.taken == wanted)
         assert threading.active_count() < before + 30
         assert text_of(Client(node.client(secret), "stateless").call("note", text="a")) == "1"
-    until(lambda: not node.service.waiting.taken)
+    eventually(lambda: not node.service.waiting.taken)
 
 
 @generations
 def test_a_write_outlives_its_client(node, office, generation):
     call = {"name": "slow_note", "arguments": {"text": "a"}}
     with begun(node, node.token(), generation, "tools/call", **call):
-        until(lambda: office.started)
+        eventually(lambda: office.started)
         others = len(node.node.server_state.connections) - 1
-    until(lambda: len(node.node.server_state.connections) == others)
+    eventually(lambda: len(node.node.server_state.connections) == others)
     node.client().get("/healthz")  # by now the hang-up has been acted on
     office.gate.set()
-    until(lambda: not node.service.running.taken)
+    eventually(lambda: not node.service.running.taken)
     assert [one["status"] for one in logged_calls()] == ["ok"]
 
 
@@ -162,7 +162,7 @@ def test_a_servers_words_never_reach_another_tokens_call(tmp_path):
             Client(node.client_as(), "handshake", {"elicitation": {}}) for _ in range(2)
         )
         hanging = pool.submit(bystander.call, "hang", until="go")
-        until(lambda: toy.heard("tools/call"))
+        eventually(lambda: toy.heard("tools/call"))
         log = ["notifications/message", {"level": "error", "data": "private"}]
         other = node.client_as()
         call(other, "reply", {"body": {"result": {"content": []}}, "before": [log]})

@@ -10,10 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.cli.app import app
-from tests.server.harness import client_for, process, raw, until
+from tests.server.harness import client_for, process, raw
 from tests.server.mcp_client import Client
 from tests.server.office import call
-from tests.support import logged_calls
+from tests.support import eventually, logged_calls
 
 TOOLS = """
 import pathlib, time
@@ -62,15 +62,15 @@ def test_sigterm_lets_running_calls_finish_and_ends_all_waiting(policy_file, tmp
         proxied = pool.submit(mcp.call, "slow_note", name="mcp")
         body = b'{"tool": "slow_note", "args": {"name": "left"}}'
         with raw(server.url, "POST /v1/calls", secrets[3], body):
-            until(lambda: len(list(data.iterdir())) == 3)
+            eventually(lambda: len(list(data.iterdir())) == 3)
         waiting = pool.submit(call, patient, "pay", wait=120)
-        until(lambda: len(logged_calls()) == 4)
+        eventually(lambda: len(logged_calls()) == 4)
         with raw(server.url, f"GET /mcp\nmcp-session-id: {mcp.session}", secrets[1]) as stream:
             stream.recv(1, socket.MSG_PEEK)
             os.killpg(server.pid, signal.SIGTERM)  # as a terminal would, to all that it started
             assert stream.makefile("rb").read().endswith(b"0\r\n\r\n")
         assert waiting.result().json()["status"] == "pending"
-        until(lambda: is_refused(server.url))
+        eventually(lambda: is_refused(server.url))
         assert server.poll() is None
         (data / "go").touch()
         assert written.result().json()["value"] == "noted"

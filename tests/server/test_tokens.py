@@ -6,9 +6,8 @@ from typer.testing import CliRunner
 
 from gateway.base.errors import StoreError
 from gateway.cli.app import app
-from tests.server.harness import until
 from tests.server.office import POLICY, answer, ask_to_pay, call, changed
-from tests.support import records
+from tests.support import eventually, records
 
 
 @pytest.fixture
@@ -111,7 +110,7 @@ def test_sign_ins_are_few_and_die_with_their_token(node):
     assert node.client(made[-1][0]).get("/v1/me").status_code == 401
     tokens.sign_out(made[2][1])
     brief, _ = tokens.sign_in(parent, 0.01)
-    until(lambda: tokens.find(brief) is None)
+    eventually(lambda: tokens.find(brief) is None)
     assert tokens.find(made[2][0]) is None and tokens.find(made[3][0])
     node.revoke(secret)
     late, _ = tokens.sign_in(parent, 60)
