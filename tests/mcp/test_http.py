@@ -176,6 +176,7 @@ def test_the_door_and_hanging_up(toy, tmp_path):
         for changed, status in [
             ({"authorization": "Bearer wrong"}, 401),
             ({"origin": "https://example.com"}, 403),
+            ({"origin": "http://localhost:3000"}, 403),
             ({"host": "example.com"}, 421),
             ({"content-type": "text/plain"}, 415),
             ({"mcp-name": "echo"}, 400),

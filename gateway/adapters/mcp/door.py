@@ -25,7 +25,8 @@ def refusal(
     """The status and the reason."""
     if not _LOOPBACK.fullmatch(headers.get("host", "")):
         return 421, "The Host header must name loopback."
-    if "origin" in headers and not _LOOPBACK.fullmatch(headers["origin"].partition("://")[2]):
+    # A page on another port of this machine is another site too.
+    if "origin" in headers and headers["origin"].lower() != f"http://{headers['host'].lower()}":
         return 403, "Pages from other sites may not use this server."
     if token:
         scheme, _, given = headers.get("authorization", "").partition(" ")
