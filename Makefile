@@ -1,5 +1,7 @@
 # Each target sets up what it needs in .venv. Only Python 3.11+ and make are required.
 PYTHON ?= python3
+# Two for each processor, since many tests wait for other programs.
+WORKERS ?= $(shell echo $$((2 * $$(nproc 2>/dev/null || echo 2))))
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
@@ -9,7 +11,7 @@ demo: .venv/runtime
 	@$(BIN)/gateway demo
 
 test: .venv/development
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

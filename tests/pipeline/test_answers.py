@@ -177,6 +177,16 @@ class TestGrants:
         with pytest.raises(ApprovalError, match="only once"):
             gateway.approvals.approve(park(gateway.session(), -1), grant=60)
 
+    def test_withdrawing_a_person_ends_their_grants_and_is_synced(self, monkeypatch):
+        gateway, synced = start(), []
+        desk, session = gateway.approvals, gateway.session()
+        id = park(session)
+        desk.approve(id, grant=60, by="ann", verified=True)
+        database = gateway._engine.store.database
+        monkeypatch.setattr(database, "sync", lambda: synced.append(desk.grants()))
+        assert (desk.withdraw("Ann", by="bob"), synced) == (2, [[], []])
+        assert session.resume(id, wait=False).status == "pending"
+
     def test_making_and_revoking_one_is_recorded_and_a_revocation_is_synced(self, monkeypatch):
         gateway, synced = start(), []
         gateway.approvals.approve(park(gateway.session()), grant=60, by="ann")

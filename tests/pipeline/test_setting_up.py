@@ -51,7 +51,7 @@ def test_a_gateway_that_follows_a_file_takes_no_other_policy(tmp_path):
 def test_spans_without_their_library(monkeypatch):
     monkeypatch.setenv("GATEWAY_SPANS", "1")
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
-    with pytest.raises(GatewayError, match="OpenTelemetry is missing"):
+    with pytest.raises(GatewayError, match="needs the extra `otel`"):
         Gateway(LOOK, tools=[look])
 
 

@@ -266,6 +266,8 @@ def test_answers_take_turns_since_a_grant_answers_other_requests(till, overlap):
     desk = till.gateway.approvals
     overlap(lambda: desk.approve(first), '"kind":"answer"', lambda: desk.approve(second))
     assert not desk.list()
+    third = till.one.call("send", {"amount": 3}, wait=False).id
+    overlap(lambda: desk.approve(third), '"kind":"answer"', lambda: desk.withdraw("ann", by="bob"))
 
 
 @pytest.mark.parametrize("name", ["digest", ("session", "root")])
