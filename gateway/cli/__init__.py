@@ -9,7 +9,7 @@ def main() -> None:
         from gateway.adapters.hook import client
 
         if options := client.plain_options(sys.argv[3:]):
-            raise SystemExit(client.relay(*options))
+            client.leave(client.relay(*options))
 
     from gateway.cli.app import run_app
 

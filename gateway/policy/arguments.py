@@ -69,13 +69,11 @@ class ArgumentChecker:
         self._recursive = b'"$ref"' in text
         self._has_unions = b'"anyOf"' in text or b'"oneOf"' in text
         self._converts_maps = bool(tool.signature) and b'"additionalProperties":{' in text
-        self._backtracks = keywords.backtracks(text)
         self._defaults = {} if tool.signature else self._valid_defaults()
+        # Raises BadArguments, and leaves what was sent as it is.
+        self.freeze = self._freeze_in_time if keywords.backtracks(text) else self._freeze
 
-    def freeze(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
-        """Raises BadArguments. `sent` is left as it is."""
-        if not self._backtracks:
-            return self._freeze(sent, bound)
+    def _freeze_in_time(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
         with keywords.matching:
             frozen = self._freeze(sent, bound)
             if keywords.matching.gave_up:  # under `not` or `if`, giving up can look like success

@@ -108,11 +108,12 @@ def printable(value: Any, length: int = 200) -> str:
 
 def _sketch(value: Any, length: int) -> str:
     """Only its start is written, since the value may have been refused for its size."""
-    text = ""
+    pieces = []
     for piece in _SKETCH.iterencode(value):
-        if len(text := text + piece) > length:
+        pieces.append(piece)
+        if (length := length - len(piece)) < 0:
             break
-    return text
+    return "".join(pieces)
 
 
 def bind(policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy) -> dict[str, Any]:

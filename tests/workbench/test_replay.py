@@ -184,10 +184,10 @@ class TestState:
         assert (finding.args["amount"], finding.now, finding.rule) == (1, "deny", "open")
 
     def test_budgets_and_rules_go_by_the_logged_time(self, monkeypatch):
-        real = time.time
         with Gateway(PLAIN, tools=TOOLS) as gateway, monkeypatch.context() as patch:
             for day in (3, 3, 4):  # of January 2022: a Monday, then a Tuesday
-                patch.setattr(time, "time", lambda day=day: 1640952000 + day * 86400 + real() % 1)
+                moment = 1640952000 + day * 86400 + time.time() % 1
+                patch.setattr(gateway._engine.store.database, "true_time", lambda then=moment: then)
                 gateway.session().call("pay", {"amount": 40})
         daily = changed(PLAIN, None, budgets={"money": {"limit": 50, "per": "day"}})
         found = replay(changed(daily, "pay", spend={"money": "args.amount"}))

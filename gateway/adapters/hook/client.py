@@ -75,6 +75,14 @@ def relay(policy: str, store: str, principal: str, inbox: bool) -> int:
         return WARN if _is_report(event) else BLOCK
 
 
+def leave(code: int) -> None:
+    """At once: Python's own exit has nothing to do here, and would add a tenth to the wait."""
+    try:
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
+
+
 def socket_folder() -> str:
     base = os.environ.get("XDG_RUNTIME_DIR", "")
     if not os.path.isdir(base):

@@ -34,7 +34,7 @@ def main() -> None:
 
         daemon.main(*sys.argv[2:])
     elif options := client.plain_options(sys.argv[3:]):  # after `hook claude-code`
-        sys.exit(client.relay(*options))
+        client.leave(client.relay(*options))
     else:
         print("gateway: this command is damaged. Run `gateway hook install`.", file=sys.stderr)
         sys.exit(client.BLOCK)

@@ -44,6 +44,7 @@ class SqliteDatabase(Database):
     """One connection, which threads take in turn. It is opened anew after any failure."""
 
     dialect, news_every = SQLITE, 0.08
+    true_time = staticmethod(time.time)
     in_transaction = False
 
     def __init__(self, path: Path, *, writable: bool) -> None:
@@ -62,9 +63,6 @@ class SqliteDatabase(Database):
         _open_databases.add(self)
         if self._version() < len(MIGRATIONS):
             self._migrate()
-
-    def true_time(self) -> float:
-        return time.time()
 
     def transaction(self, *names: object) -> SqliteDatabase:
         return self
