@@ -27,7 +27,7 @@ python=../../.venv/bin/python
 "$python" -m venv .programs/python
 .programs/python/bin/python -m pip install --quiet uv==0.14.0
 for server in mcp-server-git mcp-server-time; do
-    .programs/python/bin/uv tool run "$server@2026.10.19" --help >/dev/null
+    .programs/python/bin/uv tool run --python "$python" "$server@2026.10.19" --help >/dev/null
 done
 
 echo "$stamp" >.programs/installed

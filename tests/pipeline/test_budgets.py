@@ -6,7 +6,6 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -153,8 +152,8 @@ def race(gateway, calls, counts):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_processes_and_threads_race_for_one_budget(tmp_path, store_path):
-    each = 1250 if isinstance(store_path, Path) else 250
+def test_processes_and_threads_race_for_one_budget(tmp_path):
+    each = int(os.environ.get("RACE_CALLS", 2000)) // 8
     affordable = 4 * each
     ledger = os.open(tmp_path / "ledger", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
 

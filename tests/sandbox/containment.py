@@ -48,7 +48,8 @@ ATTEMPTS = {
     "signal the parent": "os.kill(host if os.getpid() == host else os.getppid(), 0)",
     "prlimit": "resource.prlimit(host, resource.RLIMIT_CORE)",
     "priority": "os.setpriority(0, host, os.getpriority(0, host))",
-    "memfd": "os.memfd_create('x')",
+    # Not every build of Python has `os.memfd_create`. Closing -1 raises.
+    "memfd": "import ctypes; os.close(ctypes.CDLL(None).memfd_create(b'x', 0))",
     "host environment": "open(f'/proc/{host}/environ').read()",
     "host descriptors": "os.readlink(f'/proc/{host}/fd/1')",
     "host command line": "open(f'/proc/{host}/cmdline').read()",

@@ -24,7 +24,7 @@ http {
 def prepare(reader):
     if not (NGINX and server.programs()):
         pytest.skip("needs nginx and PostgreSQL: apt install nginx-light postgresql")
-    database = reader.stack.enter_context(server.Server(fsync="off"))
+    database = reader.database = reader.stack.enter_context(server.Server(fsync="off"))
     reader.swap("db.example.com/ops", f"127.0.0.1:{database.port}/postgres")
     reader.swap("gateway@db.example.com/ops", f"gateway@127.0.0.1:{database.port}/postgres")
     os.environ["PGPASSWORD"] = server.PASSWORD
@@ -72,3 +72,6 @@ def sign_in_through_the_proxy(reader):
 @before("pg_restore")
 def stop_the_gateway(reader):
     reader.end_jobs()
+    with server.connect(reader.database.url) as connection:
+        sql = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'tool-gateway'"
+        eventually(lambda: not connection.execute(sql).fetchall())
