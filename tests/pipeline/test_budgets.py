@@ -152,8 +152,9 @@ def race(gateway, calls, counts):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_processes_and_threads_race_for_one_budget(tmp_path):
-    each = int(os.environ.get("RACE_CALLS", 2000)) // 8
+@pytest.mark.timeout(400)
+def test_processes_and_threads_race_for_one_budget(tmp_path, store_path):
+    each = 250 if str(store_path).startswith("postgresql://") else 1250
     affordable = 4 * each
     ledger = os.open(tmp_path / "ledger", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
 
@@ -170,7 +171,7 @@ def test_processes_and_threads_race_for_one_budget(tmp_path):
     for racer in racers:
         racer.start()
     totals = [
-        sum(column) for column in zip(*(counts.get(timeout=170) for _ in racers), strict=True)
+        sum(column) for column in zip(*(counts.get(timeout=390) for _ in racers), strict=True)
     ]
     for racer in racers:
         racer.join()
