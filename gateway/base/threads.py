@@ -24,7 +24,7 @@ _loop_lock = threading.Lock()
 
 
 def start(work: Callable[[], Any], done: Done, context: contextvars.Context | None = None) -> None:
-    """Run `work` at once, with the caller's context variables, then `done(value, error)`.
+    """Run `work` and then `done(value, error)`, both with the caller's context variables.
 
     The pool has no limit: a tool that hangs must not hold up the next.
     """
@@ -59,7 +59,7 @@ def _do(
         error = raised
     # Idle before the caller wakes, so that its next job finds this same thread.
     _idle.append(inbox)
-    done(value, error)
+    context.run(done, value, error)
 
 
 class HostTask:

@@ -94,3 +94,16 @@ def test_a_false_clock_keeps_away_from_the_users_own_store(tmp_path, monkeypatch
             assert gateway.session().call("refund", {"amount": 5}).ok
             assert len(logged_calls(gateway)) == 1
     assert not list(tmp_path.iterdir()) and "GATEWAY_STORE" not in os.environ
+
+
+@pytest.mark.parametrize("start", ["2001-01-04", "2201-01-04"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_approver_is_heard_whatever_the_clock_says(start, is_async):
+    async def async_approver(request):
+        return True
+
+    approver = async_approver if is_async else ScriptedApprover(True)
+    policy = {"version": 1, "name": "shop", "tools": {"refund": {"effect": "irreversible"}}}
+    policy["defaults"] = {"sandbox": "none"}
+    with Clock(start), Gateway(policy, tools=[refund], approver=approver) as gateway:
+        assert gateway.session().call("refund", {"amount": 5}).ok
