@@ -97,7 +97,7 @@ def make(folder):
         moment = work(path)
         with contextlib.closing(Store(path)) as store:
             prune(store, moment, by="supervisor")
-            (folder / "kept.json").write_bytes(store.upkeep.checkpoint().line)
+            (folder / "kept.json").write_bytes(store.maintenance.checkpoint().line)
             with entries.stored(store) as stream:
                 (folder / "sample.jsonl").write_bytes(b"".join(entries.as_lines(stream)))
             # A copy with no journal, which reading leaves no files beside.

@@ -16,8 +16,9 @@ from gateway.adapters import formats, history, meter, retries, structured, turns
 from gateway.adapters.billing import Account
 from gateway.adapters.wire import Assembler, Json, Reply, member, objects, plain, text_of
 from gateway.adapters.worst_case import output_limit
+from gateway.base.caller import Caller
 from gateway.base.errors import Pending
-from gateway.base.running import Caller, running_call
+from gateway.base.running import running_call
 from gateway.pipeline.messages import Observer, Result
 from gateway.pipeline.threads import in_thread
 

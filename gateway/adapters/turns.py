@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from gateway.adapters import billing, formats, hosted
 from gateway.adapters.prices import PriceList, UnknownPrice, fingerprint
 from gateway.adapters.wire import Json, Reply, Wire, text_of
+from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.errors import LimitReached, Pending
-from gateway.base.running import Caller
 from gateway.pipeline.messages import ModelUse, Observer, Result, ToolCall
 from gateway.pipeline.threads import in_thread
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gateway.approval.request import Approver
     from gateway.pipeline.engine import Functions, PolicySource
     from gateway.policy.compiled import Policy
-    from gateway.store import Location, Place
+    from gateway.store import Location, StoreLocation
 
 
 class Gateway:
@@ -41,7 +41,7 @@ class Gateway:
         return self._engine.current().policy
 
     @property
-    def store(self) -> Place:
+    def store(self) -> StoreLocation:
         """A path, or a database's address. As text it shows no password."""
         return self._engine.store.place
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from gateway.adapters import frameworks
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.pipeline.assessment import Decision
 from gateway.pipeline.conversation import Conversation, open_conversation
 from gateway.pipeline.messages import Result

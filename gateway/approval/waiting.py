@@ -11,10 +11,10 @@ from typing import Any
 from gateway.approval.desk import Approvals
 from gateway.approval.request import Answer, Approver, Request
 from gateway.base import clock, threads
+from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.errors import ApprovalError, NotCounted, StoreError
 from gateway.base.forks import on_fork
-from gateway.base.running import Caller
 from gateway.store import Store
 
 _LONGEST_REST = 10.0

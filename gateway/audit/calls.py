@@ -75,6 +75,6 @@ def summary(store: Store, records: Sequence[Record]) -> Call:
 
 def _unfinished_status(store: Store, decision: Record, answered: bool) -> str:
     if decision.get("verdict") != "ask":
-        return "running" if store.owners.is_alive(str(decision.get("owner"))) else "unknown"
+        return "running" if store.liveness.is_alive(str(decision.get("owner"))) else "unknown"
     in_time = str(decision.get("expires")) > timestamp(store.true_time())
     return "pending" if answered or in_time else "expired"

@@ -54,7 +54,7 @@ def _prune(store: Store, before: float, by: str, progress: Progress | None) -> P
                 store.log.append("policy", None, carried)
             fields = {"before": timestamp(before), "records": done.records, "by": by}
             store.log.append("prune", None, fields)
-        store.upkeep.checkpoint()
+        store.maintenance.checkpoint()
         heads = dict(boundary.heads) if boundary else {}
         for start in range(first, cut + 1, _BATCH):
             _remove(store, heads, start, min(start + _BATCH - 1, cut))

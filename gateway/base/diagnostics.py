@@ -1,37 +1,99 @@
-"""Messages for the operator, on stderr. The host's own logging is left alone."""
+"""Events for the operator: structlog events with a name, a message and fields.
+
+    diagnostics.warning("policy_not_reloaded", "The old policy stays: {error}", error=error)
+
+The message is a template, which is filled in from the fields. Each event goes to the `gateway`
+logger of the host's `logging`, and to stderr unless the host's logging already writes there.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
+import string
 import sys
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gateway.base.masking import Masker
-from gateway.base.text import visible
+from gateway.base.text import json_text, visible
+
+if TYPE_CHECKING:
+    import logging
 
 Level = Literal["debug", "info", "warning", "error"]
-_LEVELS = ("debug", "info", "warning", "error", "off")
+_LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "off": 100}
+_PLAIN = (str, int, float, bool, type(None))
 
 
-def log(level: Level, event: str, **fields: Any) -> None:
-    """Write one line, if `GATEWAY_LOG` (default `warning`) lets this level through."""
-    threshold = os.environ.get("GATEWAY_LOG", "").lower()
-    if _LEVELS.index(level) < _LEVELS.index(threshold if threshold in _LEVELS else "warning"):
+def emit(level: Level, event: str, message: str, /, **fields: Any) -> None:
+    """Report one event. `message` must be a constant: text from elsewhere goes in a field."""
+    to_stderr = _LEVELS[level] >= _LEVELS.get(os.environ.get("GATEWAY_LOG", "").lower(), 30)
+    handlers = _host_handlers(_LEVELS[level])
+    streams = [getattr(handler, "stream", None) for handler in handlers]
+    to_stderr &= sys.stderr not in streams and sys.stdout not in streams
+    if not (to_stderr or handlers):
         return
-    # Importing structlog takes longer than a thousand calls, so wait until there is a message.
+    # Importing structlog takes longer than a thousand calls, so wait until there is an event.
     import structlog
 
-    logger = structlog.wrap_logger(
-        structlog.PrintLogger(sys.stderr),
-        processors=[_render],
-        wrapper_class=structlog.BoundLogger,
-        context_class=dict,
-    )
+    processors = structlog.processors
+    steps: list[Any] = [functools.partial(_mask_and_format, message)]
+    if handlers:
+        steps.append(_pass_to_host)
+    if os.environ.get("GATEWAY_LOG_FORMAT", "").lower() == "json":
+        steps += [processors.add_log_level, processors.TimeStamper("iso")]
+        steps.append(processors.JSONRenderer(lambda entry, **_: json_text(entry)))
+    else:
+        steps.append(functools.partial(_as_line, message))
+    output = structlog.PrintLogger(sys.stderr) if to_stderr else structlog.ReturnLogger()
+    logger = structlog.BoundLogger(output, steps, {})
     getattr(logger, level)(event, **fields)
 
 
-def _render(_logger: Any, level: str, entry: Any) -> str:
-    event = entry.pop("event")
-    masker = Masker()
-    details = "".join(f" {key}={value}" for key, value in masker.for_record(entry).items())
-    return visible(masker.message(f"gateway {level}: {event}{details}"))
+info = functools.partial(emit, "info")
+warning = functools.partial(emit, "warning")
+error = functools.partial(emit, "error")
+
+
+def log(level: Level, text: str, **fields: Any) -> None:
+    """Report a sentence that has no event name."""
+    emit(level, "message", "{text}", text=text, **fields)
+
+
+def _host_handlers(level: int) -> list[logging.Handler]:
+    """Return the handlers that the host has set up for the `gateway` logger at this level."""
+    logging = sys.modules.get("logging")
+    logger = logging.getLogger("gateway") if logging else None
+    if logger is None or not logger.isEnabledFor(level):
+        return []
+    handlers = []
+    while logger is not None:
+        handlers += [handler for handler in logger.handlers if handler.level <= level]
+        logger = logger.parent if logger.propagate else None
+    return handlers
+
+
+def _mask_and_format(message: str, _logger: Any, _level: str, entry: Any) -> dict[str, Any]:
+    masker, event = Masker(), entry.pop("event")
+    plain = {key: value if type(value) in _PLAIN else str(value) for key, value in entry.items()}
+    fields = {
+        key: masker.message(value) if type(value) is str else value
+        for key, value in masker.for_record(plain).items()
+    }
+    return {"event": event, "message": message.format_map(fields), **fields}
+
+
+def _pass_to_host(_logger: Any, level: str, entry: Any) -> Any:
+    import logging
+
+    fields = {key: value for key, value in entry.items() if key not in ("event", "message")}
+    extra = {"gateway_event": entry["event"], "gateway_fields": fields}
+    logging.getLogger("gateway").log(_LEVELS[level], visible(entry["message"]), extra=extra)
+    return entry
+
+
+def _as_line(message: str, _logger: Any, level: str, entry: Any) -> str:
+    """Write the message, and then the fields that it does not show."""
+    shown = {"event", "message", *(name for _, name, _, _ in string.Formatter().parse(message))}
+    details = "".join(f" {key}={value}" for key, value in entry.items() if key not in shown)
+    return visible(f"gateway {level}: {entry['message']}{details}")

@@ -1,8 +1,7 @@
-"""The contract between the pipeline and whatever runs a tool."""
+"""The contract between the orchestrator and whatever runs a tool."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from pydantic_core import to_json
 from gateway.base.failure import Failure
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from gateway.base.caller import Caller
 
 MAX_RESULT_BYTES = 16 * 1024 * 1024
 
@@ -81,51 +80,6 @@ class Outcome:
         return self.reply.result if self.reply else self.value
 
 
-class Caller:
-    """The waiting caller, as the thread that serves it sees it: its loop, and its giving up."""
-
-    __slots__ = ("_callbacks", "_lock", "cancelled", "loop")
-
-    def __init__(self, loop: AbstractEventLoop | None = None) -> None:
-        self.loop = loop
-        self.cancelled = False
-        self._callbacks: list[Callable[[], object]] = []
-        self._lock = threading.Lock()
-
-    def cancel(self) -> None:
-        with self._lock:
-            self.cancelled = True
-            for callback in self._callbacks:
-                callback()
-
-    def on_cancel(self, callback: Callable[[], object]) -> _Watch:
-        """For `with`: call `callback` if the caller gives up meanwhile. It must not block."""
-        return _Watch(self, callback)
-
-    def sleep(self, seconds: float) -> None:
-        """Sleep, but no longer than the caller waits."""
-        woken = threading.Event()
-        with self.on_cancel(woken.set):
-            woken.wait(seconds)
-
-
-class _Watch:
-    __slots__ = ("_callback", "_caller")
-
-    def __init__(self, caller: Caller, callback: Callable[[], object]) -> None:
-        self._caller, self._callback = caller, callback
-
-    def __enter__(self) -> None:
-        with self._caller._lock:
-            self._caller._callbacks.append(self._callback)
-            if self._caller.cancelled:
-                self._callback()
-
-    def __exit__(self, *details: object) -> None:
-        with self._caller._lock:
-            self._caller._callbacks.remove(self._callback)
-
-
 class Runner(Protocol):
     """Runs one tool. Safe to share between threads."""
 
@@ -133,10 +87,13 @@ class Runner(Protocol):
     def isolation(self) -> str:
         """What really confines the tool, as the record names it."""
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
-        """One attempt, ended by `deadline` (time.monotonic). Raises only KeyboardInterrupt."""
+        """Make one attempt, and end it by `deadline` (time.monotonic) or on cancellation.
+
+        It waits only through `caller`, and raises nothing but KeyboardInterrupt.
+        """
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextvars
 import os
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
+
+from gateway.base.forks import on_fork
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -26,7 +29,8 @@ _loop_lock = threading.Lock()
 def start(work: Callable[[], Any], done: Done, context: contextvars.Context | None = None) -> None:
     """Run `work` and then `done(value, error)`, both with the caller's context variables.
 
-    The pool has no limit: a tool that hangs must not hold up the next.
+    The number of threads has no limit, because a tool that hangs must not hold up the next one.
+    Raises RuntimeError if the system refuses a new thread.
     """
     job = (contextvars.copy_context() if context is None else context, work, done)
     try:
@@ -35,6 +39,56 @@ def start(work: Callable[[], Any], done: Done, context: contextvars.Context | No
         inbox: SimpleQueue[_Job] = SimpleQueue()
         inbox.put(job)
         threading.Thread(target=_serve, args=(inbox,), name="gateway", daemon=True).start()
+
+
+def start_or_run(work: Callable[[], Any], done: Done) -> None:
+    """Like `start`, but if the system refuses a new thread, do the work on this one."""
+    try:
+        start(work, done)
+    except RuntimeError:
+        done(*_attempt(contextvars.copy_context(), work))
+
+
+class BoundedPool:
+    """Runs jobs in order, on at most `size` threads. A job must never wait for a later job."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._reset()
+        on_fork(self, BoundedPool._reset)
+
+    def start(self, work: Callable[[], Any], done: Done) -> None:
+        with self._lock:
+            self._jobs.append((contextvars.copy_context(), work, done))
+            if self._running == self._size:
+                return
+            self._running += 1
+        start_or_run(self._drain, lambda *_: None)
+
+    def _drain(self) -> None:
+        while job := self._next_job():
+            context, work, done = job
+            done(*_attempt(context, work))
+
+    def _next_job(self) -> _Job | None:
+        with self._lock:
+            if self._jobs:
+                return self._jobs.popleft()
+            self._running -= 1
+            return None
+
+    def _reset(self) -> None:
+        self._jobs: deque[_Job] = deque()
+        self._running, self._lock = 0, threading.Lock()
+
+
+def _attempt(
+    context: contextvars.Context, work: Callable[[], Any]
+) -> tuple[Any, BaseException | None]:
+    try:
+        return context.run(work), None
+    except BaseException as error:
+        return None, error
 
 
 def _serve(inbox: SimpleQueue[_Job]) -> None:
@@ -52,11 +106,7 @@ def _serve(inbox: SimpleQueue[_Job]) -> None:
 def _do(
     inbox: SimpleQueue[_Job], context: contextvars.Context, work: Callable[[], Any], done: Done
 ) -> None:
-    value = error = None
-    try:
-        value = context.run(work)
-    except BaseException as raised:
-        error = raised
+    value, error = _attempt(context, work)
     # Idle before the caller wakes, so that its next job finds this same thread.
     _idle.append(inbox)
     context.run(done, value, error)

@@ -33,7 +33,7 @@ from gateway.cli.common import (
 if TYPE_CHECKING:
     from gateway.adapters.mcp.proxy import Proxy
     from gateway.policy.model import PolicyFile
-    from gateway.store.location import Place
+    from gateway.store.location import StoreLocation
     from gateway.store.pins import Change
     from gateway.upstream import Proxying
 
@@ -198,7 +198,9 @@ def install(
     print(json_text({"mcpServers": {file.name: entry}}, indent=2))
 
 
-def fetch_server(command: list[str], store: Place, upgrade: bool, scripts: bool) -> list[str]:
+def fetch_server(
+    command: list[str], store: StoreLocation, upgrade: bool, scripts: bool
+) -> list[str]:
     """Returns the command with its version, or else with the full path of its program."""
     from gateway.upstream import install, packages
 

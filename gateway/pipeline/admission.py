@@ -52,7 +52,7 @@ def admit(
     policy, who, holds = call.policy, call.identity, standing.holds
     tool, frozen = call.tool, call.frozen
     assert tool is not None and frozen is not None
-    owner, origin, digest = store.owners.own_name(), standing.origin or id, call.digest
+    owner, origin, digest = store.liveness.own_name(), standing.origin or id, call.digest
     masker = tool.masker.knowing(frozen.json)
     fields: dict[str, Any] = {"isolation": runner.isolation, "owner": owner}
     if holds:

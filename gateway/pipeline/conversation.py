@@ -6,9 +6,9 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gateway.base.caller import Caller
 from gateway.base.errors import ApprovalError, SessionError, StoreError
 from gateway.base.jsonvalue import checked_copy
-from gateway.base.running import Caller
 from gateway.base.text import suggest
 from gateway.pipeline.assessment import Assessment, Decision
 from gateway.pipeline.engine import Engine

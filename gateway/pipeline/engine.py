@@ -27,7 +27,7 @@ from gateway.policy.compiled import Policy
 from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
 from gateway.policy.reading import read_policy
-from gateway.sandbox.grants import ConfinedTool
+from gateway.sandbox.permissions import ConfinedTool
 from gateway.store import Location, Store, locate, store_files
 from gateway.store.location import option_for, store_secrets
 from gateway.store.log import new_id

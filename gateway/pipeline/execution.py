@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
-from gateway.base.running import Caller, CallInfo, Outcome, running_call
+from gateway.base.running import CallInfo, Outcome, running_call
 from gateway.pipeline import budgets, learning, records, retry, wording
 from gateway.pipeline.admission import Admitted
 from gateway.pipeline.ending import Ending, amounts, conclude, warn
@@ -73,7 +74,9 @@ class Execution:
             if self._caller.cancelled:
                 outcome = Outcome("not_started", detail="the call was cancelled")
             else:
-                outcome = call.runner.run(call.frozen.typed, info, self._deadline, self._caller)
+                outcome = run_blocking(
+                    call.runner.run(call.frozen.typed, info, self._deadline, self._caller)
+                )
                 if outcome.kind == "returned" and call.tool.tool.reply:
                     outcome.reply = call.tool.tool.reply(outcome.value)
         self._attempts.append(outcome)
@@ -110,7 +113,7 @@ class Execution:
             stop=tenacity.stop_after_attempt(self._call.tool.entry.attempts)
             | tenacity.stop_before_delay(self._deadline - time.monotonic()),
             wait=pause,
-            sleep=self._caller.sleep,
+            sleep=lambda seconds: run_blocking(self._caller.sleep(seconds)),
             retry_error_callback=lambda _: None,
         )(lambda: first.pop() if first else self._attempt())
 
@@ -157,7 +160,7 @@ class Execution:
         concerns = (call.digest, call.identity.family) if tool.in_order or lessons else ()
         root, tainted = call.identity.root, self._engine.tainted
         if doubt:
-            store.backlog.write_if(doubt, write, *concerns)
+            store.retry_queue.write_if(doubt, write, *concerns)
         elif store.write_eventually(write, *concerns, log_only=log_only):
             if ending.taints:
                 tainted.add(root)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from gateway.base.caller import Caller
 from gateway.base.failure import describe
 from gateway.base.jsonvalue import load
-from gateway.base.running import Caller, CallInfo, Outcome, encode_result, running_call
+from gateway.base.running import CallInfo, Outcome, encode_result, running_call
 from gateway.base.threads import HostTask
 from gateway.pipeline import nesting
 from gateway.policy.library import RuleFunction
@@ -29,7 +30,7 @@ class HostRunner:
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._handler = handler
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         context = contextvars.copy_context()

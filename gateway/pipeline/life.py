@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from gateway.base import interrupts
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.diagnostics import log
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import canonical
-from gateway.base.running import Caller, running_call
+from gateway.base.running import running_call
 from gateway.pipeline import asking, learning, nesting, overlaps, records, spans, wording
 from gateway.pipeline.admission import Admitted, admit
 from gateway.pipeline.assessment import Assessment, Standing
@@ -157,7 +158,7 @@ class CallLife:
             except StoreError as error:
                 # Its request may yet be answered, so no final result can be given.
                 if waiting and not caller.cancelled and self._store.now() < waiting.expires:
-                    caller.sleep(_FAULT_PAUSE)
+                    run_blocking(caller.sleep(_FAULT_PAUSE))
                     continue
                 return self._not_recorded(error)
             if isinstance(step, Admitted):
@@ -165,7 +166,7 @@ class CallLife:
             if isinstance(step, Result):
                 return self._received(step)
             if step is _Next.BUSY:
-                caller.sleep(_BUSY_PAUSE)
+                run_blocking(caller.sleep(_BUSY_PAUSE))
 
     def _pending(self, request: StoredRequest) -> Result:
         tool, rule = request.details["tool"], next(iter(request.details["asks"]))

@@ -53,7 +53,7 @@ class ModelSpend:
         if not charges:
             return Hold(id, model, worst_case, ())
         store.catch_up()
-        owner, session = store.owners.own_name(), self._identity.session
+        owner, session = store.liveness.own_name(), self._identity.session
         with store.transaction():
             holds = self._look_up(charges)
             try:

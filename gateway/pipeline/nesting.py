@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator
 
-from gateway.base.running import Caller, CallInfo
+from gateway.base.caller import Caller
+from gateway.base.running import CallInfo
 
 
 class Nested:

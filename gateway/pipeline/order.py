@@ -6,8 +6,8 @@ import threading
 from collections import deque
 from queue import SimpleQueue
 
+from gateway.base.caller import Caller
 from gateway.base.forks import on_fork
-from gateway.base.running import Caller
 
 Ticket = SimpleQueue[None]
 

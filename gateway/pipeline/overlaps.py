@@ -31,7 +31,7 @@ def must_wait(store: Store, call: Assessment, nested: Nested | None) -> bool:
     for work in store.effects.related("", call.policy.name, who.root, call.digest):
         if recovery.is_orphan(store, work):
             recovery.settle_orphan(store, work)
-        elif not store.owners.is_alive(work.owner):
+        elif not store.liveness.is_alive(work.owner):
             busy = True  # it may be about to end `unknown`
         elif work.root == who.root and work.call not in within:
             alongside.append(work)

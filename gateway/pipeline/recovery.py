@@ -21,7 +21,7 @@ _KEEP_PAST_PERIODS = 62 * 86400
 
 
 def is_orphan(store: Store, work: Running) -> bool:
-    return _is_overdue(store, work) or store.owners.is_dead(work.owner)
+    return _is_overdue(store, work) or store.liveness.is_dead(work.owner)
 
 
 def settle_orphan(store: Store, work: Running) -> None:
@@ -55,7 +55,7 @@ def _unsettle_memory(store: Store, work: Running) -> None:
 
 def start_up(store: Store) -> None:
     """Wait to learn whether those who have just gone missing are dead, then tidy up."""
-    owners = store.owners
+    owners = store.liveness
     unsure = {work.owner for work in store.effects.running()}
     while unsure := {one for one in unsure if not (owners.is_dead(one) or owners.is_alive(one))}:
         time.sleep(_PAUSE)
@@ -65,7 +65,7 @@ def start_up(store: Store) -> None:
 def tidy_up(store: Store) -> None:
     """Each in a transaction of its own, so that no call waits for the whole."""
     effects, requests, grants = store.effects, store.requests, store.grants
-    is_dead = functools.cache(store.owners.is_dead)
+    is_dead = functools.cache(store.liveness.is_dead)
     for work in effects.running():
         if _is_overdue(store, work) or is_dead(work.owner):
             with store.transaction(work.digest, ("session", work.root)):
@@ -76,7 +76,7 @@ def tidy_up(store: Store) -> None:
     with store.transaction("tidying"):
         grants.forget_expired()
         store.counters.forget_before(store.true_time() - _KEEP_PAST_PERIODS)
-    store.owners.forget_the_dead()
+    store.liveness.forget_the_dead()
 
 
 def _is_overdue(store: Store, work: Running) -> bool:

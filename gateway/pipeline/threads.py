@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gateway.base import threads
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 
 T = TypeVar("T")
 

@@ -8,9 +8,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from gateway.base import interrupts, threads
+from gateway.base.caller import Caller
 from gateway.base.errors import LimitReached, Pending, StoreError
 from gateway.base.jsonvalue import canonical
-from gateway.base.running import Caller, running_call
+from gateway.base.running import running_call
 from gateway.pipeline import budgets, records
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.life import CallLife, Origin

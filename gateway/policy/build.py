@@ -20,7 +20,7 @@ from gateway.policy.draft import Draft
 from gateway.policy.expressions import Expressions, combined_reads, recalls
 from gateway.policy.library import RuleFunction, library
 from gateway.policy.quorum import Quorum
-from gateway.sandbox.grants import Grants
+from gateway.sandbox.permissions import SandboxPermissions
 from gateway.tooling.shape import ANY, Shape
 from gateway.tooling.tool import Tool
 
@@ -212,7 +212,7 @@ class _Builder:
                 f"Did you mean `{near}`?" if near else "Give it to one under `principals`.",
             )
 
-    def _grants(self, tool: Tool) -> Grants | None:
+    def _grants(self, tool: Tool) -> SandboxPermissions | None:
         name = tool.name
         entry, place = self._draft.entries[name], self._draft.place(name, "sandbox")
         if entry.sandbox is None:

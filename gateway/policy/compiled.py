@@ -14,7 +14,7 @@ from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.cel.compiler import Compiler, Expression, Reads
 from gateway.policy.document import Document
 from gateway.policy.quorum import Quorum
-from gateway.sandbox.grants import Grants
+from gateway.sandbox.permissions import SandboxPermissions
 from gateway.tooling.tool import Tool
 
 
@@ -70,7 +70,7 @@ class ToolPolicy:
     reads_afterwards: Reads  # what is read once it has run
     recalls: bool  # whether its decision depends on the session's memory
     in_order: bool  # all but reads; and a read that heeds its own count or facts
-    grants: Grants | None  # None: it runs in the host, or has a runner of its own
+    grants: SandboxPermissions | None  # None: it runs in the host, or has a runner of its own
     confinement: str  # a digest of the grants, to which approvals are bound
     approval_timeout: float
     quorum: Quorum

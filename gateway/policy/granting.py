@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gateway.base.masking import is_secret_name
 from gateway.policy.fields import Sandbox
-from gateway.sandbox.grants import Grants
+from gateway.sandbox.permissions import SandboxPermissions
 
 _LIMITS = {"memory", "cpu", "file_size", "processes", "output", "workers", "setup"}
 _OWN_VARIABLES = {
@@ -35,9 +35,9 @@ def resolve(folder: Path, path: str) -> Path:
     return Path(os.path.realpath(folder / os.path.expanduser(path)))
 
 
-def grants_for(settings: Sandbox, folder: Path) -> Grants:
+def grants_for(settings: Sandbox, folder: Path) -> SandboxPermissions:
     values = {n: os.environ.get(n) if text is None else text for n, text in settings.env.items()}
-    return Grants(
+    return SandboxPermissions(
         read=tuple(sorted({str(resolve(folder, path)) for path in settings.read})),
         write=tuple(sorted({str(resolve(folder, path)) for path in settings.write})),
         network=tuple(sorted(set(settings.network))),

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 
 from gateway.base.errors import SandboxError
-from gateway.sandbox.grants import Grants
+from gateway.sandbox.permissions import SandboxPermissions
 from gateway.sandbox.plan import Filters, Method, Rights
 from gateway.sandbox.tuning import Tuning
 
@@ -28,7 +28,7 @@ class Backend:
     rights: Rights | None = None
     filters: Filters | None = None
 
-    def isolation(self, grants: Grants, brokered: bool) -> str:
+    def isolation(self, grants: SandboxPermissions, brokered: bool) -> str:
         if self.method == "landlock":
             name = f"landlock-{self.landlock_abi}+seccomp{'' if brokered else '-static'}"
         elif self.method == "nono":
@@ -42,7 +42,7 @@ def cannot_confine(cause: str, fix: str) -> SandboxError:
     return SandboxError(f"Tools can't be confined on this machine: {cause}. {fix} {CHOICES}")
 
 
-def choose_backend(grants: Grants, tuning: Tuning) -> Backend:
+def choose_backend(grants: SandboxPermissions, tuning: Tuning) -> Backend:
     if not hasattr(os, "fork"):
         raise SandboxError(
             f"Tools can't be run in separate processes on {platform.system()}. Use WSL2, or run "

@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import SandboxError
-from gateway.base.running import Caller, CallInfo, Outcome, Runner
+from gateway.base.running import CallInfo, Outcome, Runner
 from gateway.sandbox import processes
-from gateway.sandbox.grants import MIB, ConfinedTool, Grants
+from gateway.sandbox.permissions import MIB, ConfinedTool, SandboxPermissions
 from gateway.sandbox.service import Sandbox
 
 # Each is a statement that succeeds where nothing stops it.
@@ -33,7 +34,7 @@ _ATTEMPTS = {
     "Memory over the limit": f"bytearray({300 * MIB})",
     "Files over the size limit": f"os.truncate(tempfile.mkstemp()[0], {2 * MIB})",
 }
-_LIMITS = Grants(memory=256 * MIB, file_size=MIB)
+_LIMITS = SandboxPermissions(memory=256 * MIB, file_size=MIB)
 NEVER_ENFORCED = (
     "Seeing whether a file exists, and its size and times",
     "Total disk use, across many files",
@@ -66,7 +67,7 @@ def _leave_a_child() -> None:
 
 def _run(runner: Runner, seconds: float, /, **arguments: object) -> Outcome:
     call = CallInfo("doctor", "doctor", "doctor", 1)
-    return runner.run(arguments, call, time.monotonic() + seconds, Caller())
+    return run_blocking(runner.run(arguments, call, time.monotonic() + seconds, Caller()))
 
 
 @contextlib.contextmanager
@@ -112,7 +113,7 @@ def check_machine() -> Checkup:
 
 
 def _opens_one_port(sandbox: Sandbox, canaries: dict[str, object]) -> bool:
-    grants = Grants(network=(f"127.0.0.1:{canaries['tcp']}",))
+    grants = SandboxPermissions(network=(f"127.0.0.1:{canaries['tcp']}",))
     try:
         runner = sandbox.prepare([ConfinedTool("attempt", _attempt, grants)])["attempt"]
     except SandboxError:

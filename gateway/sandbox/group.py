@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.sandbox import wire
 from gateway.sandbox.handle import Handle
 from gateway.sandbox.loading import Died, NotReady, await_ready

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gateway.base.running import MAX_RESULT_BYTES, Blocked, Caller
+from gateway.base.caller import Caller
+from gateway.base.running import MAX_RESULT_BYTES, Blocked
 from gateway.base.text import shorten, visible
 from gateway.sandbox import processes, wire
 from gateway.sandbox.refusals import PathJudge

@@ -16,8 +16,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gateway.base.errors import SandboxError
-from gateway.sandbox.grants import Grants
 from gateway.sandbox.late_imports import imported_folders
+from gateway.sandbox.permissions import SandboxPermissions
 from gateway.sandbox.plan import Access, Imports, lies_in, lineage
 from gateway.sandbox.reach import is_library_file
 
@@ -179,7 +179,7 @@ class Layout:
         self._implicit = frozenset(_without(system | files, secret))
         self._listed = frozenset(path for path in code.packages if not lies_in(path, system))
 
-    def access(self, grants: Grants) -> Access:
+    def access(self, grants: SandboxPermissions) -> Access:
         for paths, protected, verb in (
             (grants.read, self._hidden, "read"),
             (grants.write, (*self._hidden, *self._read_only), "write"),
@@ -278,7 +278,7 @@ def _without(paths: Iterable[str], hidden: Collection[str]) -> Iterator[str]:
             pending += [entry.path for entry in entries if not entry.is_symlink()]
 
 
-def environment(grants: Grants, access: Access) -> dict[str, str]:
+def environment(grants: SandboxPermissions, access: Access) -> dict[str, str]:
     home = os.path.expanduser("~")
     search = os.environ.get("PATH", os.defpath).split(os.pathsep)
     if grants.confine:

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.base.text import shorten, visible
 from gateway.sandbox import wire
 from gateway.sandbox.handle import GAVE_UP, LATE, Handle

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.sandbox.grants import Grants
+from gateway.sandbox.permissions import SandboxPermissions
 
 Method = Literal["landlock", "nono", "none"]
 
@@ -75,7 +75,7 @@ class Imports:
 
 @dataclass(frozen=True)
 class Plan:
-    grants: Grants
+    grants: SandboxPermissions
     method: Method
     rights: Rights | None
     filters: Filters | None

@@ -9,8 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from gateway.base.caller import Caller
 from gateway.base.errors import SandboxError
-from gateway.base.running import Blocked, Caller
+from gateway.base.running import Blocked
 from gateway.sandbox import wire
 from gateway.sandbox.backend import CHOICES
 from gateway.sandbox.group import Group

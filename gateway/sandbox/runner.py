@@ -13,15 +13,16 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.failure import Failure
-from gateway.base.running import Blocked, Caller, CallInfo, Outcome, encode_result
+from gateway.base.running import Blocked, CallInfo, Outcome, encode_result
 from gateway.base.text import shorten
 from gateway.sandbox import staleness, wire
-from gateway.sandbox.grants import MIB
 from gateway.sandbox.group import Group
 from gateway.sandbox.handle import GAVE_UP, GONE, LATE, Handle, strings
 from gateway.sandbox.loading import NotReady
+from gateway.sandbox.permissions import MIB
 from gateway.sandbox.reach import Binding
 from gateway.sandbox.refusals import DENIED
 from gateway.sandbox.snapshot import Snapshot
@@ -63,7 +64,7 @@ class SandboxRunner:
         self._shared = [binding for binding in bindings if binding.parts & self.sharing.parts]
         self._compare = not self._warm or grants.workers > 1 or bool(self._shared)
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         try:

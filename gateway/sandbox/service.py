@@ -17,9 +17,9 @@ from gateway.base.errors import SandboxError
 from gateway.base.running import Runner
 from gateway.sandbox import layout, tuning
 from gateway.sandbox.backend import CHOICES, Backend, choose_backend
-from gateway.sandbox.grants import ConfinedTool, Grants
 from gateway.sandbox.group import Group
 from gateway.sandbox.loading import NotReady
+from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 from gateway.sandbox.plan import Plan
 from gateway.sandbox.program import Program
 from gateway.sandbox.refusals import PathJudge
@@ -151,7 +151,7 @@ class Sandbox:
 
     def prepare(self, tools: Sequence[ConfinedTool]) -> dict[str, Runner]:
         """Snapshot the tools and try loading them. If this raises, earlier runners still work."""
-        by_grants: dict[Grants, list[ConfinedTool]] = {}
+        by_grants: dict[SandboxPermissions, list[ConfinedTool]] = {}
         for tool in tools:
             grants = _resolved(tool.grants)
             by_grants.setdefault(grants, []).append(dataclasses.replace(tool, grants=grants))
@@ -179,7 +179,7 @@ class Sandbox:
     def launch(
         self,
         command: Sequence[str],
-        grants: Grants,
+        grants: SandboxPermissions,
         folder: str,
         search_first: Sequence[str],
         on_output: Callable[[bytes], object],
@@ -256,7 +256,7 @@ class Sandbox:
 
     def _plan(
         self,
-        grants: Grants,
+        grants: SandboxPermissions,
         backend: Backend,
         snapshot: bytes,
         files: layout.Layout,
@@ -337,7 +337,7 @@ def _names(tools: Sequence[ConfinedTool]) -> set[str]:
     return {tool.name for tool in tools}
 
 
-def _resolved(grants: Grants) -> Grants:
+def _resolved(grants: SandboxPermissions) -> SandboxPermissions:
     read, write = (
         tuple(sorted(set(map(os.path.realpath, paths)))) for paths in (grants.read, grants.write)
     )

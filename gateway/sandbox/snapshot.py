@@ -19,8 +19,8 @@ import cloudpickle
 
 from gateway.base.errors import SandboxError
 from gateway.sandbox import reach
-from gateway.sandbox.grants import ConfinedTool, Grants
 from gateway.sandbox.layout import library_roots
+from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 
 _SECRET_NAME = re.compile(
     r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?)$|PGPASSWORD", re.IGNORECASE
@@ -138,7 +138,7 @@ def _by_value(modules: Sequence[types.ModuleType]) -> Iterator[None]:
 
 
 def take_snapshot(
-    tools: Sequence[ConfinedTool], grants: Grants, scripts: Sequence[types.ModuleType]
+    tools: Sequence[ConfinedTool], grants: SandboxPermissions, scripts: Sequence[types.ModuleType]
 ) -> Snapshot:
     walks = [reach.Walk(library_roots()) for _ in tools]
     bindings = [walk.run(tool.handler) for walk, tool in zip(walks, tools, strict=True)]
@@ -212,7 +212,7 @@ def _unshippable(
 def _refuse_credentials(
     tools: Sequence[ConfinedTool],
     bindings: Sequence[Sequence[reach.Binding]],
-    grants: Grants,
+    grants: SandboxPermissions,
     data: bytes,
 ) -> None:
     suspects = {

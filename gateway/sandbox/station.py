@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.sandbox import wire
 from gateway.sandbox.handle import Handle
 from gateway.sandbox.layout import GATEWAY_FOLDER, dependency_folders

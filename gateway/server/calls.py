@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from gateway.base.caller import Caller
 from gateway.base.jsonvalue import dump
-from gateway.base.running import Caller
 from gateway.pipeline import wording
 from gateway.pipeline.life import CallLife, Origin
 from gateway.pipeline.messages import Result

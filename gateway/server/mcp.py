@@ -21,9 +21,9 @@ from gateway.adapters.mcp.calls import Calls
 from gateway.adapters.mcp.news import News
 from gateway.adapters.mcp.proxy import Proxy
 from gateway.adapters.mcp.visit import Work
+from gateway.base.caller import Caller
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump
-from gateway.base.running import Caller
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result

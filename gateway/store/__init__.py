@@ -6,29 +6,29 @@ from functools import cached_property
 from pathlib import Path
 
 from gateway.base.errors import StoreError, needs_extra
-from gateway.store.backlog import Backlog
 from gateway.store.checkpoints import Checkpoints
 from gateway.store.counters import Counters
-from gateway.store.database import Database, Owners, no_store
+from gateway.store.database import Database, ProcessLiveness, no_store
 from gateway.store.effects import Effects
 from gateway.store.keys import Keys, key_source, load_keys
-from gateway.store.location import Address, Location, Place, locate, store_files
+from gateway.store.location import Address, Location, StoreLocation, locate, store_files
 from gateway.store.log import Log
-from gateway.store.requests import Grants, Requests, StoredRequest
+from gateway.store.maintenance import Maintenance
+from gateway.store.requests import ApprovalGrants, Requests, StoredRequest
+from gateway.store.retry_queue import WriteRetryQueue
 from gateway.store.sessions import Sessions
 from gateway.store.sqlite.checkpoints import CheckpointFile
 from gateway.store.sqlite.database import SqliteDatabase, create_private_file
+from gateway.store.sqlite.liveness import FileLiveness
 from gateway.store.sqlite.log import SharedChain
-from gateway.store.sqlite.owners import FileOwners
-from gateway.store.upkeep import Upkeep
 from gateway.store.watch import Watch
 
-__all__ = ["Location", "Place", "Store", "locate", "store_files"]
+__all__ = ["Location", "Store", "StoreLocation", "locate", "store_files"]
 
 
 class Store:
     database: Database
-    owners: Owners
+    liveness: ProcessLiveness
     checkpoints: Checkpoints
     log: Log
 
@@ -42,11 +42,11 @@ class Store:
         self.transaction, self.snapshot = database.transaction, database.snapshot
         self.now, self.true_time = database.now, database.true_time
         self.counters, self.watch = Counters(database), Watch(database)
-        self.backlog = Backlog(database)
-        self.write_eventually, self.catch_up = self.backlog.write, self.backlog.catch_up
+        self.retry_queue = WriteRetryQueue(database)
+        self.write_eventually, self.catch_up = self.retry_queue.write, self.retry_queue.catch_up
         try:
             if create and not self.checkpoints.exist():
-                self.upkeep.checkpoint()  # so that a log without any is never an honest one
+                self.maintenance.checkpoint()  # so that a log without any is never an honest one
         except BaseException:
             database.close()
             raise
@@ -58,9 +58,12 @@ class Store:
         elif not path.is_file():
             raise no_store(path)
         self.database = database = SqliteDatabase(path, writable=create)
-        self.owners, self.checkpoints = FileOwners(owners), CheckpointFile(checkpoints, lock=key)
-        self.upkeep = Upkeep(database, self.checkpoints, lambda: self.keys)
-        self.log = SharedChain(database, self.upkeep)
+        self.liveness, self.checkpoints = (
+            FileLiveness(owners),
+            CheckpointFile(checkpoints, lock=key),
+        )
+        self.maintenance = Maintenance(database, self.checkpoints, lambda: self.keys)
+        self.log = SharedChain(database, self.maintenance)
 
     def _open_postgresql(self, address: Address, create: bool) -> None:
         try:
@@ -70,10 +73,10 @@ class Store:
         if create:
             load_keys(address, create=False)  # before any table is made
         self.database = database = postgres.PostgresDatabase(address, create=create)
-        self.owners = postgres.LockOwners(database)
+        self.liveness = postgres.LockLiveness(database)
         self.checkpoints = postgres.CheckpointTable(database)
-        self.upkeep = Upkeep(database, self.checkpoints, lambda: self.keys)
-        self.log = postgres.OwnChains(database, self.upkeep)
+        self.maintenance = Maintenance(database, self.checkpoints, lambda: self.keys)
+        self.log = postgres.OwnChains(database, self.maintenance)
 
     @cached_property
     def keys(self) -> Keys:
@@ -104,8 +107,8 @@ class Store:
         return Requests(self.database, self.keys)
 
     @cached_property
-    def grants(self) -> Grants:
-        return Grants(self.database, self.keys)
+    def grants(self) -> ApprovalGrants:
+        return ApprovalGrants(self.database, self.keys)
 
     def end_request(self, request: StoredRequest, status: str, content: str) -> bool:
         """Give the call a final result, so that it can't run later. False if it has changed."""
@@ -119,7 +122,7 @@ class Store:
         return True
 
     def close(self) -> None:
-        self.backlog.close()
-        self.upkeep.close()
-        self.owners.close()
+        self.retry_queue.close()
+        self.maintenance.close()
+        self.liveness.close()
         self.database.close()

@@ -31,7 +31,7 @@ class Counters:
 
     def hold(self, counters: Iterable[Counter]) -> None:
         """In a transaction, before reading any that it may change."""
-        self._database.exclude_briefly(*counters)
+        self._database.lock_contended(*counters)
 
     def used(self, counter: Counter) -> Decimal:
         rows = self._database.recent_rows(_SELECT_USED, counter)

@@ -70,7 +70,7 @@ class Snapshot(ABC):
         """A part of the store that is not as the gateway made it, and could change answers."""
 
 
-class Owners(Protocol):
+class ProcessLiveness(Protocol):
     """Which processes are alive, so that a dead one's calls can be settled."""
 
     def own_name(self) -> str: ...
@@ -93,28 +93,28 @@ class Database(ABC):
     news_every: float  # seconds between looks for news that nothing has told of
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.mutex = threading.RLock()
         self._recent: tuple[object, float, dict[object, list[Any]]] = (None, 0.0, {})
 
     @abstractmethod
     def transaction(self, *names: object) -> AbstractContextManager[object]:
-        """A write transaction, or part of the one in hand, that starts with `exclude(*names)`."""
+        """A write transaction, or part of the one in hand, that starts with `lock(*names)`."""
 
     @abstractmethod
     def one_record(self) -> AbstractContextManager[object]:
         """In place of a transaction, for work that only appends a record."""
 
     @abstractmethod
-    def exclude(self, *names: object) -> None:
+    def lock(self, *names: object) -> None:
         """Wait for the transactions that have named any of these, and keep later ones waiting.
 
         To rule out deadlock they are taken in this order: sessions, digests and keys, all at
         once; a call's id; the rows of requests; counters, all at once. None names nothing.
         """
 
-    def exclude_briefly(self, *names: object) -> None:
+    def lock_contended(self, *names: object) -> None:
         """For what many want: the next in line need not wait for this one's disk."""
-        self.exclude(*names)
+        self.lock(*names)
 
     @property
     @abstractmethod
@@ -123,7 +123,7 @@ class Database(ABC):
     @abstractmethod
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]: ...
 
-    def held_rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+    def select_for_update(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         """In a transaction, nobody else can change these rows until it ends."""
         return self.rows(sql, parameters)
 
@@ -187,7 +187,7 @@ class Database(ABC):
         """What is deleted meanwhile is overwritten, as far as the database can."""
 
     @abstractmethod
-    def announce(self) -> None:
+    def notify(self) -> None:
         """In a transaction: a request has changed."""
 
     @abstractmethod

@@ -45,7 +45,7 @@ class Effects:
 
     def stop(self, call: str) -> bool:
         """False if another process has given it up for dead, and settled it."""
-        self._database.exclude(call)
+        self._database.lock(call)
         return self._database.changed("DELETE FROM running WHERE call = ?", (call,)) > 0
 
     def running(self) -> list[Running]:
@@ -91,7 +91,7 @@ class Effects:
         replay = self._replay(key)
         if replay is None or replay.result is not None:
             return replay
-        self._database.exclude(replay.call)
+        self._database.lock(replay.call)
         return self._replay(key)
 
     def _replay(self, key: str) -> Replay | None:

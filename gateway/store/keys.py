@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from gateway.base.durable import sync_folder
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump, load
-from gateway.store.location import KEY_FILE_VARIABLE, KEY_VARIABLE, Place, key_file
+from gateway.store.location import KEY_FILE_VARIABLE, KEY_VARIABLE, StoreLocation, key_file
 
 _FORMAT = b"\x01"
 
@@ -63,7 +63,7 @@ def is_signature(public_key: str, signature: str, data: bytes) -> bool:
     return True
 
 
-def load_keys(place: Place, *, create: bool) -> Keys:
+def load_keys(place: StoreLocation, *, create: bool) -> Keys:
     source = key_source(place)
     try:
         if isinstance(source, str):
@@ -94,7 +94,7 @@ def load_keys(place: Place, *, create: bool) -> Keys:
     return Keys(secret)
 
 
-def key_source(place: Place) -> Path | str:
+def key_source(place: StoreLocation) -> Path | str:
     """A file or a variable. A shared store's key is never made up: a container would lose it."""
     if isinstance(place, Path):
         return place.with_name(f"{place.name}.key")

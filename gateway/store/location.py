@@ -41,7 +41,7 @@ class Address:
         return list(map(unquote, re.findall(f"[?&]{option}=([^&]+)", self.url)))
 
 
-Place = Path | Address
+StoreLocation = Path | Address
 Location = str | os.PathLike[str] | Address | None
 
 
@@ -49,7 +49,7 @@ def state_folder() -> Path:
     return platformdirs.user_state_path("tool-gateway")
 
 
-def locate(location: Location) -> Place:
+def locate(location: Location) -> StoreLocation:
     """As given, else GATEWAY_STORE, else a file in the user's state folder."""
     if isinstance(location, Address):
         return location
@@ -86,7 +86,7 @@ def key_file() -> Path | None:
     return Path(os.path.realpath(os.path.expanduser(named))) if named else None
 
 
-def store_files(place: Place) -> list[Path]:
+def store_files(place: StoreLocation) -> list[Path]:
     """All that a tool must never reach."""
     if isinstance(place, Address):
         passwords = os.environ.get("PGPASSFILE") or os.path.expanduser("~/.pgpass")
@@ -97,7 +97,7 @@ def store_files(place: Place) -> list[Path]:
     return [place.with_name(place.name + end) for end in ends]
 
 
-def store_secrets(place: Place) -> list[str]:
+def store_secrets(place: StoreLocation) -> list[str]:
     """What opens the store, and might turn up in a result by way of the environment."""
     if not isinstance(place, Address):
         return []
@@ -109,7 +109,7 @@ def store_secrets(place: Place) -> list[str]:
     return [*whole, *sorted(one for one in passwords if len(one) >= _SHORTEST_MASKED)]
 
 
-def home_of(place: Place) -> Path:
+def home_of(place: StoreLocation) -> Path:
     """The folder for what this machine keeps beside a store."""
     return state_folder() if isinstance(place, Address) else place.parent
 
@@ -119,7 +119,7 @@ def option_for(location: Location) -> str:
     return f" --store {shlex.quote(str(locate(location)))}" if location else ""
 
 
-def for_settings(place: Place) -> str:
+def for_settings(place: StoreLocation) -> str:
     """The store's name, to be written into another program's settings file."""
     if isinstance(place, Address) and place.has_password:
         raise StoreError(

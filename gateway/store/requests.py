@@ -36,7 +36,7 @@ class Requests:
             "sealed = excluded.sealed, answered_by = NULL, answer = NULL",
             (id, policy, details["session"], digest, expires, sealed),
         )
-        self._database.announce()
+        self._database.notify()
 
     def find(self, id: str) -> StoredRequest | None:
         return next(iter(self._select("id = ?", (id,))), None)
@@ -82,13 +82,13 @@ class Requests:
             "expires = CASE WHEN expires > ? THEN expires ELSE ? END WHERE id = ?",
             (state, by, sealed, until, until, id),
         )
-        self._database.announce()
+        self._database.notify()
 
     def note(self, id: str, answer: Any) -> None:
         """Keep an answer that does not settle the request."""
         sealed = self._keys.seal(answer, f"answer {id}")
         self._database.change("UPDATE requests SET answer = ? WHERE id = ?", (sealed, id))
-        self._database.announce()
+        self._database.notify()
 
     def close(self, id: str) -> None:
         self._database.change(
@@ -96,10 +96,10 @@ class Requests:
             "state = CASE state WHEN 'open' THEN 'expired' ELSE state END WHERE id = ?",
             (id,),
         )
-        self._database.announce()
+        self._database.notify()
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[StoredRequest]:
-        rows = self._database.held_rows(
+        rows = self._database.select_for_update(
             "SELECT id, policy, session, state, expires, answered_by, sealed, answer FROM requests "
             f"WHERE {where}",
             parameters,
@@ -116,7 +116,7 @@ class Requests:
         ]
 
 
-class Grants:
+class ApprovalGrants:
     def __init__(self, database: Database, keys: Keys) -> None:
         self._database, self._keys = database, keys
 

@@ -52,7 +52,7 @@ def _drop(database: Database, keys: Keys, rows: list[Any]) -> int:
     with database.transaction():
         for row, call in rows:
             sql = "SELECT sealed FROM replays WHERE rowid = ? AND call = ? AND sealed IS NOT NULL"
-            for (sealed,) in database.held_rows(sql, (row, call)):
+            for (sealed,) in database.select_for_update(sql, (row, call)):
                 id, tool, status, content, _, *rest = keys.unseal(sealed, call)
                 note = (
                     f"This call was made before and ended `{status}`. It was not run again, and "

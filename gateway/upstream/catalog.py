@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.base.running import Caller, CallInfo, Outcome
+from gateway.base.caller import Caller
+from gateway.base.running import CallInfo, Outcome
 from gateway.upstream import protocol, runners
 from gateway.upstream.link import GaveUp, Lost
 from gateway.upstream.protocol import Message, RpcError
@@ -112,7 +113,7 @@ class CatalogRunner:
     def isolation(self) -> str:
         return ", ".join(sorted({server.isolation for server in self.catalog.servers}))
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         try:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from gateway.base import threads
-from gateway.base.running import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.text import shorten
 from gateway.upstream import protocol
 from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost, Unanswered, Visitor
@@ -182,7 +182,7 @@ class Connection:
                 deadline, params = time.monotonic() + _LISTEN_SECONDS, {"notifications": wanted}
                 if "error" in self._round("subscriptions/listen", params, deadline, listener):
                     break
-            listener.sleep(pause)
+            run_blocking(listener.sleep(pause))
             pause = min(2 * pause, 30)
         self._acknowledged.set()
 
@@ -259,7 +259,7 @@ class Connection:
                     raise RpcError(protocol.INTERNAL_ERROR, f"The client gave no input: {said}")
             again["inputResponses"] = {key: answer["result"] for key, answer in answers.items()}
         else:
-            caller.sleep(0.1)  # it only wants to be asked again
+            run_blocking(caller.sleep(0.1))  # it only wants to be asked again
         if caller.cancelled or time.monotonic() > deadline:
             raise GaveUp
         if "requestState" in result:

@@ -13,8 +13,9 @@ from typing import Any
 import httpx2
 from mcp.shared import inbound
 
+from gateway.base.caller import Caller
 from gateway.base.failure import describe
-from gateway.base.running import Blocked, Caller
+from gateway.base.running import Blocked
 from gateway.base.threads import HostTask
 from gateway.upstream import protocol
 from gateway.upstream.link import Deliver, GaveUp, Lost, never_sent

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gateway.base.errors import GatewayError
 from gateway.base.text import suggest
-from gateway.store.location import Place, home_of
+from gateway.store.location import StoreLocation, home_of
 from gateway.upstream.packages import Package
 
 
@@ -25,7 +25,7 @@ class Installed(NamedTuple):
     node: str | None = None  # a client that starts from the desktop may have another PATH
 
 
-def servers_folder(store: Place) -> Path:
+def servers_folder(store: StoreLocation) -> Path:
     """Beside the store, so that no grant can cover it by covering a folder above."""
     return home_of(store) / "mcp-servers"
 

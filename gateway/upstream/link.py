@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gateway.base.caller import Caller
 from gateway.base.failure import Failure
-from gateway.base.running import Blocked, Caller
+from gateway.base.running import Blocked
 from gateway.upstream.protocol import Message
 
 # Given each request or notification from the server and, where the transport knows it, the id of

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gateway.base.caller import Caller
 from gateway.base.jsonvalue import dump_text
-from gateway.base.running import Caller, CallInfo, Outcome, Reply
+from gateway.base.running import CallInfo, Outcome, Reply
 from gateway.upstream.link import GaveUp, Lost, Unanswered, visitor
 from gateway.upstream.protocol import Message, member, objects
 from gateway.upstream.server import Server
@@ -24,7 +25,7 @@ class ToolRunner:
     def isolation(self) -> str:
         return self._server.isolation
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         params = {"name": self._definition["name"], "arguments": arguments}

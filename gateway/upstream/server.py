@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from gateway.base import threads
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.upstream import protocol
 from gateway.upstream.connection import Connection, Terms
 from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost

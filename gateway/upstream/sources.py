@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError, PolicyError, StoreError, needs_extra
 from gateway.base.jsonvalue import load
 from gateway.base.masking import Masker
-from gateway.base.running import Caller, Runner
+from gateway.base.running import Runner
 from gateway.policy.document import Document
 from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile

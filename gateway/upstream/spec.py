@@ -23,7 +23,7 @@ from gateway.policy.document import Document, Place
 from gateway.policy.fields import Sandbox
 from gateway.policy.mcp_source import McpSource
 from gateway.policy.model import PolicyFile
-from gateway.sandbox.grants import Grants
+from gateway.sandbox.permissions import SandboxPermissions
 from gateway.upstream import install, packages
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
@@ -52,7 +52,7 @@ class Spec:
     command: tuple[str, ...] = ()
     folder: str = ""
     search_first: tuple[str, ...] = ()  # folders that go before the rest of PATH
-    grants: Grants | None = None
+    grants: SandboxPermissions | None = None
     confinement: str = ""  # a digest of where it runs, to which approvals are bound
 
 

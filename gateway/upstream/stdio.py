@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from gateway.base.running import Blocked, Caller
+from gateway.base.caller import Caller
+from gateway.base.running import Blocked
 from gateway.upstream import protocol
 from gateway.upstream.link import Deliver, GaveUp, Lost, never_sent
 from gateway.upstream.protocol import Message

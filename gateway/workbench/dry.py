@@ -14,8 +14,9 @@ from typing import Any
 from gateway.adapters.hook import catalog, fitting, places
 from gateway.approval.request import Approver
 from gateway.base import clock
+from gateway.base.caller import Caller
 from gateway.base.failure import describe
-from gateway.base.running import Caller, CallInfo, Outcome
+from gateway.base.running import CallInfo, Outcome
 from gateway.pipeline.breaker import Breakers
 from gateway.pipeline.engine import Engine, Functions, PolicySource
 from gateway.policy.compiled import Policy
@@ -60,7 +61,7 @@ class Script:
     def __init__(self) -> None:
         self.next: Any = None
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         if isinstance(self.next, Outcome):

@@ -15,9 +15,10 @@ from typing import Any
 from gateway.adapters import loop
 from gateway.adapters.clients import Connection, explain
 from gateway.approval.request import Request
+from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError, LimitReached
 from gateway.base.jsonvalue import dump_text, load
-from gateway.base.running import Caller, CallInfo, Outcome
+from gateway.base.running import CallInfo, Outcome
 from gateway.pipeline import sources
 from gateway.pipeline.assessment import Assessment
 from gateway.pipeline.conversation import Conversation, open_conversation
@@ -113,11 +114,11 @@ class _Switch:
     def isolation(self) -> str:
         return self._runner.isolation if self._engine.runs(self._tool.name) else "stand-in"
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         if self._engine.runs(self._tool.name):
-            outcome: Outcome = self._runner.run(arguments, call, deadline, caller)
+            outcome: Outcome = await self._runner.run(arguments, call, deadline, caller)
             return outcome
         value = self._engine.question.results.get(self._tool.name, "Done.")
         if self._tool.tool.reply:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gateway.approval.request import Answer
+from gateway.base.caller import Caller
 from gateway.base.errors import ToolError
-from gateway.base.running import Caller
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.messages import Result
 from gateway.policy.cases import Case, Step

@@ -10,10 +10,11 @@ from decimal import Decimal
 from typing import Any
 
 from gateway.audit.search import Record
+from gateway.base.caller import Caller
 from gateway.base.errors import ToolError
 from gateway.base.failure import Failure, describe
 from gateway.base.jsonvalue import dump_text
-from gateway.base.running import Caller, Outcome, Reply
+from gateway.base.running import Outcome, Reply
 from gateway.pipeline.admission import Admitted
 from gateway.pipeline.breaker import Breakers
 from gateway.pipeline.engine import Engine

@@ -14,7 +14,7 @@ from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import dump_text
 from gateway.pipeline.engine import PolicySource
 from gateway.policy.document import Document
-from gateway.store import Place, store_files
+from gateway.store import StoreLocation, store_files
 from gateway.tooling.tool import Tool
 from gateway.workbench.dry import DryEngine, Supplies, dry_engine
 from gateway.workbench.replay_gaps import gone
@@ -32,7 +32,7 @@ class Setting:
     functions: Collection[str]  # the host's
     pruned_before: float | None
     unsure_spend: dict[tuple[str, str], str]  # by budget and period
-    store: Place  # the log's
+    store: StoreLocation  # the log's
 
     def hook_context(self, project: str | None) -> dict[str, Any]:
         """What a hook adds to each call's context. Only the project is logged; the rest follows."""

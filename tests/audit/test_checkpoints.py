@@ -14,8 +14,8 @@ from tests.support import ROOT, policy
 
 APPEND = """
 import multiprocessing, sys
-from gateway.store import Store, upkeep
-upkeep.DELAY = {delay}
+from gateway.store import Store, maintenance
+maintenance.DELAY = {delay}
 store = Store()
 def work(count=1):
     for number in range(count):
@@ -54,7 +54,7 @@ def test_the_next_process_covers_what_a_killed_one_left(store_path):
 
 
 def test_a_process_that_falls_idle_covers_its_tail(monkeypatch):
-    monkeypatch.setattr("gateway.store.upkeep.DELAY", 0.01)
+    monkeypatch.setattr("gateway.store.maintenance.DELAY", 0.01)
     with open_shop() as gateway:
         gateway.session().call("get_order", {"order_id": "A7"})
         deadline = time.monotonic() + 60

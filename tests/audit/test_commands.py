@@ -114,7 +114,7 @@ def test_the_policy_that_decided_is_kept_once(day, store_path):
 
 def test_a_call_that_started_and_never_ended_is_unknown():
     with opened() as store:
-        fields = {"tool": "pay", "verdict": "allow", "owner": store.owners.own_name()}
+        fields = {"tool": "pay", "verdict": "allow", "owner": store.liveness.own_name()}
         store.log.append("decision", "abcdef", fields)
         assert listed()[0]["status"] == "running"
     assert [call["id"] for call in eventually(lambda: listed("--status", "unknown"))] == ["abcdef"]

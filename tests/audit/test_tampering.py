@@ -238,7 +238,7 @@ def test_a_deeply_nested_result_leaves_the_log_readable(depth):
 
 
 def test_records_that_no_checkpoint_covers_are_counted(store_path, monkeypatch):
-    monkeypatch.setattr("gateway.store.upkeep.Upkeep.schedule", lambda self: None)
+    monkeypatch.setattr("gateway.store.maintenance.Maintenance.schedule", lambda self: None)
     with open_shop() as gateway:
         audit("checkpoint")
         gateway.session().call("get_order", {"order_id": "A7"})

@@ -6,7 +6,8 @@ import urllib.error
 import pytest
 
 from gateway import Gateway, ToolError, Transient
-from gateway.base.running import Blocked, Caller, Outcome
+from gateway.base.caller import Caller
+from gateway.base.running import Blocked, Outcome
 from gateway.pipeline import memory
 from tests.pipeline.scripted import BUDGET, Script, is_tainted, raised, scripted, spent
 from tests.support import policy, session_for

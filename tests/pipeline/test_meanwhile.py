@@ -7,7 +7,8 @@ from decimal import Decimal
 import pytest
 
 from gateway import Gateway, LimitReached, StoreError, Tool, ToolError
-from gateway.base.running import Caller, Outcome
+from gateway.base.caller import Caller
+from gateway.base.running import Outcome
 from gateway.pipeline import recovery, turn
 from gateway.pipeline.life import CallLife, Origin
 from gateway.pipeline.messages import ModelUse, Observer, ToolCall, Turn
@@ -180,7 +181,7 @@ class TestOthersRunning:
         tools["look"]["rules"] = [{"withhold": "fact('seen') == 2"}]
         given = [Tool.from_function(lambda: 1, name=name) for name in tools]
         gateway = Gateway(policy(tools), tools=given)
-        store, owner = gateway._engine.store, gateway._engine.store.owners.own_name()
+        store, owner = gateway._engine.store, gateway._engine.store.liveness.own_name()
         work = ("call", owner, "test", "child", "note", "write", "digest", "call")
         with store.transaction():
             store.effects.start(Running(*work, time.time() + deadline, "[]", "root"))

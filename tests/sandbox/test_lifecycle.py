@@ -13,9 +13,10 @@ import pytest
 
 from benchmarks.leaks import measure_leaks
 from gateway import Gateway, Tool
-from gateway.base.running import Caller, CallInfo
+from gateway.base.caller import Caller, run_blocking
+from gateway.base.running import CallInfo
 from gateway.sandbox import Sandbox, processes
-from gateway.sandbox.grants import ConfinedTool, Grants
+from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 from tests.sandbox.kit import family, is_alive, value_of, write
 from tests.support import eventually
 
@@ -41,14 +42,14 @@ def child_in(marker):
 @pytest.fixture
 def runner_for():
     with contextlib.closing(Sandbox(hidden=[], read_only=[])) as sandbox:
-        yield lambda tool, **grants: sandbox.prepare([ConfinedTool("t", tool, Grants(**grants))])[
-            "t"
-        ]
+        yield lambda tool, **grants: sandbox.prepare(
+            [ConfinedTool("t", tool, SandboxPermissions(**grants))]
+        )["t"]
 
 
 def run(runner, seconds=60, caller=None, **arguments):
     call = CallInfo("call", "session", "key", 1)
-    return runner.run(arguments, call, time.monotonic() + seconds, caller or Caller())
+    return run_blocking(runner.run(arguments, call, time.monotonic() + seconds, caller or Caller()))
 
 
 @pytest.mark.parametrize("kind", ["fresh", "warm", "no broker", "nono", "unconfined"])
@@ -236,7 +237,9 @@ def test_a_thousand_tools_with_their_own_grants_are_few_processes(tmp_path):
 
 def test_a_forgotten_sandbox_is_closed():
     before = family()
-    runner = Sandbox(hidden=[], read_only=[]).prepare([ConfinedTool("t", own_pid, Grants())])["t"]
+    runner = Sandbox(hidden=[], read_only=[]).prepare(
+        [ConfinedTool("t", own_pid, SandboxPermissions())]
+    )["t"]
     gc.collect()
     assert run(runner).kind == "returned"
     del runner

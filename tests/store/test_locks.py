@@ -9,7 +9,7 @@ import pytest
 
 from gateway import Gateway, StoreError, Tool, ToolError
 from gateway.audit import prune
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.pipeline import recovery
 from gateway.pipeline.life import CallLife, Origin
 from gateway.pipeline.messages import ModelUse

@@ -113,10 +113,10 @@ def test_a_gateway_that_lost_its_connection_is_not_taken_for_dead(relay, monkeyp
         started.wait(60)
         (work,) = other.effects.running()
         relay.cut()
-        eventually(lambda: not other.owners.is_alive(work.owner))
+        eventually(lambda: not other.liveness.is_alive(work.owner))
         recovery.tidy_up(other)
         relay.down = False
-        eventually(lambda: other.owners.is_alive(work.owner))
+        eventually(lambda: other.liveness.is_alive(work.owner))
         finish.set()
         assert paying.result().ok
     assert [record["status"] for record in records("outcome")] == ["ok"]
@@ -128,7 +128,7 @@ def test_a_gateway_that_stays_away_has_its_call_settled_by_another(relay, store_
     assert cut_off.pay(5).ok  # but it can't say so
     with opened() as store:
         (work,) = store.effects.running()
-        eventually(lambda: not store.owners.is_alive(work.owner))
+        eventually(lambda: not store.liveness.is_alive(work.owner))
     again = other.gateway.session().call("pay", {"amount": 5}, wait=False)
     assert (again.status, again.rule, other.paid, spent()) == ("pending", "after unknown", [], 5)
 
@@ -216,7 +216,7 @@ def test_the_clock_is_not_asked_for_again_straight_after_a_slow_failure(monkeypa
             tries.append(time.sleep(0.6))
             raise StoreError("Away.")
 
-        store.upkeep.run()
+        store.maintenance.run()
         time.sleep(0.6)
         patch.setattr(store.database, "rows", slow_failure)
         assert store.true_time() <= store.true_time()

@@ -100,7 +100,7 @@ class TestStarting:
         sql(store_path, "CREATE ROLE auditor LOGIN PASSWORD 'auditor'")
         sql(store_path, f"GRANT USAGE ON SCHEMA {schema} TO auditor")
         sql(store_path, f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO auditor")
-        monkeypatch.setattr("gateway.store.upkeep.Upkeep.schedule", lambda self: None)
+        monkeypatch.setattr("gateway.store.maintenance.Maintenance.schedule", lambda self: None)
         with opened() as store:
             store.log.append("x", None, {})
         monkeypatch.delenv("GATEWAY_KEY")
@@ -194,7 +194,7 @@ class TestWriters:
                 store.database.rows("SELECT 1")
                 held_up = pool.submit(stuck.call, "pay", {"amount": 1})
                 assert free.call("pay", {"amount": 2}).ok
-                assert pool.submit(store.upkeep.checkpoint).result().records >= 3
+                assert pool.submit(store.maintenance.checkpoint).result().records >= 3
                 assert not held_up.done()
             assert held_up.result().ok
         assert cli("audit", "verify").returncode == 0
@@ -224,7 +224,7 @@ class TestWriters:
     def test_a_pooler_that_mixes_sessions_is_noticed_before_any_harm(self, store_path):
         gateway = paying(store=f"{store_path}&connections=1")
         session = gateway.session()
-        gateway._engine.store.upkeep.run()
+        gateway._engine.store.maintenance.run()
         gateway._engine.store.database.rows("SET gateway.writer = 'another client'")
         assert "in session mode" in session.call("pay", {"amount": 1}).content
         assert logged_calls() == []
@@ -253,7 +253,7 @@ class TestWriters:
             target = store.database.target
             for name in (("asking", "dead"), ("owner", "dead")):
                 rival.execute("SELECT pg_advisory_lock(%s)", (target.number_for(name),))
-            alive = pool.submit(store.owners.is_alive, "dead")
+            alive = pool.submit(store.liveness.is_alive, "dead")
             waits = "SELECT 1 FROM pg_locks WHERE NOT granted"
             eventually(lambda: alive.done() or rival.execute(waits).fetchall())
             rival.execute("SELECT pg_advisory_unlock(%s)", (target.number_for(name),))
@@ -297,9 +297,9 @@ class TestTampering:
     def test_cutting_the_checkpoints_back_too_is_noticed(self, store_path, tmp_path, witness):
         with opened() as store:
             store.log.append("first", None, {})
-            store.upkeep.run()
+            store.maintenance.run()
             write_on_two_chains(store)
-            store.upkeep.run()
+            store.maintenance.run()
             kept = keep_checkpoint(store_path, tmp_path / "kept.json")
             sql(store_path, "DELETE FROM records WHERE position > 1")
             sql(store_path, "DELETE FROM checkpoints WHERE records > 1")

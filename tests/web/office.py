@@ -6,7 +6,7 @@ import re
 
 import httpx
 
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.pipeline.conversation import open_conversation
 from tests.server.harness import client_for, serving
 from tests.support import policy

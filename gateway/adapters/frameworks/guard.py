@@ -16,10 +16,10 @@ from gateway.adapters.prices import PriceList, UnknownPrice
 from gateway.adapters.wire import Json, Usage
 from gateway.approval.request import Answer, Request
 from gateway.approval.stored import as_request
+from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.errors import ApprovalError, NotCounted, StoreError
 from gateway.base.jsonvalue import dump_text
-from gateway.base.running import Caller
 from gateway.pipeline import wording
 from gateway.pipeline.assessment import Assessment
 from gateway.pipeline.life import CallLife, Origin

@@ -22,7 +22,7 @@ from gateway.adapters.frameworks.langchain_models import GUARDED
 from gateway.adapters.frameworks.tools import Brought, uses
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.pipeline.messages import Result
 from gateway.tooling.signature import type_hints
 

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result, Turn
 from gateway.pipeline.turn import TurnLife

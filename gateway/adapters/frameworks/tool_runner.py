@@ -19,8 +19,9 @@ from gateway.adapters.frameworks.handler import Live, live
 from gateway.adapters.frameworks.tools import Brought
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import Json, objects, plain
+from gateway.base.caller import Caller
 from gateway.base.errors import Pending
-from gateway.base.running import Caller, WithDict
+from gateway.base.running import WithDict
 from gateway.pipeline.threads import in_thread
 from gateway.policy.decide import callable_tools
 

@@ -13,9 +13,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError
 from gateway.adapters.frameworks.guard import Guard, data_or_text
 from gateway.adapters.frameworks.handler import Live, live
 from gateway.adapters.frameworks.tools import Brought, sent_name
+from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump
-from gateway.base.running import Caller
 from gateway.pipeline.messages import Result
 from gateway.pipeline.threads import in_thread
 from gateway.tooling.images import illustrated

@@ -9,7 +9,8 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from gateway.base.running import Caller, CallInfo, Outcome
+from gateway.base.caller import Caller
+from gateway.base.running import CallInfo, Outcome
 from gateway.base.text import visible
 from gateway.pipeline import wording
 
@@ -71,7 +72,7 @@ class Handover(Caller):
 class ClientRunner:
     isolation = "none"
 
-    def run(
+    async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         if not isinstance(caller, Handover):

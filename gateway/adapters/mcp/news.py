@@ -11,7 +11,7 @@ from typing import Any
 from gateway.adapters.mcp.peer import Channel, Peer, check_capabilities, is_loud_enough
 from gateway.adapters.mcp.visit import masked, withholds
 from gateway.base import threads
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.pipeline.engine import Engine
 from gateway.upstream import protocol
 from gateway.upstream.link import GaveUp, Lost

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.upstream import protocol
 from gateway.upstream.link import GaveUp
 from gateway.upstream.protocol import Message, RpcError, member

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from gateway.adapters.mcp.peer import POLL, Request, check_capabilities, is_loud_enough
-from gateway.base.running import Caller
+from gateway.base.caller import Caller
 from gateway.policy.compiled import Policy
 from gateway.upstream import protocol
 from gateway.upstream.link import GaveUp

@@ -94,7 +94,7 @@ def checkpoint_command(store: StoreOption = None) -> None:
     """Print a signed checkpoint to keep elsewhere."""
     opened = open_store(store)
     _insist_on_intact(opened, "No checkpoint was made")
-    print_json(opened.upkeep.checkpoint().fields)
+    print_json(opened.maintenance.checkpoint().fields)
 
 
 def prune_command(

@@ -24,7 +24,7 @@ from gateway.cli.demo.chat import Chat
 from gateway.cli.demo.folder import POLICY, furnish
 from gateway.cli.demo.script import SCENES, Scene
 from gateway.cli.demo.stage import Stage
-from gateway.store import Place, Store
+from gateway.store import Store, StoreLocation
 
 _FINE = 0
 
@@ -124,7 +124,7 @@ def _show_record(stage: Stage, log: Store) -> bool:
     return not verdict.fault
 
 
-def _point_onwards(stage: Stage, folder: Path, store: Place) -> None:
+def _point_onwards(stage: Stage, folder: Path, store: StoreLocation) -> None:
     stage.gap()
     stage.note("The policy behind all this:")
     stage.verbatim(f"  {folder / POLICY}")

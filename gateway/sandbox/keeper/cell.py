@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.sandbox import processes, wire
-from gateway.sandbox.grants import MIB, Grants
+from gateway.sandbox.permissions import MIB, SandboxPermissions
 
 MAX_THREADS = 2048
 
@@ -46,7 +46,7 @@ class Cell:
     def measure(self) -> dict[int, processes.Process]:
         return {pid: process for pid in self.members() if (process := processes.inspect(pid))}
 
-    def excess(self, grants: Grants) -> tuple[str, str | None] | None:
+    def excess(self, grants: SandboxPermissions) -> tuple[str, str | None] | None:
         """The limit that its processes have passed together, and the grant that would raise it."""
         members = self.measure()
         if sum(process.resident for process in members.values()) > grants.memory and (
@@ -66,5 +66,5 @@ class Cell:
         return None
 
 
-def too_many_processes(grants: Grants) -> tuple[str, str]:
+def too_many_processes(grants: SandboxPermissions) -> tuple[str, str]:
     return f"run more than {grants.processes} processes", f"processes: {2 * grants.processes}"

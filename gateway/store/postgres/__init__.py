@@ -2,7 +2,7 @@
 
 from gateway.store.postgres.checkpoints import CheckpointTable
 from gateway.store.postgres.database import PostgresDatabase
+from gateway.store.postgres.liveness import LockLiveness
 from gateway.store.postgres.log import OwnChains
-from gateway.store.postgres.owners import LockOwners
 
-__all__ = ["CheckpointTable", "LockOwners", "OwnChains", "PostgresDatabase"]
+__all__ = ["CheckpointTable", "LockLiveness", "OwnChains", "PostgresDatabase"]

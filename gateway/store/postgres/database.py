@@ -87,14 +87,14 @@ class PostgresDatabase(Database):
     @contextlib.contextmanager
     def transaction(self, *names: object) -> Iterator[Transaction]:
         if (outer := self._own.transaction) is not None:
-            self.exclude(*names)
+            self.lock(*names)
             yield outer
             return
         interrupts.hold()
         try:
             current = self._own.transaction = Transaction(self.pool.take())
             try:
-                self.exclude(*names)
+                self.lock(*names)
                 yield current
             except BaseException:
                 self._roll_back(current)
@@ -107,15 +107,15 @@ class PostgresDatabase(Database):
     def one_record(self) -> contextlib.AbstractContextManager[Transaction]:
         return self.transaction()
 
-    def exclude(self, *names: object) -> None:
+    def lock(self, *names: object) -> None:
         if (current := self._own.transaction) is not None:
             new = {name for name in names if name is not None} - current.excluded
             current.excluded |= new
             for number in sorted(map(self.target.number_for, new)):
                 current.unsent.append(("SELECT pg_advisory_xact_lock(?)", (number,)))
 
-    def exclude_briefly(self, *names: object) -> None:
-        self.exclude(*names)
+    def lock_contended(self, *names: object) -> None:
+        self.lock(*names)
         if names and (current := self._own.transaction) is not None:
             current.syncs_afterwards = True
 
@@ -129,7 +129,7 @@ class PostgresDatabase(Database):
         with self._borrowed() as link:
             return link.rows((sql, parameters))
 
-    def held_rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+    def select_for_update(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         return self.rows(f"{sql} FOR UPDATE" if self.in_transaction else sql, parameters)
 
     def change(self, sql: str, parameters: Parameters = ()) -> None:
@@ -172,7 +172,7 @@ class PostgresDatabase(Database):
     def erasing(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         self.change(f"NOTIFY {self._channel}")
 
     @contextlib.contextmanager
@@ -271,4 +271,4 @@ class PostgresDatabase(Database):
         raise InDoubt(str(error), happened)
 
     def _after_fork(self) -> None:
-        self._own, self.lock = _PerThread(), threading.RLock()
+        self._own, self.mutex = _PerThread(), threading.RLock()

@@ -9,8 +9,8 @@ import hashlib
 from typing import Any
 
 from gateway.store.log import NO_PREVIOUS, Log, record_hash
+from gateway.store.maintenance import Maintenance
 from gateway.store.postgres.database import PostgresDatabase
-from gateway.store.upkeep import Upkeep
 
 # The lock lasts as long as the connection, so the next holder sees all that this one committed.
 _LEASE = (
@@ -27,8 +27,8 @@ _HEAD = (
 class OwnChains(Log):
     _database: PostgresDatabase
 
-    def __init__(self, database: PostgresDatabase, upkeep: Upkeep) -> None:
-        self._database, self._upkeep = database, upkeep
+    def __init__(self, database: PostgresDatabase, maintenance: Maintenance) -> None:
+        self._database, self._maintenance = database, maintenance
 
     def append(self, kind: str, call: str | None, fields: dict[str, Any]) -> None:
         with self._database.transaction() as current:
@@ -39,7 +39,7 @@ class OwnChains(Log):
             current.head = (chain, seq + 1, record_hash(body))
             row = (chain, seq + 1, call, current.head[2], body.decode())
             self._database.change("INSERT INTO arrivals VALUES (?, ?, ?, ?, ?)", row)
-            current.afterwards.add(self._schedule_upkeep)
+            current.afterwards.add(self._schedule_maintenance)
 
     def _lease(self) -> tuple[str, int, str]:
         database = self._database
@@ -48,7 +48,7 @@ class OwnChains(Log):
         seq, hash = next(iter(database.rows(_HEAD, (chain,))), (0, NO_PREVIOUS))
         return chain, seq, hash
 
-    def _schedule_upkeep(self) -> None:
-        with self._database.lock:
-            if not self._upkeep.due:
-                self._upkeep.schedule()
+    def _schedule_maintenance(self) -> None:
+        with self._database.mutex:
+            if not self._maintenance.due:
+                self._maintenance.schedule()

@@ -68,21 +68,21 @@ class SqliteDatabase(Database):
         return self
 
     def one_record(self) -> threading.RLock:
-        return self.lock
+        return self.mutex
 
-    def exclude(self, *names: object) -> None:
+    def lock(self, *names: object) -> None:
         """A transaction excludes every other already."""
 
     def __enter__(self) -> None:
         interrupts.hold()
-        self.lock.acquire()
+        self.mutex.acquire()
         try:
             if not self._depth:
                 self._execute("BEGIN IMMEDIATE", ())
             self._depth, self.in_transaction = self._depth + 1, True
         except BaseException:
             self._disconnect()
-            self.lock.release()
+            self.mutex.release()
             interrupts.release()
             raise
 
@@ -104,7 +104,7 @@ class SqliteDatabase(Database):
             raise
         finally:
             self._note_write()
-            self.lock.release()
+            self.mutex.release()
             interrupts.release()
 
     def check_present(self, *, at_once: bool = False) -> None:
@@ -130,7 +130,7 @@ class SqliteDatabase(Database):
         try:
             journal = self._journal
             if journal is None:
-                with self.lock:
+                with self.mutex:
                     self.rows("SELECT count(*) FROM meta")  # makes sure that the file exists
                     journal = self._journal = _Journal(f"{self.path}-wal")
             journal.sync()
@@ -140,7 +140,7 @@ class SqliteDatabase(Database):
             ) from None
 
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
-        with self.lock:
+        with self.mutex:
             try:
                 return self._execute(sql, parameters).fetchall()
             except sqlite3.Error as error:
@@ -165,7 +165,7 @@ class SqliteDatabase(Database):
         with contextlib.suppress(StoreError):  # a reader may be in the way; SQLite does it later
             self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         self.change(
             "INSERT INTO meta VALUES ('news', 1) ON CONFLICT (name) DO UPDATE SET value = value + 1"
         )
@@ -181,7 +181,7 @@ class SqliteDatabase(Database):
             self._listeners.remove(wake)
 
     def close(self) -> None:
-        with self.lock:
+        with self.mutex:
             self._closed = True
             self._disconnect()
 
@@ -296,14 +296,14 @@ def _before_fork() -> None:
     """SQLite's locks don't survive a fork, so no connection may cross one."""
     held = sorted(_open_databases, key=id)
     for database in held:
-        database.lock.acquire()
+        database.mutex.acquire()
         database._disconnect()
     _forking.held = held
 
 
 def _after_fork() -> None:
     while _forking.held:
-        _forking.held.pop().lock.release()
+        _forking.held.pop().mutex.release()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -7,8 +7,8 @@ from typing import Any
 
 from gateway.base.errors import StoreError
 from gateway.store.log import NO_PREVIOUS, Log, record_hash
+from gateway.store.maintenance import Maintenance
 from gateway.store.sqlite.database import SqliteDatabase
-from gateway.store.upkeep import Upkeep
 
 # Does nothing unless the position lies past every other.
 _INSERT = (
@@ -20,16 +20,16 @@ _INSERT = (
 class SharedChain(Log):
     _database: SqliteDatabase
 
-    def __init__(self, database: SqliteDatabase, upkeep: Upkeep) -> None:
-        self._database, self._upkeep = database, upkeep
+    def __init__(self, database: SqliteDatabase, maintenance: Maintenance) -> None:
+        self._database, self._maintenance = database, maintenance
         # The newest record that this object knows of, and the database's epoch at the time.
         self._head: tuple[int, int, str, int, str] = (-1, 0, "", 0, "")
 
     def append(self, kind: str, call: str | None, fields: dict[str, Any]) -> None:
         database = self._database
-        with database.lock:
-            if not self._upkeep.due:
-                self._upkeep.schedule()
+        with database.mutex:
+            if not self._maintenance.due:
+                self._maintenance.schedule()
             if self._head[0] == database.epoch and self._follow_head(kind, call, fields):
                 return
             with database.transaction():

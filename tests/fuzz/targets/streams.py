@@ -9,8 +9,9 @@ import time
 
 from gateway.adapters.mcp.peer import Peer
 from gateway.adapters.mcp.proxy import Proxy, malformed
+from gateway.base.caller import Caller
 from gateway.base.jsonvalue import dump
-from gateway.base.running import Caller, encode_result
+from gateway.base.running import encode_result
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.engine import Engine
 from gateway.sandbox import wire

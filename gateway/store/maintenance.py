@@ -21,10 +21,10 @@ DELAY = 1.0  # seconds from a record to the checkpoint that covers it
 
 _BLOCKS_AT_ONCE = 256
 _LAST_POSSIBLE = 2**62
-_all: weakref.WeakSet[Upkeep] = weakref.WeakSet()
+_all: weakref.WeakSet[Maintenance] = weakref.WeakSet()
 
 
-class Upkeep:
+class Maintenance:
     def __init__(self, database: Database, kept: Checkpoints, keys: Callable[[], Keys]) -> None:
         self._database, self._kept, self._keys = database, kept, keys
         self.due = False  # records were added since the last round began
@@ -39,7 +39,9 @@ class Upkeep:
         self.due = True
         # Not a daemon: Python waits for it, even in a child of multiprocessing, which skips atexit.
         with contextlib.suppress(RuntimeError):  # Python is exiting, and atexit is left to do it
-            threading.Thread(target=self._wait_and_run, name="gateway-upkeep", daemon=False).start()
+            threading.Thread(
+                target=self._wait_and_run, name="gateway-maintenance", daemon=False
+            ).start()
 
     def close(self) -> None:
         self.run()
@@ -78,13 +80,13 @@ class Upkeep:
     def _take_on(self) -> Keys | None:
         # Taking the lock waits for the transaction that added the record.
         wanted = (self.due or self._owed) and not self._closed
-        if not (wanted and self._database.lock.acquire(timeout=2 * LOCK_WAIT)):
+        if not (wanted and self._database.mutex.acquire(timeout=2 * LOCK_WAIT)):
             return None
         try:
             self.due, self._owed = False, True
             return self._keys()
         finally:
-            self._database.lock.release()
+            self._database.mutex.release()
 
     def _checkpoint(self, database: Database, keys: Keys) -> Checkpoint:
         with self._kept.writing():
@@ -120,8 +122,8 @@ class Upkeep:
 
 @atexit.register
 def _finish() -> None:
-    for upkeep in list(_all):
-        upkeep.run()
+    for maintenance in list(_all):
+        maintenance.run()
 
 
 _forking = threading.local()
@@ -130,16 +132,16 @@ _forking = threading.local()
 def _before_fork() -> None:
     """A round holds a connection and a file lock, and neither may cross a fork."""
     _forking.held = sorted(_all, key=id)
-    for upkeep in _forking.held:
-        upkeep._round.acquire()
+    for maintenance in _forking.held:
+        maintenance._round.acquire()
 
 
 def _after_fork(*, in_child: bool = False) -> None:
     while _forking.held:
-        upkeep = _forking.held.pop()
+        maintenance = _forking.held.pop()
         if in_child:
-            upkeep.due = upkeep._owed = False  # the parent's to do
-        upkeep._round.release()
+            maintenance.due = maintenance._owed = False  # the parent's to do
+        maintenance._round.release()
 
 
 os.register_at_fork(

@@ -10,7 +10,7 @@ MIB = 1024 * 1024
 
 
 @dataclass(frozen=True)
-class Grants:
+class SandboxPermissions:
     """Tools with equal grants share a template process and, in warm mode, their workers."""
 
     read: tuple[str, ...] = ()  # absolute, resolved paths
@@ -32,6 +32,6 @@ class Grants:
 class ConfinedTool:
     name: str
     handler: Callable[..., Any]
-    grants: Grants
+    grants: SandboxPermissions
     # Classes that its arguments may be instances of, whose modules a worker must be able to import.
     argument_types: tuple[type, ...] = ()

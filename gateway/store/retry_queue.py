@@ -28,11 +28,11 @@ class _Owed:
             self.is_needed = lambda: not error.happened()
 
 
-class Backlog:
+class WriteRetryQueue:
     def __init__(self, database: Database) -> None:
         self._database, self._closed = database, False
         self._reset()
-        on_fork(self, Backlog._reset)  # it is the parent's to write
+        on_fork(self, WriteRetryQueue._reset)  # it is the parent's to write
 
     def _reset(self) -> None:
         self._owed: deque[_Owed] = deque()

@@ -23,11 +23,11 @@ _IS_HELD = (
 )
 
 
-class LockOwners:
+class LockLiveness:
     def __init__(self, database: PostgresDatabase) -> None:
         self._database = database
         self._reset()
-        on_fork(self, LockOwners._reset)
+        on_fork(self, LockLiveness._reset)
 
     def _reset(self) -> None:
         self._name, self._lock = "", threading.Lock()

@@ -13,13 +13,13 @@ from gateway.base.errors import StoreError
 from gateway.base.forks import on_fork
 
 
-class FileOwners:
+class FileLiveness:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._name = ""
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
-        on_fork(self, FileOwners._let_go)
+        on_fork(self, FileLiveness._let_go)
 
     def own_name(self) -> str:
         return self._name or self._register()
