@@ -41,7 +41,7 @@ EXTRAS = {
         "guard(session, ClaudeAgentOptions())",
     ),
     "langchain": (["gateway.adapters.frameworks.langchain"], "session.langchain()"),
-    "mcp-http": (["gateway.adapters.mcp.http", "gateway.upstream.http"], ""),
+    "mcp-http": (["gateway.mcp.proxy.http", "gateway.mcp.upstream.http"], ""),
     "openai": (
         [],
         "from gateway.testing import ScriptedModel, call\n"

@@ -31,11 +31,11 @@ from gateway.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from gateway.adapters.mcp.proxy import Proxy
+    from gateway.mcp.proxy.dispatch import Proxy
+    from gateway.mcp.upstream import Proxying
     from gateway.policy.model import PolicyFile
     from gateway.store.location import StoreLocation
     from gateway.store.pins import Change
-    from gateway.upstream import Proxying
 
 _TOKEN = "GATEWAY_MCP_TOKEN"
 
@@ -110,7 +110,7 @@ def serve(
 
     @contextlib.contextmanager
     def opened(proxying: Proxying) -> Iterator[Proxy]:
-        from gateway.adapters.mcp.proxy import Proxy
+        from gateway.mcp.proxy.dispatch import Proxy
         from gateway.pipeline.conversation import open_conversation
         from gateway.pipeline.engine import Engine
 
@@ -124,7 +124,7 @@ def serve(
     if http:
         _serve_http(opened, command or [], port)
         return
-    from gateway.adapters.mcp.stdio import Stdio
+    from gateway.mcp.proxy.stdio import Stdio
 
     stdio = Stdio()
     with opened(stdio.proxying(command or [])) as proxy:
@@ -143,14 +143,14 @@ def _stop(number: int, _frame: object) -> None:
 def _serve_http(
     opened: Callable[[Proxying], AbstractContextManager[Proxy]], command: list[str], port: int
 ) -> None:
-    from gateway.upstream import Proxying
+    from gateway.mcp.upstream import Proxying
 
     try:
-        from gateway.adapters.mcp import door, http
+        from gateway.mcp.proxy import http, middleware
     except ImportError:
         fail(f"--http {needs_extra('mcp-http')}.")
     token = os.environ.pop(_TOKEN, None)
-    if not token and not door.can_tell_users():
+    if not token and not middleware.can_tell_users():
         fail(f"Any user could connect here. Set {_TOKEN} to a bearer token for clients.")
     try:
         listener = socket.create_server(("127.0.0.1", port))
@@ -202,7 +202,7 @@ def fetch_server(
     command: list[str], store: StoreLocation, upgrade: bool, scripts: bool
 ) -> list[str]:
     """Returns the command with its version, or else with the full path of its program."""
-    from gateway.upstream import install, packages
+    from gateway.mcp.upstream import install, packages
 
     try:
         package = packages.parse(command)

@@ -49,9 +49,9 @@ def serve_command(
 ) -> None:
     """Serve the policy over HTTP and MCP, with a web inbox for approvers."""
     from gateway.base.units import parse_size
+    from gateway.mcp.upstream import Proxying
     from gateway.pipeline.engine import Engine
     from gateway.store.location import option_for
-    from gateway.upstream import Proxying
     from gateway.workbench.supplying import functions_in
 
     try:

@@ -33,9 +33,9 @@ from gateway.store.location import option_for, store_secrets
 from gateway.store.log import new_id
 
 if TYPE_CHECKING:
+    from gateway.mcp.upstream import Proxying, Upstreams
     from gateway.sandbox import Sandbox
     from gateway.tooling.tool import Tool
-    from gateway.upstream import Proxying, Upstreams
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any]
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
@@ -296,7 +296,7 @@ class Engine:
 
     def _started_upstreams(self) -> Upstreams:
         if self._upstreams is None:
-            from gateway.upstream import Upstreams
+            from gateway.mcp.upstream import Upstreams
 
             self._upstreams = Upstreams(
                 self._opened_store(), self._started_sandbox, self.rebuild, self._proxying

@@ -16,14 +16,16 @@ from starlette.requests import Request
 from starlette.types import Message as Event
 from starlette.types import Receive, Scope, Send
 
-from gateway.adapters.mcp import http, peer
-from gateway.adapters.mcp.calls import Calls
-from gateway.adapters.mcp.news import News
-from gateway.adapters.mcp.proxy import Proxy
-from gateway.adapters.mcp.visit import Work
 from gateway.base.caller import Caller
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.proxy import http, peer
+from gateway.mcp.proxy.calls import Calls
+from gateway.mcp.proxy.context import Work
+from gateway.mcp.proxy.dispatch import Proxy
+from gateway.mcp.proxy.notifications import Notifications
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result
@@ -33,8 +35,6 @@ from gateway.server.refusal import Refused
 from gateway.server.service import NotInForce, Service, bearer_secret, on_thread
 from gateway.server.waiting import until_answered
 from gateway.store.tokens import Token
-from gateway.upstream import protocol
-from gateway.upstream.protocol import Message, RpcError, member
 
 _LISTEN = "subscriptions/listen"
 _MOST_LISTENERS = 512  # each holds a thread
@@ -47,7 +47,7 @@ _CHECK_TOKEN_EVERY = 5.0
 _started: ContextVar[list[asyncio.Future[object]]] = ContextVar("started")
 
 
-class _SharedNews(News):
+class _SharedNotifications(Notifications):
     """What a server says outside any call could be about another token's."""
 
     def notify(self, message: Message) -> None:
@@ -193,7 +193,7 @@ class McpRoute:
 
     def __init__(self, service: Service) -> None:
         self.service, engine = service, service.engine
-        self.news = _SharedNews(engine, self._every_tool)
+        self.news = _SharedNotifications(engine, self._every_tool)
         self._seats: dict[str, _Seat] = {}
         self._seating = threading.Lock()
         self._listeners = Places(_MOST_LISTENERS, "subscriptions open")

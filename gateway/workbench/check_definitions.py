@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gateway.base.text import word_set
+from gateway.mcp.upstream.catalog import DEFINITIONS
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.document import Place
 from gateway.tooling.shape import NUMBERS, Shape
-from gateway.upstream.catalog import DEFINITIONS
 from gateway.workbench.init_effects import words_of
 
 _VAGUE = word_set(

@@ -17,6 +17,8 @@ from gateway.base import clock
 from gateway.base.caller import Caller
 from gateway.base.failure import describe
 from gateway.base.running import CallInfo, Outcome
+from gateway.mcp.upstream import Proxying
+from gateway.mcp.upstream.install import servers_folder
 from gateway.pipeline.breaker import Breakers
 from gateway.pipeline.engine import Engine, Functions, PolicySource
 from gateway.policy.compiled import Policy
@@ -24,8 +26,6 @@ from gateway.policy.document import Document
 from gateway.policy.model import PolicyFile
 from gateway.store import Location, Store
 from gateway.tooling.tool import Tool
-from gateway.upstream import Proxying
-from gateway.upstream.install import servers_folder
 
 # What one session can leave behind for another. The rest is kept by session.
 _SHARED_TABLES = ("counters", "marks", "replays", "requests", "grants")

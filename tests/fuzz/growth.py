@@ -5,8 +5,8 @@ that grew with the square would pass the caps, which is what the test suite chec
 """
 
 from gateway.base.masking import Masker
+from gateway.mcp import protocol
 from gateway.sandbox import wire
-from gateway.upstream import protocol
 from tests.fuzz.capped import Capped
 from tests.fuzz.doors import list_of, load, load_rule, send
 from tests.support import echo

@@ -10,10 +10,10 @@ from pathlib import Path
 from gateway import Gateway, builtin
 from gateway.adapters.hook.daemon import Daemon
 from gateway.adapters.hook.service import Service
-from gateway.adapters.mcp.peer import Peer
-from gateway.adapters.mcp.stdio import Stdio
 from gateway.audit.entries import kept_checkpoints
 from gateway.audit.verify import verify_export
+from gateway.mcp.proxy.peer import Peer
+from gateway.mcp.proxy.stdio import Stdio
 from gateway.pipeline.sources import read_definitions
 from gateway.sandbox import wire
 from tests.fuzz.doors import call, list_of, load, load_rule, nested, send

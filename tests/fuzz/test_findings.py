@@ -10,8 +10,8 @@ from gateway import Gateway, PolicyError, Tool
 from gateway.base.errors import GatewayError, StoreError
 from gateway.base.jsonvalue import parse_file
 from gateway.base.masking import MASK, Masker
+from gateway.mcp import protocol
 from gateway.store import Store
-from gateway.upstream import protocol
 from gateway.workbench.evaluate_cases import read_cases
 from gateway.workbench.replay_log import Past
 from tests.fuzz.doors import load, send

@@ -3,10 +3,10 @@ import contextlib
 import pytest
 
 from gateway import Gateway
-from gateway.adapters.mcp.proxy import Proxy
+from gateway.mcp.proxy.dispatch import Proxy
+from gateway.mcp.upstream import Proxying
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.engine import Engine
-from gateway.upstream import Proxying
 from tests.mcp.harness import Client, Toy
 
 

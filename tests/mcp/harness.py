@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.adapters.mcp.peer import Peer
 from gateway.base import threads
+from gateway.mcp.proxy.peer import Peer
 from tests.support import eventually
 
 HERE = Path(__file__).parent

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from gateway.adapters.mcp.http import MAX_BACKLOG_BYTES, Outbox
-from gateway.adapters.mcp.results import STATUS_KEY
+from gateway.mcp.proxy.http import MAX_BACKLOG_BYTES, Outbox
+from gateway.mcp.proxy.results import STATUS_KEY
 from tests.mcp.harness import (
     GENERATIONS,
     READ,

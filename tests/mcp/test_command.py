@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gateway.upstream import packages
+from gateway.mcp.upstream import packages
 from tests.mcp.harness import (
     GENERATIONS,
     READ,
@@ -111,7 +111,7 @@ def test_a_faulty_policy_serves_nothing(toy, tmp_path):
 
 
 def test_stdio_needs_none_of_the_http_packages():
-    code = "import sys, gateway.adapters.mcp.stdio; print(*sys.modules)"
+    code = "import sys, gateway.mcp.proxy.stdio; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"mcp", "uvicorn", "starlette", "httpx2"} & set(loaded)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.upstream.protocol import Lines
+from gateway.mcp.protocol import Lines
 from tests.mcp.harness import GENERATIONS, READ, WRITE, Toy, policy_for, text_of
 from tests.support import eventually, logged_calls
 

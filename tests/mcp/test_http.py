@@ -12,7 +12,7 @@ import pytest
 from mcp import Client, types
 
 from gateway import PolicyError
-from gateway.adapters.mcp import door
+from gateway.mcp.proxy import middleware
 from tests.mcp.harness import (
     GATEWAY,
     HERE,
@@ -193,6 +193,10 @@ def test_a_connections_user_is_read_from_its_own_open_socket():
     row = " 0: 0100007F:{} 0100007F:{} {} 00000000:00000000 00:00000000 00000000 {} 0 1"
     server_side = row.format("2212", "C000", "01", 1000)
     assert (
-        door.owner_in([server_side, row.format("C000", "2212", "01", 1001)], theirs, ours) == 1001
+        middleware.owner_in([server_side, row.format("C000", "2212", "01", 1001)], theirs, ours)
+        == 1001
     )
-    assert door.owner_in([server_side, row.format("C000", "2212", "06", 0)], theirs, ours) is None
+    assert (
+        middleware.owner_in([server_side, row.format("C000", "2212", "06", 0)], theirs, ours)
+        is None
+    )

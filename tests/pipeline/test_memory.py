@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from gateway import Gateway, PolicyError, Tool, ToolError
 from gateway.base import clock
+from gateway.mcp.upstream import runners
 from gateway.policy import trust
-from gateway.upstream import runners
 from tests.support import logged_calls, policy, reply, session_for, stored_bytes
 
 pytestmark = pytest.mark.both_stores

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from gateway.mcp.upstream import Proxying
 from gateway.pipeline.engine import Engine
 from gateway.server.limits import Limits
 from gateway.server.node import Node, listen
 from gateway.server.service import Service
-from gateway.upstream import Proxying
 from tests.support import eventually
 
 

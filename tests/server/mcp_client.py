@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from gateway.upstream import protocol
+from gateway.mcp import protocol
 from tests.server.harness import raw
 
 

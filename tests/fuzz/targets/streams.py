@@ -7,11 +7,13 @@ import os
 import socket
 import time
 
-from gateway.adapters.mcp.peer import Peer
-from gateway.adapters.mcp.proxy import Proxy, malformed
 from gateway.base.caller import Caller
 from gateway.base.jsonvalue import dump
 from gateway.base.running import encode_result
+from gateway.mcp import protocol
+from gateway.mcp.proxy.dispatch import Proxy, malformed
+from gateway.mcp.proxy.peer import Peer
+from gateway.mcp.upstream import Proxying
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.engine import Engine
 from gateway.sandbox import wire
@@ -19,7 +21,6 @@ from gateway.sandbox.handle import Handle
 from gateway.sandbox.plan import Access
 from gateway.sandbox.refusals import PathJudge
 from gateway.sandbox.runner import _read_reply
-from gateway.upstream import Proxying, protocol
 from tests.fuzz.draw import CHARACTERS
 from tests.fuzz.scratch import folder
 from tests.fuzz.targets.arguments import JSON_PIECES

@@ -7,16 +7,16 @@ import threading
 import time
 from collections.abc import Callable
 
-from gateway.adapters.mcp.peer import POLL, Request
 from gateway.approval.request import Answer
 from gateway.approval.request import Request as Approval
 from gateway.base import threads
 from gateway.base.errors import ApprovalError, StoreError
+from gateway.mcp.protocol import Message, member
+from gateway.mcp.proxy.peer import POLL, Request
+from gateway.mcp.upstream.transport import Abandoned
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result
-from gateway.upstream.link import GaveUp
-from gateway.upstream.protocol import Message, member
 
 KEY = "tool-gateway/approval"
 _LONGEST_REST = 10.0
@@ -119,7 +119,7 @@ class Approving:
             return shown
 
         def converse() -> None:
-            with contextlib.suppress(GaveUp):
+            with contextlib.suppress(Abandoned):
                 reply = request.peer.ask(
                     request.channel, question, lambda: self._desk.is_open(key[0])
                 )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from gateway.base.jsonvalue import dump
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member, objects
+from gateway.mcp.upstream.runners import ToolRunner, block_text, is_protocol_error, text_of
+from gateway.mcp.upstream.sources import ServedTool
 from gateway.pipeline import wording
 from gateway.pipeline.messages import Result
 from gateway.policy.compiled import Policy, ToolPolicy
-from gateway.upstream import protocol
-from gateway.upstream.protocol import Message, RpcError, member, objects
-from gateway.upstream.runners import ToolRunner, block_text, is_protocol_error, text_of
-from gateway.upstream.sources import ServedTool
 
 # Outside the range that JSON-RPC and MCP keep for themselves.
 NOT_DELIVERED = 403
@@ -27,7 +27,7 @@ def definition(policy: Policy, entry: ToolPolicy, *, stateless: bool) -> Message
     if entry.entry.schema_ or entry.bind or not member(whole, "inputSchema"):
         whole["inputSchema"] = policy.masker.for_model(entry.offered_schema)
     if not stateless and member(whole, "outputSchema").get("type") != "object":
-        whole.pop("outputSchema", None)  # the older generation has only objects
+        whole.pop("outputSchema", None)  # the older protocol version has only objects
     return whole
 
 

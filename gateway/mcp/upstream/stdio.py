@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.base.caller import Caller
 from gateway.base.running import Blocked
-from gateway.upstream import protocol
-from gateway.upstream.link import Deliver, GaveUp, Lost, never_sent
-from gateway.upstream.protocol import Message
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost, Deliver, never_sent
 
 if TYPE_CHECKING:
-    from gateway.upstream.process import Output, Process
+    from gateway.mcp.upstream.process import Output, Process
 
 _LEAD_SECONDS = 0.02
 _SLICE = 0.05
@@ -28,7 +28,7 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _Box = SimpleQueue[Message | None]
 
 
-class StdioLink:
+class StdioTransport:
     """A listener thread reads the server's output.
 
     Waking a second thread costs as much as a quick call, so for its first moments a caller takes
@@ -70,11 +70,11 @@ class StdioLink:
         finally:
             del self._boxes[request["id"]]
         if self.lost:
-            raise Lost(self._why_lost())
-        raise GaveUp
+            raise ConnectionLost(self._why_lost())
+        raise Abandoned
 
     def send(self, message: Message) -> None:
-        with contextlib.suppress(Lost, GaveUp):
+        with contextlib.suppress(ConnectionLost, Abandoned):
             self._write(message, time.monotonic() + _SEND_PATIENCE, Caller(), lead=False)
 
     def shook_hands(self, version: str) -> None:

@@ -10,7 +10,7 @@ from gateway.base.jsonvalue import dump, load
 
 Message = dict[str, Any]
 
-# The older generation opens with `initialize`. In the newer, each request says what it needs to.
+# The older protocol version opens with `initialize`. In the newer, each request says what it needs to.
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSION = "2026-07-28"
 

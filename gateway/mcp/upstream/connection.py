@@ -1,4 +1,4 @@
-"""One conversation with a server, in whichever generation of the protocol it speaks."""
+"""One conversation with a server, in whichever protocol version of the protocol it speaks."""
 
 from __future__ import annotations
 
@@ -13,9 +13,17 @@ from typing import Any, NamedTuple
 from gateway.base import threads
 from gateway.base.caller import Caller, run_blocking
 from gateway.base.text import shorten
-from gateway.upstream import protocol
-from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost, Unanswered, Visitor
-from gateway.upstream.protocol import Message, RpcError, member
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.upstream.transport import (
+    Abandoned,
+    CallClient,
+    ConnectionLost,
+    Deliver,
+    Downstream,
+    Transport,
+    Unanswered,
+)
 
 _PROBE_PATIENCE = 5.0  # an older server may ignore a request that it does not know
 _ANSWER_PATIENCE = 300.0  # for a server's request outside any call
@@ -25,7 +33,7 @@ _MAX_PAGES = 1000
 _OF_A_QUESTION = ("resultType", "inputRequests", "requestState")
 
 
-class Terms(NamedTuple):
+class ClientOptions(NamedTuple):
     version: str  # to try first
     may_request: Collection[str]
     capabilities: Message  # for a handshake, which may come before any client
@@ -35,14 +43,14 @@ class Terms(NamedTuple):
 class _Visit:
     __slots__ = ("deadline", "questions", "visitor")
 
-    def __init__(self, visitor: Visitor, deadline: float) -> None:
+    def __init__(self, visitor: CallClient, deadline: float) -> None:
         self.visitor, self.deadline = visitor, deadline
         self.questions: list[Caller] = []  # to withdraw once the call has its response
 
 
 class Connection:
     def __init__(
-        self, open_link: Callable[[Deliver], Link], terms: Terms, audience: Audience
+        self, open_link: Callable[[Deliver], Transport], terms: ClientOptions, audience: Downstream
     ) -> None:
         self._terms, self._audience = terms, audience
         self._ids = itertools.count(1)
@@ -58,20 +66,20 @@ class Connection:
         self.link = open_link(self._receive)
 
     def negotiate(self, deadline: float, caller: Caller) -> None:
-        """Raises Lost or GaveUp."""
+        """Raises ConnectionLost or Abandoned."""
         if self._terms.version == protocol.STATELESS_VERSION:
-            with contextlib.suppress(GaveUp):
+            with contextlib.suppress(Abandoned):
                 if self._discover(min(deadline, time.monotonic() + _PROBE_PATIENCE), caller):
                     return
         refusal = self._shake_hands(deadline, caller)
         if refusal and not self._discover(deadline, caller):
-            raise Lost(f"its server refused the handshake ({shorten(refusal, 300)})")
+            raise ConnectionLost(f"its server refused the handshake ({shorten(refusal, 300)})")
 
     def _discover(self, deadline: float, caller: Caller) -> bool:
         request = self._request("server/discover", {"_meta": self._envelope(None)})
         try:
             result = member(self.link.exchange(request, deadline, caller), "result")
-        except Lost as lost:
+        except ConnectionLost as lost:
             if lost.failure and lost.failure.http_status:
                 return False
             raise
@@ -109,7 +117,7 @@ class Connection:
         params: Message,
         deadline: float,
         caller: Caller,
-        visitor: Visitor | None = None,
+        visitor: CallClient | None = None,
         schema: Any = None,
     ) -> Message:
         """The final response's body. A request is sent again only if the server asks for that."""
@@ -125,14 +133,14 @@ class Connection:
                 if not self.stateless or (kind := result.get("resultType")) in (None, "complete"):
                     return _as_final(reply, result)
                 if kind != "input_required":
-                    raise Lost("its server sent a result of an unknown type")
+                    raise ConnectionLost("its server sent a result of an unknown type")
                 try:
                     params = self._with_input(params, result, deadline, caller, visitor)
-                except GaveUp:
+                except Abandoned:
                     raise Unanswered from None
         except RpcError as error:
             return error.body
-        except Lost as lost:
+        except ConnectionLost as lost:
             if begun and lost.failure:  # this round may never have arrived, but an earlier one did
                 lost.failure = dataclasses.replace(lost.failure, nothing_changed=False)
             raise
@@ -147,19 +155,19 @@ class Connection:
             reply = self.call(method, params, deadline, caller)
             error, result = member(reply, "error"), member(reply, "result")
             if error and error.get("code") != protocol.METHOD_NOT_FOUND:
-                raise Lost(
+                raise ConnectionLost(
                     f"its server refused {method} ({shorten(str(error.get('message')), 300)})"
                 )
             found += protocol.objects(result.get(key))
-            # Only the newer generation says that an empty cursor is not the end.
+            # Only the newer protocol version says that an empty cursor is not the end.
             cursor = result.get("nextCursor")
             if cursor is None or not (cursor or self.stateless):
                 return found
             params = {"cursor": cursor}
-        raise Lost(f"its server's {method} has over {_MAX_PAGES:,} pages")
+        raise ConnectionLost(f"its server's {method} has over {_MAX_PAGES:,} pages")
 
     def listen(self, uris: Collection[str]) -> None:
-        """Have a server of the newer generation announce changes to its lists and to `uris`."""
+        """Have a server of the newer protocol version announce changes to its lists and to `uris`."""
         wanted: Message = {
             f"{kind}ListChanged": True
             for kind in ("tools", "prompts", "resources")
@@ -178,7 +186,7 @@ class Connection:
     def _keep_listening(self, wanted: Message, listener: Caller) -> None:
         pause = 0.5
         while not (listener.cancelled or self.link.lost):
-            with contextlib.suppress(Lost, GaveUp):
+            with contextlib.suppress(ConnectionLost, Abandoned):
                 deadline, params = time.monotonic() + _LISTEN_SECONDS, {"notifications": wanted}
                 if "error" in self._round("subscriptions/listen", params, deadline, listener):
                     break
@@ -193,7 +201,7 @@ class Connection:
     def _request(self, method: str, params: Message) -> Message:
         return {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
 
-    def _envelope(self, visitor: Visitor | None) -> Message:
+    def _envelope(self, visitor: CallClient | None) -> Message:
         offered = visitor.capabilities if visitor else {}
         envelope = {
             protocol.VERSION_KEY: protocol.STATELESS_VERSION,
@@ -212,7 +220,7 @@ class Connection:
         params: Message,
         deadline: float,
         caller: Caller,
-        visitor: Visitor | None = None,
+        visitor: CallClient | None = None,
         schema: Any = None,
     ) -> Message:
         request = self._request(method, params)
@@ -229,8 +237,8 @@ class Connection:
             self._visits[id] = _Visit(visitor, deadline)
         try:
             return protocol.body_of(self.link.exchange(request, deadline, caller, schema))
-        except (GaveUp, KeyboardInterrupt):
-            # Over HTTP, the newer generation cancels by hanging up.
+        except (Abandoned, KeyboardInterrupt):
+            # Over HTTP, the newer protocol version cancels by hanging up.
             if self.link.local or not self.stateless:
                 reason = "The caller cancelled it." if caller.cancelled else "Its time ran out."
                 cancel = {"requestId": id, "reason": reason}
@@ -248,7 +256,7 @@ class Connection:
         result: Message,
         deadline: float,
         caller: Caller,
-        visitor: Visitor | None,
+        visitor: CallClient | None,
     ) -> Message:
         again = {k: v for k, v in params.items() if k not in ("inputResponses", "requestState")}
         if requests := member(result, "inputRequests"):
@@ -261,13 +269,13 @@ class Connection:
         else:
             run_blocking(caller.sleep(0.1))  # it only wants to be asked again
         if caller.cancelled or time.monotonic() > deadline:
-            raise GaveUp
+            raise Abandoned
         if "requestState" in result:
             again["requestState"] = result["requestState"]
         return again
 
     def _ask(
-        self, who: Audience | None, requests: Mapping[str, Any], deadline: float, caller: Caller
+        self, who: Downstream | None, requests: Mapping[str, Any], deadline: float, caller: Caller
     ) -> dict[str, Message]:
         for request in requests.values():
             method = shorten(str(request.get("method") if type(request) is dict else None), 100)
@@ -323,7 +331,7 @@ class Connection:
                 answers = self._ask(self._audience, asked, deadline, asker)
         except RpcError as error:
             answers = {"input": error.body}
-        except GaveUp:
+        except Abandoned:
             answers = {}
         self.link.send(protocol.response(request["id"], answers.get("input", nobody)))
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from gateway.base.errors import GatewayError
 from gateway.base.text import suggest
+from gateway.mcp.upstream.packages import Package
 from gateway.store.location import StoreLocation, home_of
-from gateway.upstream.packages import Package
 
 
 class Installed(NamedTuple):

@@ -11,23 +11,27 @@ from typing import Protocol
 
 from gateway.base import threads
 from gateway.base.caller import Caller
-from gateway.upstream import protocol
-from gateway.upstream.connection import Connection, Terms
-from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost
-from gateway.upstream.protocol import Message
-from gateway.upstream.spec import Spec
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message
+from gateway.mcp.upstream.connection import ClientOptions, Connection
+from gateway.mcp.upstream.spec import ServerSpec
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost, Deliver, Downstream, Transport
 
 _SLICE = 0.05
 
 
-class Owner(Audience, Protocol):
+class Owner(Downstream, Protocol):
     def redefined(self) -> None:
         """A server's definitions are not what they were. No lock is held."""
 
 
 class Server:
     def __init__(
-        self, spec: Spec, terms: Terms, open_link: Callable[[Deliver], Link], owner: Owner
+        self,
+        spec: ServerSpec,
+        terms: ClientOptions,
+        open_link: Callable[[Deliver], Transport],
+        owner: Owner,
     ) -> None:
         self.spec = spec
         self.definitions: dict[str, Message] = {}
@@ -50,11 +54,11 @@ class Server:
         self._refresh_due = threading.Lock()
 
     def start(self) -> None:
-        """Raises Lost or GaveUp."""
+        """Raises ConnectionLost or Abandoned."""
         self._fetch(self.connection(Caller()), Caller())
 
     def ready(self, caller: Caller) -> Connection:
-        """A live connection, with the definitions up to date. Raises Lost or GaveUp."""
+        """A live connection, with the definitions up to date. Raises ConnectionLost or Abandoned."""
         connection = self.connection(caller)
         if self._fetched != self._announced and self._fetch(connection, caller):
             self._owner.redefined()
@@ -72,7 +76,7 @@ class Server:
             return current
         while not self._starting.acquire(timeout=_SLICE):
             if caller.cancelled:
-                raise GaveUp
+                raise Abandoned
         try:
             if self._connection and self._connection.link.lost:
                 self._discard(self._connection)
@@ -113,7 +117,7 @@ class Server:
 
     def set_log_level(self, level: str) -> None:
         self._log_level = level
-        with contextlib.suppress(Lost, GaveUp):
+        with contextlib.suppress(ConnectionLost, Abandoned):
             self._send_log_level(self.connection(Caller()))
 
     def roots_changed(self) -> None:
@@ -153,13 +157,13 @@ class Server:
 
     def _catch_up(self) -> None:
         if (connection := self._connection) and not connection.link.lost:
-            with contextlib.suppress(Lost, GaveUp):
+            with contextlib.suppress(ConnectionLost, Abandoned):
                 self.ready(Caller())
 
     def _connect(self, caller: Caller) -> Connection:
         try:
             return self._connect_on(self._terms, caller)
-        except Lost as lost:
+        except ConnectionLost as lost:
             if lost.failure or self._terms.version != protocol.STATELESS_VERSION:
                 raise
         # Some older servers exit if anything comes before the handshake.
@@ -168,9 +172,9 @@ class Server:
         self._terms = terms
         return connection
 
-    def _connect_on(self, terms: Terms, caller: Caller) -> Connection:
+    def _connect_on(self, terms: ClientOptions, caller: Caller) -> Connection:
         if self._closed:
-            raise Lost("the gateway was closed")
+            raise ConnectionLost("the gateway was closed")
         connection = Connection(self._open_link, terms, self)
         self._open.add(connection)
         try:
@@ -182,7 +186,7 @@ class Server:
                 for uri in list(self._subscribed):
                     connection.call("resources/subscribe", {"uri": uri}, self.deadline(), caller)
             if self._closed:
-                raise Lost("the gateway was closed")
+                raise ConnectionLost("the gateway was closed")
         except BaseException:
             self._discard(connection)
             raise

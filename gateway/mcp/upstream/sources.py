@@ -15,22 +15,30 @@ from gateway.base.errors import GatewayError, PolicyError, StoreError, needs_ext
 from gateway.base.jsonvalue import load
 from gateway.base.masking import Masker
 from gateway.base.running import Runner
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError
+from gateway.mcp.upstream import catalog
+from gateway.mcp.upstream.connection import ClientOptions
+from gateway.mcp.upstream.install import servers_folder
+from gateway.mcp.upstream.process import Output, Process, Unconfined
+from gateway.mcp.upstream.runners import ToolRunner
+from gateway.mcp.upstream.server import Server
+from gateway.mcp.upstream.spec import Declared, ServerSpec, declared, resolve
+from gateway.mcp.upstream.stdio import StdioTransport
+from gateway.mcp.upstream.transport import (
+    Abandoned,
+    ConnectionLost,
+    Deliver,
+    Downstream,
+    Proxying,
+    Transport,
+)
 from gateway.policy.document import Document
 from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
 from gateway.store import Store, locate
 from gateway.store.pins import INSTRUCTIONS, Change, Pins
 from gateway.tooling.tool import Tool
-from gateway.upstream import catalog, protocol
-from gateway.upstream.connection import Terms
-from gateway.upstream.install import servers_folder
-from gateway.upstream.link import Audience, Deliver, GaveUp, Link, Lost, Proxying
-from gateway.upstream.process import Output, Process, Unconfined
-from gateway.upstream.protocol import Message, RpcError
-from gateway.upstream.runners import ToolRunner
-from gateway.upstream.server import Server
-from gateway.upstream.spec import Declared, Spec, declared, resolve
-from gateway.upstream.stdio import StdioLink
 
 if TYPE_CHECKING:
     from gateway.sandbox import Sandbox
@@ -55,7 +63,7 @@ def _runs_elsewhere(**arguments: Any) -> None:
     raise RuntimeError("An MCP server's tool is run by its runner.")
 
 
-class Clients(Audience, Protocol):
+class Clients(Downstream, Protocol):
     def policy_changed(self) -> None:
         """It must not wait."""
 
@@ -81,7 +89,7 @@ class Upstreams:
         self._store, self._sandbox, self._changed = store, sandbox, changed
         self._proxying = proxying
         self._pins = Pins(store)
-        self._servers: dict[Spec, Server] = {}
+        self._servers: dict[ServerSpec, Server] = {}
         self._offering = self._proposed = _Offering(catalog.Catalog(()), "", ())
         self._closed = threading.Event()
         self._watcher: threading.Thread | None = None
@@ -164,8 +172,8 @@ class Upstreams:
 
     def _specs(
         self, document: Document, file: PolicyFile, protected: Protected
-    ) -> dict[Spec, Declared]:
-        specs: dict[Spec, Declared] = {}
+    ) -> dict[ServerSpec, Declared]:
+        specs: dict[ServerSpec, Declared] = {}
         for one in declared(document, file, self._proxying.command if self._proxying else ()):
             spec = resolve(one, document, file, protected, servers_folder(self._store.place))
             if any(spec.name == other.name for other in specs):
@@ -174,7 +182,7 @@ class Upstreams:
             specs[spec] = one
         return specs
 
-    def _start(self, specs: Mapping[Spec, Declared], document: Document) -> None:
+    def _start(self, specs: Mapping[ServerSpec, Declared], document: Document) -> None:
         if not specs:
             return
         sandbox = self._sandbox() if any(spec.grants for spec in specs) else None
@@ -184,22 +192,22 @@ class Upstreams:
         if problems := [document.problem(p, *f) for p, f in zip(places, faults, strict=True) if f]:
             raise PolicyError(*problems)
 
-    def _start_one(self, spec: Spec, sandbox: Sandbox | None) -> tuple[str, str] | None:
+    def _start_one(self, spec: ServerSpec, sandbox: Sandbox | None) -> tuple[str, str] | None:
         """Returns what went wrong, and the fix."""
         # A server's log is masked a line at a time.
         lines = (line.strip() for secret in self.secrets for line in secret.splitlines())
         masker = Masker({*self.secrets, *lines})
         output = Output(spec.name, masker, shown=self._proxying is not None)
-        latest: list[Link] = []
+        latest: list[Transport] = []
 
-        def open_link(deliver: Deliver) -> Link:
+        def open_link(deliver: Deliver) -> Transport:
             latest[:] = [_open_link(spec, sandbox, output, deliver)]
             return latest[0]
 
         server = Server(spec, self._terms(spec), open_link, self)
         try:
             server.start()
-        except (Lost, GaveUp) as error:
+        except (ConnectionLost, Abandoned) as error:
             server.close()
             why = str(error) or f"it did not answer within {spec.start_timeout:g} s"
             said = list(output.last_lines)
@@ -213,12 +221,12 @@ class Upstreams:
         self._servers[spec] = server
         return None
 
-    def _terms(self, spec: Spec) -> Terms:
+    def _terms(self, spec: ServerSpec) -> ClientOptions:
         proxying = self._proxying or Proxying(capabilities={})
         offered = proxying.capabilities
         if offered is None:
             offered = {"elicitation": {}, "sampling": {}, "roots": {"listChanged": True}}
-        return Terms(
+        return ClientOptions(
             spec.version or proxying.version or protocol.STATELESS_VERSION,
             spec.may_request,
             {name: offered[name] for name in spec.may_request if name in offered},
@@ -226,7 +234,11 @@ class Upstreams:
         )
 
     def _compare(
-        self, file: PolicyFile, spec: Spec, definitions: Mapping[str, Message], instructions: str
+        self,
+        file: PolicyFile,
+        spec: ServerSpec,
+        definitions: Mapping[str, Message],
+        instructions: str,
     ) -> dict[str, Change]:
         named = {spec.prefix + name: definition for name, definition in definitions.items()}
         listed: Message = {name: one for name, one in named.items() if name in file.tools}
@@ -272,14 +284,16 @@ class Upstreams:
             tried = accepted
 
 
-def _open_link(spec: Spec, sandbox: Sandbox | None, output: Output, deliver: Deliver) -> Link:
+def _open_link(
+    spec: ServerSpec, sandbox: Sandbox | None, output: Output, deliver: Deliver
+) -> Transport:
     if spec.url:
         try:
-            from gateway.upstream.http import HttpLink
+            from gateway.mcp.upstream.http import HttpTransport
         except ImportError:
-            raise Lost(f"it {needs_extra('mcp-http')}") from None
+            raise ConnectionLost(f"it {needs_extra('mcp-http')}") from None
 
-        return HttpLink(spec.url, dict(spec.headers), deliver)
+        return HttpTransport(spec.url, dict(spec.headers), deliver)
     process: Process
     try:
         if spec.grants and sandbox:
@@ -290,5 +304,5 @@ def _open_link(spec: Spec, sandbox: Sandbox | None, output: Output, deliver: Del
             path = os.pathsep.join([*spec.search_first, os.environ.get("PATH", os.defpath)])
             process = Unconfined(spec.command, spec.folder, {**os.environ, "PATH": path}, output)
     except (OSError, GatewayError) as error:
-        raise Lost(str(error).rstrip(".")) from None
-    return StdioLink(process, output, deliver)
+        raise ConnectionLost(str(error).rstrip(".")) from None
+    return StdioTransport(process, output, deliver)

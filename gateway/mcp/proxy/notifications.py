@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.adapters.mcp.peer import Channel, Peer, check_capabilities, is_loud_enough
-from gateway.adapters.mcp.visit import masked, withholds
 from gateway.base import threads
 from gateway.base.caller import Caller
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.proxy.context import masked, withholds
+from gateway.mcp.proxy.peer import Channel, Peer, check_capabilities, is_loud_enough
+from gateway.mcp.upstream.server import Server
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost
 from gateway.pipeline.engine import Engine
-from gateway.upstream import protocol
-from gateway.upstream.link import GaveUp, Lost
-from gateway.upstream.protocol import Message, RpcError, member
-from gateway.upstream.server import Server
 
 # Each notification, by the name that a listener asks for it with.
 LIST_CHANGES = {
@@ -27,7 +27,7 @@ LIST_CHANGES = {
 
 @dataclass(eq=False)
 class Listener:
-    """A client of the older generation, or one `subscriptions/listen` request of the newer."""
+    """A client of the older protocol version, or one `subscriptions/listen` request of the newer."""
 
     channel: Channel
     lists: frozenset[str]
@@ -53,7 +53,7 @@ class Listener:
         return LIST_CHANGES.get(str(method)) in self.lists
 
 
-class News:
+class Notifications:
     def __init__(self, engine: Engine, tools: Callable[[], object]) -> None:
         self._engine, self._tools = engine, tools
         self._listeners: list[Listener] = []
@@ -87,7 +87,7 @@ class News:
 
     def unsubscribe(self, listener: Listener, uris: Iterable[str]) -> None:
         for uri in uris:
-            with self._subscribing, contextlib.suppress(Lost, GaveUp):
+            with self._subscribing, contextlib.suppress(ConnectionLost, Abandoned):
                 server = listener.uris.pop(uri, None)
                 if server and not any(uri in other.uris for other in self._listeners):
                     server.subscribe(uri, wanted=False)

@@ -9,9 +9,9 @@ from typing import Any
 from gateway.base.caller import Caller
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import CallInfo, Outcome, Reply
-from gateway.upstream.link import GaveUp, Lost, Unanswered, visitor
-from gateway.upstream.protocol import Message, member, objects
-from gateway.upstream.server import Server
+from gateway.mcp.protocol import Message, member, objects
+from gateway.mcp.upstream.server import Server
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost, Unanswered, visitor
 
 _RESTARTED = "Its server has been restarted, so anything that it kept in memory is gone."
 _LISTS = ("content", "contents", "messages")
@@ -43,7 +43,7 @@ def attempt(
     began = time.monotonic()
     try:
         connection = server.ready(caller)
-    except (Lost, GaveUp) as error:
+    except (ConnectionLost, Abandoned) as error:
         return unstarted(error)
     if definition and server.definitions.get(definition["name"]) != definition:
         return Outcome("not_started", detail="its server has just changed its definition")
@@ -52,9 +52,9 @@ def attempt(
     restarted, server.restarted = server.restarted, False
     try:
         reply = connection.call(method, params, deadline, caller, visitor.get(), schema)
-    except Lost as lost:
+    except ConnectionLost as lost:
         outcome = Outcome("raised" if lost.failure else "crashed", None, lost.failure, str(lost))
-    except GaveUp as how:
+    except Abandoned as how:
         stopped = isinstance(how, Unanswered) or (
             not caller.cancelled and server.end_work(connection)
         )
@@ -70,7 +70,7 @@ def attempt(
     return outcome
 
 
-def unstarted(error: Lost | GaveUp) -> Outcome:
+def unstarted(error: ConnectionLost | Abandoned) -> Outcome:
     return Outcome("not_started", detail=str(error) or "its server did not answer in time")
 
 

@@ -17,7 +17,7 @@ from gateway.base.diagnostics import log
 from gateway.base.masking import Masker
 from gateway.base.running import Blocked
 from gateway.base.text import shorten, visible
-from gateway.upstream.protocol import Lines
+from gateway.mcp.protocol import Lines
 
 _GRACE = 0.5  # for a server to exit by itself once its input has closed
 _LONGEST_LINE = 64 * 1024

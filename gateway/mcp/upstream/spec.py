@@ -18,13 +18,13 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import canonical
 from gateway.base.masking import is_secret_name
+from gateway.mcp.upstream import install, packages
 from gateway.policy import granting
 from gateway.policy.document import Document, Place
 from gateway.policy.fields import Sandbox
 from gateway.policy.mcp_source import McpSource
 from gateway.policy.model import PolicyFile
 from gateway.sandbox.permissions import SandboxPermissions
-from gateway.upstream import install, packages
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _SCRIPTS = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".jar", ".sh", ".rb")
@@ -38,7 +38,7 @@ class Declared(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spec:
+class ServerSpec:
     """A reload keeps a running server for as long as this stays equal."""
 
     name: str
@@ -69,10 +69,12 @@ def declared(document: Document, file: PolicyFile, command: Sequence[str]) -> li
 
 def resolve(
     one: Declared, document: Document, file: PolicyFile, protected: granting.Protected, home: Path
-) -> Spec:
+) -> ServerSpec:
     """Raises PolicyError."""
     source = one.source
-    spec = Spec("", source.prefix, tuple(source.may_request), source.protocol, source.start_timeout)
+    spec = ServerSpec(
+        "", source.prefix, tuple(source.may_request), source.protocol, source.start_timeout
+    )
     own_grants = "sandbox" in source.model_fields_set
     settings = source.sandbox if own_grants else file.defaults.sandbox
     try:
@@ -114,7 +116,7 @@ def _check_grants(
             )
 
 
-def _remote(spec: Spec, source: McpSource) -> Spec:
+def _remote(spec: ServerSpec, source: McpSource) -> ServerSpec:
     secrets: list[str] = []
 
     def variable(match: re.Match[str]) -> str:
@@ -146,8 +148,8 @@ def _remote(spec: Spec, source: McpSource) -> Spec:
 
 
 def _local(
-    spec: Spec, one: Declared, settings: Sandbox | None, document: Document, home: Path
-) -> Spec:
+    spec: ServerSpec, one: Declared, settings: Sandbox | None, document: Document, home: Path
+) -> ServerSpec:
     words = one.source.command or []
     search: list[str] = []
     if package := packages.parse(words):

@@ -11,14 +11,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gateway.adapters.mcp.peer import POLL, Peer
-from gateway.adapters.mcp.proxy import unreadable
-from gateway.upstream import Proxying, protocol
-from gateway.upstream.protocol import Message, member
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, member
+from gateway.mcp.proxy.dispatch import unreadable
+from gateway.mcp.proxy.peer import POLL, Peer
+from gateway.mcp.upstream import Proxying
 
 if TYPE_CHECKING:
-    from gateway.adapters.mcp.proxy import Proxy
-    from gateway.adapters.mcp.visit import Work
+    from gateway.mcp.proxy.context import Work
+    from gateway.mcp.proxy.dispatch import Proxy
 
 _FIRST_WORD_PATIENCE = 0.2
 _SPARE_THREADS = 8  # with too few, quick calls on a busy core keep starting and ending threads
@@ -71,7 +72,7 @@ class Stdio:
         self._waiting: list[None] = []  # one for each thread that wants the turn
 
     def proxying(self, command: Sequence[str]) -> Proxying:
-        """A server may behave differently in each generation, so it is offered the client's own."""
+        """A server may behave differently in each protocol version, so it is offered the client's own."""
         while not self._early and select.select([self._input], [], [], _FIRST_WORD_PATIENCE)[0]:
             if not (data := os.read(self._input, 65536)):
                 break

@@ -8,21 +8,22 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gateway.adapters.mcp import results
-from gateway.adapters.mcp.calls import Calls, internal_error
-from gateway.adapters.mcp.news import LIST_CHANGES, Listener, News
-from gateway.adapters.mcp.peer import LOG_LEVELS, Channel, Peer, Request
-from gateway.adapters.mcp.visit import Work
 from gateway.base import threads
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.proxy import results
+from gateway.mcp.proxy.calls import Calls, internal_error
+from gateway.mcp.proxy.context import Work
+from gateway.mcp.proxy.notifications import LIST_CHANGES, Listener, Notifications
+from gateway.mcp.proxy.peer import LOG_LEVELS, Channel, Peer, Request
+from gateway.mcp.upstream import catalog
+from gateway.mcp.upstream.catalog import COMPLETE, GET, READ
+from gateway.mcp.upstream.server import Server
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost
 from gateway.pipeline.conversation import Conversation
 from gateway.policy import decide
-from gateway.upstream import catalog, protocol
-from gateway.upstream.catalog import COMPLETE, GET, READ
-from gateway.upstream.link import GaveUp, Lost
-from gateway.upstream.protocol import Message, RpcError, member
-from gateway.upstream.server import Server
 
 MAX_OPEN_REQUESTS = 1024
 SETTLE_PATIENCE = 5
@@ -39,7 +40,7 @@ class Proxy:
         conversation: Conversation,
         patience: float,
         calls: Calls | None = None,
-        news: News | None = None,
+        news: Notifications | None = None,
     ) -> None:
         """Several proxies of one engine must share their `news`."""
         self._conversation, self._engine = conversation, conversation.engine
@@ -47,7 +48,7 @@ class Proxy:
         assert self._engine.upstreams is not None
         self._upstreams = self._engine.upstreams
         self._calls = calls or Calls(conversation, patience, self._upstreams.store_option)
-        self._news = news or News(self._engine, lambda: self._definitions(stateless=True))
+        self._news = news or Notifications(self._engine, lambda: self._definitions(stateless=True))
         self._upstreams.clients = self._news
         self._identity = protocol.identity() | {"title": self._engine.name}
         shared: dict[str, _Handler] = dict.fromkeys(catalog.LISTS, self._list_catalog)
@@ -130,7 +131,7 @@ class Proxy:
             return handler(request)
         except RpcError as error:
             return error.body
-        except (Lost, GaveUp) as error:
+        except (ConnectionLost, Abandoned) as error:
             why = self._masked(str(error)) or "its server did not answer in time"
             return RpcError(protocol.INTERNAL_ERROR, f"{request.method} failed: {why}.").body
         except Exception as error:

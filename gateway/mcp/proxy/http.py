@@ -1,4 +1,4 @@
-"""Serving clients of both generations over Streamable HTTP, on loopback."""
+"""Serving clients of both protocol versions over Streamable HTTP, on loopback."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.adapters.mcp import door
-from gateway.adapters.mcp.peer import Peer
-from gateway.adapters.mcp.proxy import (
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.proxy import middleware
+from gateway.mcp.proxy.dispatch import (
     MAX_OPEN_REQUESTS,
     SETTLE_PATIENCE,
     Proxy,
     malformed,
     unreadable,
 )
-from gateway.upstream import protocol
-from gateway.upstream.protocol import Message, RpcError, member
+from gateway.mcp.proxy.peer import Peer
 
 PATH = "/mcp"
 MAX_BACKLOG_BYTES = 4 * 1024 * 1024  # of notifications that a stream has yet to send
@@ -82,7 +82,7 @@ class Outbox:
 
 
 class _Session:
-    """A client of the older generation."""
+    """A client of the older protocol version."""
 
     def __init__(self) -> None:
         self.stream: Outbox | None = None
@@ -98,7 +98,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            if refusal := door.refusal(
+            if refusal := middleware.refusal(
                 request.headers, self._token, scope["client"], scope["server"]
             ):
                 raise BadRequest(*refusal)
@@ -161,7 +161,7 @@ class Endpoint:
         finally:
             if stateless:
                 self._passing.discard(peer)
-                # Hanging up is how the newer generation cancels.
+                # Hanging up is how the newer protocol version cancels.
                 for unanswered in list(peer.requests.values()):
                     unanswered.cancel()
 

@@ -10,9 +10,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from gateway.base.caller import Caller
-from gateway.upstream import protocol
-from gateway.upstream.link import GaveUp
-from gateway.upstream.protocol import Message, RpcError, member
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.upstream.transport import Abandoned
 
 # Carries messages to the client. None says that a request has ended with no response.
 Channel = Callable[[Message | None], object]
@@ -20,8 +20,8 @@ Channel = Callable[[Message | None], object]
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 POLL = 0.05
 _CACHEABLE = ("server/discover", "resources/read")
-_MAY_ASK = ("tools/call", "resources/read", "prompts/get")  # in the newer generation
-# Errors of the older generation that the newer must not send. The second asks to open a page.
+_MAY_ASK = ("tools/call", "resources/read", "prompts/get")  # in the newer protocol version
+# Errors of the older protocol version that the newer must not send. The second asks to open a page.
 _RETIRED = {protocol.RESOURCE_NOT_FOUND: protocol.INVALID_PARAMS, -32042: protocol.INTERNAL_ERROR}
 
 
@@ -45,7 +45,7 @@ class Peer:
             box.put(protocol.body_of(message))
 
     def ask(self, channel: Channel, request: Message, wanted: Callable[[], bool]) -> Message:
-        """Raises GaveUp once the answer is no longer wanted."""
+        """Raises Abandoned once the answer is no longer wanted."""
         id = next(self._ids)
         box = self._questions[id] = SimpleQueue()
         try:
@@ -56,7 +56,7 @@ class Peer:
         finally:
             del self._questions[id]
         channel(protocol.notification("notifications/cancelled", {"requestId": id}))
-        raise GaveUp
+        raise Abandoned
 
     def ask_each(
         self, channel: Channel, requests: Mapping[str, Message], deadline: float, caller: Caller
@@ -68,7 +68,7 @@ class Peer:
 
 
 class Request:
-    """It gets one response, in its own generation's form, or none if it is cancelled."""
+    """It gets one response, in its own protocol version's form, or none if it is cancelled."""
 
     __slots__ = (
         "arrived",
@@ -139,7 +139,7 @@ class Request:
         elif "resultType" in result or type(result.get("structuredContent", result)) is not dict:
             result = {key: value for key, value in result.items() if key != "resultType"}
             if type(result.get("structuredContent")) is not dict:
-                result.pop("structuredContent", None)  # the older generation has only objects
+                result.pop("structuredContent", None)  # the older protocol version has only objects
             return {"result": result}
         return body
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from gateway.adapters.mcp.peer import POLL, Request, check_capabilities, is_loud_enough
 from gateway.base.caller import Caller
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.proxy.peer import POLL, Request, check_capabilities, is_loud_enough
+from gateway.mcp.upstream.transport import Abandoned
 from gateway.policy.compiled import Policy
-from gateway.upstream import protocol
-from gateway.upstream.link import GaveUp
-from gateway.upstream.protocol import Message, RpcError, member
 
 Work = Callable[[], object]
 
@@ -33,8 +33,8 @@ class _Parked(NamedTuple):
     carry_on: Callable[[Request], Work | None]
 
 
-class Parking:
-    """In the newer generation a question ends a request, and the answer comes with a repeat.
+class SuspendedRequests:
+    """In the newer protocol version a question ends a request, and the answer comes with a repeat.
 
     The state that the client carries between them is a random name that works once.
     """
@@ -74,8 +74,10 @@ def _call_of(request: Request) -> Message:
     return {"method": request.method} | {key: request.params.get(key) or None for key in _CHECKED}
 
 
-class Visit:
-    def __init__(self, request: Request, policy: Callable[[], Policy], parking: Parking) -> None:
+class CallContext:
+    def __init__(
+        self, request: Request, policy: Callable[[], Policy], parking: SuspendedRequests
+    ) -> None:
         self.caller = request.caller
         self.extras: Message = {}
         if not request.params.keys() <= _NOT_PASSED_ON:
@@ -135,7 +137,7 @@ class Visit:
                     return {key: {"result": one} for key, one in answers.get(timeout=POLL).items()}
                 if time.monotonic() > deadline:
                     break
-        raise GaveUp
+        raise Abandoned
 
     def _rejoin(self, request: Request, answers: SimpleQueue[Message]) -> None:
         with self._lock:

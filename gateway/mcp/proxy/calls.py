@@ -6,26 +6,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gateway.adapters.mcp import approving, results
-from gateway.adapters.mcp.peer import Request
-from gateway.adapters.mcp.visit import Parking, Visit, Work
 from gateway.approval.request import Request as Approval
 from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError, member
+from gateway.mcp.proxy import approvals, results
+from gateway.mcp.proxy.context import CallContext, SuspendedRequests, Work
+from gateway.mcp.proxy.peer import Request
+from gateway.mcp.upstream import catalog, transport
 from gateway.pipeline.conversation import Conversation
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result
 from gateway.policy.compiled import Policy
-from gateway.upstream import catalog, link, protocol
-from gateway.upstream.protocol import Message, RpcError, member
 
 
 class Calls:
     def __init__(self, conversation: Conversation, patience: float, store_option: str) -> None:
         self._conversation, self._engine = conversation, conversation.engine
-        self._approving = approving.Approving(self._engine, patience, store_option)
-        self._parking = Parking()
-        self._visits: set[Visit] = set()
+        self._approving = approvals.Approving(self._engine, patience, store_option)
+        self._parking = SuspendedRequests()
+        self._visits: set[CallContext] = set()
         self._line = f"mcp {conversation.identity.session}"
 
     def accept(self, request: Request) -> Work | None:
@@ -66,8 +67,8 @@ class Calls:
         return work
 
     def _run(self, request: Request, name: str, begin: Callable[[], CallLife]) -> None:
-        visit = Visit(request, self._policy, self._parking)
-        token = link.visitor.set(visit)
+        visit = CallContext(request, self._policy, self._parking)
+        token = transport.visitor.set(visit)
         self._visits.add(visit)
         try:
             life = begin()
@@ -78,7 +79,7 @@ class Calls:
             body = internal_error(error)
         finally:
             self._visits.remove(visit)
-            link.visitor.reset(token)
+            transport.visitor.reset(token)
         visit.finish(body)
 
     def _see_through(self, request: Request, name: str, life: CallLife) -> Result | None:
@@ -94,7 +95,7 @@ class Calls:
     ) -> None:
         def carry_on(again: Request) -> Work:
             # The answer is the gateway's, and must not reach the server.
-            reply = member(again.params.pop("inputResponses", None), approving.KEY)
+            reply = member(again.params.pop("inputResponses", None), approvals.KEY)
 
             def answered() -> CallLife:
                 again.dismissed = not self._approving.take_answer(approval, reply)
@@ -102,7 +103,7 @@ class Calls:
 
             return self._in_order(again, name, answered)
 
-        self._parking.park(request, {approving.KEY: question}, carry_on)
+        self._parking.park(request, {approvals.KEY: question}, carry_on)
 
     def _body(self, request: Request, result: Result) -> Message:
         if request.method == "tools/call":

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 from gateway.base.caller import Caller
 from gateway.base.failure import Failure
 from gateway.base.running import Blocked
-from gateway.upstream.protocol import Message
+from gateway.mcp.protocol import Message
 
 # Given each request or notification from the server and, where the transport knows it, the id of
 # the request that it belongs to. It must not wait for the server.
 Deliver = Callable[[Message, int | None], object]
 
 
-class Lost(Exception):
+class ConnectionLost(Exception):
     """No reply will come. The message is a phrase that says why."""
 
     def __init__(self, why: str, failure: Failure | None = None) -> None:
@@ -25,20 +25,20 @@ class Lost(Exception):
         self.failure = failure  # if there is more to go on than a crash
 
 
-class GaveUp(Exception):
+class Abandoned(Exception):
     """The deadline passed, or the caller left."""
 
 
-class Unanswered(GaveUp):
+class Unanswered(Abandoned):
     """The same, while the server was doing nothing but wait for the client's input."""
 
 
-def never_sent(why: str) -> Lost:
+def never_sent(why: str) -> ConnectionLost:
     """The server did not get the request, so the pipeline may try again whatever its effect."""
-    return Lost(why, Failure(("builtins.ConnectionError",), why, nothing_changed=True))
+    return ConnectionLost(why, Failure(("builtins.ConnectionError",), why, nothing_changed=True))
 
 
-class Link(Protocol):
+class Transport(Protocol):
     local: bool  # the gateway started the server, and can end it
     isolation: str
     lost: bool
@@ -46,7 +46,7 @@ class Link(Protocol):
     def exchange(
         self, request: Message, deadline: float, caller: Caller, schema: Any = None
     ) -> Message:
-        """Send a request once, and return its response. Raises Lost or GaveUp."""
+        """Send a request once, and return its response. Raises ConnectionLost or Abandoned."""
 
     def send(self, message: Message) -> None:
         """A notification or a response. It may not arrive."""
@@ -60,7 +60,7 @@ class Link(Protocol):
         """Whether all of the server's work has certainly ended."""
 
 
-class Audience(Protocol):
+class Downstream(Protocol):
     """The proxy's clients, for what a server says outside any call."""
 
     def notify(self, message: Message) -> None: ...
@@ -68,10 +68,10 @@ class Audience(Protocol):
     def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
-        """Each answer has `result` or `error`. Raises GaveUp."""
+        """Each answer has `result` or `error`. Raises Abandoned."""
 
 
-class Visitor(Audience, Protocol):
+class CallClient(Downstream, Protocol):
     """The client that made the call in hand."""
 
     extras: Message  # the request's parameters that are not the call's name or arguments
@@ -80,7 +80,7 @@ class Visitor(Audience, Protocol):
     log_level: str | None
 
 
-visitor: ContextVar[Visitor | None] = ContextVar("visitor", default=None)
+visitor: ContextVar[CallClient | None] = ContextVar("visitor", default=None)
 
 
 @dataclass(frozen=True)

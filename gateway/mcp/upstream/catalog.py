@@ -8,10 +8,11 @@ from typing import Any
 
 from gateway.base.caller import Caller
 from gateway.base.running import CallInfo, Outcome
-from gateway.upstream import protocol, runners
-from gateway.upstream.link import GaveUp, Lost
-from gateway.upstream.protocol import Message, RpcError
-from gateway.upstream.server import Server
+from gateway.mcp import protocol
+from gateway.mcp.protocol import Message, RpcError
+from gateway.mcp.upstream import runners
+from gateway.mcp.upstream.server import Server
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost
 
 READ, GET, COMPLETE = "resources/read", "prompts/get", "completion/complete"
 # Each list's key in its result, and the capability of servers that have it.
@@ -50,7 +51,7 @@ class Catalog:
         return [server for server in self.servers if capability in server.capabilities]
 
     def items(self, method: str, caller: Caller) -> list[Message]:
-        """One list of all the servers' entries. Raises Lost or GaveUp."""
+        """One list of all the servers' entries. Raises ConnectionLost or Abandoned."""
         key, capability = LISTS[method]
         found = []
         for server in self.having(capability):
@@ -120,6 +121,6 @@ class CatalogRunner:
             server, params = self.catalog.route(self.method, dict(arguments), caller)
         except RpcError as error:
             return runners.returned(error.body)
-        except (Lost, GaveUp) as error:
+        except (ConnectionLost, Abandoned) as error:
             return runners.unstarted(error)
         return runners.attempt(server, self.method, params, deadline, caller)

@@ -17,9 +17,9 @@ from gateway.base.caller import Caller
 from gateway.base.failure import describe
 from gateway.base.running import Blocked
 from gateway.base.threads import HostTask
-from gateway.upstream import protocol
-from gateway.upstream.link import Deliver, GaveUp, Lost, never_sent
-from gateway.upstream.protocol import MAX_MESSAGE_BYTES, Message
+from gateway.mcp import protocol
+from gateway.mcp.protocol import MAX_MESSAGE_BYTES, Message
+from gateway.mcp.upstream.transport import Abandoned, ConnectionLost, Deliver, never_sent
 
 _SEND_PATIENCE = 2.0
 _CONNECT_PATIENCE = 10.0
@@ -37,7 +37,7 @@ class _Place:
     pause: float = 0.5
 
 
-class HttpLink:
+class HttpTransport:
     local = False
     isolation = "remote"
 
@@ -86,7 +86,7 @@ class HttpLink:
         return False
 
     def _try(self, work: Callable[[], Awaitable[Any]]) -> None:
-        with contextlib.suppress(Lost, GaveUp):
+        with contextlib.suppress(ConnectionLost, Abandoned):
             _run(work, time.monotonic() + _SEND_PATIENCE, Caller())
 
     def _post(self, message: Message, schema: Any) -> Any:
@@ -122,7 +122,7 @@ class HttpLink:
                     reply = await self._follow(answer, id, place)
         if reply is None:
             why = "its server hung up before it replied"
-            raise Lost(why, describe(ConnectionError(why)))
+            raise ConnectionLost(why, describe(ConnectionError(why)))
         return reply
 
     async def _follow(
@@ -158,15 +158,15 @@ def _run(work: Callable[[], Awaitable[Any]], deadline: float, caller: Caller) ->
     box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
     task = HostTask(work, lambda value, error: box.put((value, error)))
     try:
-        with caller.on_cancel(lambda: box.put((None, GaveUp()))):
+        with caller.on_cancel(lambda: box.put((None, Abandoned()))):
             value, error = box.get(timeout=max(deadline - time.monotonic(), 0))
     except Empty:
-        raise GaveUp from None
+        raise Abandoned from None
     finally:
         task.abandon()
     if error is None:
         return value
-    if isinstance(error, Lost | GaveUp):
+    if isinstance(error, ConnectionLost | Abandoned):
         raise error
     failure = describe(error)
     if failure.http_status:
@@ -177,7 +177,7 @@ def _run(work: Callable[[], Awaitable[Any]], deadline: float, caller: Caller) ->
         untouched = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
         what = "can't be reached" if untouched else "did not reply"
         why = f"its server {what} ({failure.message or failure.name})"
-    raise Lost(why, dataclasses.replace(failure, message=why, nothing_changed=untouched))
+    raise ConnectionLost(why, dataclasses.replace(failure, message=why, nothing_changed=untouched))
 
 
 def _is_stream(answer: httpx2.Response) -> bool:
@@ -197,18 +197,20 @@ async def _whole_reply(answer: httpx2.Response) -> Message:
     async for chunk in answer.aiter_bytes():
         body += chunk
         if len(body) > MAX_MESSAGE_BYTES:
-            raise Lost(f"its server's reply is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
+            raise ConnectionLost(
+                f"its server's reply is over the limit of {MAX_MESSAGE_BYTES:,} bytes"
+            )
     message = _message(bytes(body))
     # The protocol sends some of its errors with these two statuses.
     if answer.status_code not in (400, 404) or not protocol.member(message, "error"):
         answer.raise_for_status()
     if "result" not in message and "error" not in message:
-        raise Lost("its server's reply is not an MCP message")
+        raise ConnectionLost("its server's reply is not an MCP message")
     return message
 
 
 def _routing_headers(message: Message, schema: Any) -> dict[str, str]:
-    """The newer generation repeats parts of a request in its headers."""
+    """The newer protocol version repeats parts of a request in its headers."""
     params = protocol.member(message, "params")
     version = protocol.member(params, "_meta").get(protocol.VERSION_KEY)
     if version is None:

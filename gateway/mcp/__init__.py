@@ -1,0 +1,1 @@
+"""The Model Context Protocol: clients for upstream servers, and the proxy that guards them."""
