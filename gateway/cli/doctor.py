@@ -8,22 +8,22 @@ from gateway.cli.common import FINDING, JsonOption, fail, print_json, print_tabl
 
 def doctor(as_json: JsonOption = False) -> None:
     """Launch a worker, and show what the sandbox enforces on this machine and what it does not."""
-    from gateway.sandbox.checkup import check_machine
+    from gateway.sandbox.self_test import check_machine
 
     try:
-        checkup = check_machine()
+        result = check_machine()
     except SandboxError as error:
         if as_json:
             print_json({"confines": False, "isolation": None, "enforced": {}, "error": str(error)})
         fail(str(error), FINDING)
     if as_json:
-        found = {"isolation": checkup.isolation, "enforced": checkup.enforced, "error": None}
-        print_json({"confines": checkup.confines, **found})
+        found = {"isolation": result.isolation, "enforced": result.enforced, "error": None}
+        print_json({"confines": result.confines, **found})
     else:
-        print(f"Isolation: {checkup.isolation}\n")
-        rows = (("yes" if holds else "NO", name) for name, holds in checkup.enforced.items())
+        print(f"Isolation: {result.isolation}\n")
+        rows = (("yes" if holds else "NO", name) for name, holds in result.enforced.items())
         print_table(("ENFORCED", "WHAT"), rows)
-    if not checkup.confines:
+    if not result.confines:
         fail(
             "A worker reached a file outside its grants. Do not rely on the sandbox here.", FINDING
         )

@@ -9,9 +9,8 @@ import sys
 from dataclasses import dataclass
 
 from gateway.base.errors import SandboxError
+from gateway.sandbox.config import Filters, Method, Rights, Settings
 from gateway.sandbox.permissions import SandboxPermissions
-from gateway.sandbox.plan import Filters, Method, Rights
-from gateway.sandbox.tuning import Tuning
 
 MIN_LANDLOCK_ABI = 3  # before it, a tool could truncate any file
 CHOICES = (
@@ -28,34 +27,34 @@ class Backend:
     rights: Rights | None = None
     filters: Filters | None = None
 
-    def isolation(self, grants: SandboxPermissions, brokered: bool) -> str:
+    def isolation(self, permissions: SandboxPermissions, brokered: bool) -> str:
         if self.method == "landlock":
             name = f"landlock-{self.landlock_abi}+seccomp{'' if brokered else '-static'}"
         elif self.method == "nono":
             name = "nono-seatbelt" if sys.platform == "darwin" else "nono-landlock"
         else:
             name = "unconfined-process"
-        return f"{name}/{grants.mode}"
+        return f"{name}/{permissions.mode}"
 
 
 def cannot_confine(cause: str, fix: str) -> SandboxError:
     return SandboxError(f"Tools can't be confined on this machine: {cause}. {fix} {CHOICES}")
 
 
-def choose_backend(grants: SandboxPermissions, tuning: Tuning) -> Backend:
+def choose_backend(permissions: SandboxPermissions, settings: Settings) -> Backend:
     if not hasattr(os, "fork"):
         raise SandboxError(
             f"Tools can't be run in separate processes on {platform.system()}. Use WSL2, or run "
             "them in the host process with `sandbox: none`."
         )
-    if not grants.confine:
+    if not permissions.confine:
         return Backend("none")
-    if tuning.backend == "nono" or sys.platform == "darwin":
+    if settings.backend == "nono" or sys.platform == "darwin":
         return _nono()
     if sys.platform != "linux":
         cause = f"{platform.system()} has neither Landlock nor Seatbelt"
         raise cannot_confine(cause, "Use Linux or macOS.")
-    return _landlock(tuning)
+    return _landlock(settings)
 
 
 def _nono() -> Backend:
@@ -68,7 +67,7 @@ def _nono() -> Backend:
     return Backend("nono")
 
 
-def _landlock(tuning: Tuning) -> Backend:
+def _landlock(settings: Settings) -> Backend:
     import landlockpy
 
     from gateway.sandbox.syscalls import compile_filters
@@ -80,8 +79,8 @@ def _landlock(tuning: Tuning) -> Backend:
         abi = min(landlockpy.abi_version(), landlockpy.flags.LATEST_ABI)
     except OSError:
         abi = 0
-    if tuning.landlock_abi is not None:
-        abi = min(abi, tuning.landlock_abi)
+    if settings.landlock_abi is not None:
+        abi = min(abi, settings.landlock_abi)
     if abi < MIN_LANDLOCK_ABI:
         raise cannot_confine(
             f"the kernel's Landlock is at version {abi}, and {MIN_LANDLOCK_ABI} is needed"
@@ -90,7 +89,7 @@ def _landlock(tuning: Tuning) -> Backend:
             "Use Linux 6.2 or later, with `landlock` in its `lsm=` boot option.",
         )
     try:
-        return Backend("landlock", abi, _rights(abi), compile_filters(abi, tuning.broker))
+        return Backend("landlock", abi, _rights(abi), compile_filters(abi, settings.broker))
     except (ImportError, OSError, RuntimeError) as error:
         fix = "Install it (libseccomp2 on Debian and Ubuntu)."
         raise cannot_confine(f"libseccomp does not work ({error})", fix) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import importlib.util
@@ -16,10 +17,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gateway.base.errors import SandboxError
-from gateway.sandbox.late_imports import imported_folders
+from gateway.sandbox.config import Access, Imports, ancestors, is_within
 from gateway.sandbox.permissions import SandboxPermissions
-from gateway.sandbox.plan import Access, Imports, lies_in, lineage
-from gateway.sandbox.reach import is_library_file
+from gateway.sandbox.variables import is_library_file, modules_named
 
 # Not a whole prefix: projects live in /usr/src, and settings in /usr/local/etc.
 _PREFIX_PARTS = (
@@ -64,23 +64,23 @@ def _installed_folders() -> frozenset[str]:
     folders += [
         folder
         for folder in dependency_folders()
-        if not any(lies_in(path, {folder}) for path in project)
+        if not any(is_within(path, {folder}) for path in project)
     ]
     return frozenset(folders)
 
 
 @functools.cache
 def dependency_folders() -> tuple[str, ...]:
-    """Where the packages are that a keeper imports."""
+    """Where the packages are that a supervisor imports."""
     origins = (spec.origin for name in _WORKERS_NEED if (spec := importlib.util.find_spec(name)))
     packages = (Path(origin) for origin in origins if origin and origin.endswith("__init__.py"))
     return tuple(dict.fromkeys(str(package.parents[1]) for package in packages))
 
 
 @functools.cache
-def own_python() -> tuple[str, ...]:
-    """What each new keeper runs, unconfined: a tool that could change it would be out."""
-    links = (os.path.split(step) for step in lineage(sys.executable) if os.path.islink(step))
+def python_paths() -> tuple[str, ...]:
+    """What each new supervisor runs, unconfined: a tool that could change it would be out."""
+    links = (os.path.split(step) for step in ancestors(sys.executable) if os.path.islink(step))
     swappable = [os.path.join(os.path.realpath(folder), name) for folder, name in links]
     places = (sys.executable, *_installed_folders(), *dependency_folders())
     return (*swappable, *sorted(_existing(places)))
@@ -113,7 +113,7 @@ def _system_paths() -> frozenset[str]:
             sys.executable,
         ]
     )
-    return frozenset(path for path in paths if not lies_in(os.path.dirname(path), paths))
+    return frozenset(path for path in paths if not is_within(os.path.dirname(path), paths))
 
 
 def users_modules() -> dict[str, types.ModuleType]:
@@ -166,7 +166,7 @@ class Layout:
             code.add_file(file)
             for folder in folders or ():
                 code.add_package(folder)
-        for folder in imported_folders(late_imports, project):
+        for folder in _imported_folders(late_imports, project):
             code.add_package(folder)
         for entry in (*project, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
             code.add_path_entry(entry)
@@ -175,22 +175,22 @@ class Layout:
         secret = [*hidden, *_existing(f"{folder}/.env" for folder in (*project, working_folder))]
         # Every rule is copied for each worker, so none is kept that another covers.
         system = _system_paths()
-        files = {file for file in code.files if not lies_in(file, system)}
+        files = {file for file in code.files if not is_within(file, system)}
         self._implicit = frozenset(_without(system | files, secret))
-        self._listed = frozenset(path for path in code.packages if not lies_in(path, system))
+        self._listed = frozenset(path for path in code.packages if not is_within(path, system))
 
-    def access(self, grants: SandboxPermissions) -> Access:
+    def access(self, permissions: SandboxPermissions) -> Access:
         for paths, protected, verb in (
-            (grants.read, self._hidden, "read"),
-            (grants.write, (*self._hidden, *self._read_only), "write"),
+            (permissions.read, self._hidden, "read"),
+            (permissions.write, (*self._hidden, *self._read_only), "write"),
         ):
             for path in paths:
                 if not os.path.exists(path):
                     raise SandboxError(
                         f"The {verb} grant {path} does not exist. Create it, or grant its folder."
                     )
-                covered = [file for file in protected if lies_in(file, {path})]
-                if covered and covered[0] in own_python():
+                covered = [file for file in protected if is_within(file, {path})]
+                if covered and covered[0] in python_paths():
                     raise SandboxError(
                         f"The write grant {path} covers {covered[0]}, a part of the Python that "
                         "runs the gateway, so a tool could plant code there and leave its sandbox. "
@@ -202,16 +202,16 @@ class Layout:
                         f"The {verb} grant {path} covers {covered[0]}, which no tool may {verb}. "
                         "Grant a narrower folder, or move that file."
                     )
-        for path in grants.write:
-            if searched := next((one for one in self.searched if lies_in(one, {path})), None):
+        for path in permissions.write:
+            if searched := next((one for one in self.searched if is_within(one, {path})), None):
                 raise SandboxError(
                     f"The write grant {path} covers {searched}, from which this program imports "
                     "modules, so a tool could plant one there and leave its sandbox. Grant a "
                     "folder for data alone, such as ./data, or start the program from a script "
                     "outside the grant, with no part of the grant in PYTHONPATH."
                 )
-        write = frozenset({*grants.write, os.devnull})
-        return Access(self._implicit.union(grants.read), write, self._listed)
+        write = frozenset({*permissions.write, os.devnull})
+        return Access(self._implicit.union(permissions.read), write, self._listed)
 
 
 class _ProjectCode:
@@ -254,18 +254,50 @@ class _ProjectCode:
                     self.add_package(entry.path)
 
 
+def _imported_folders(names: Iterable[str], entries: Sequence[str]) -> set[str]:
+    """The folders that importing these modules leads into, below some entries of `sys.path`."""
+    folders: set[str] = set()
+    seen: set[str] = set()
+    pending = list(names)
+    for name in pending:
+        if name in seen or not name:
+            continue
+        seen.add(name)
+        parent = name.rpartition(".")[0]
+        pending.append(parent)
+        for entry in entries:
+            stem = os.path.join(entry, *name.split("."))
+            if os.path.isdir(stem):
+                folders.add(stem)
+                pending += _imports_of(os.path.join(stem, "__init__.py"), name)
+            pending += _imports_of(f"{stem}.py", parent)
+    return folders
+
+
+def _imports_of(file: str, package: str) -> Iterator[str]:
+    if os.path.isfile(file):
+        # A faulty module is the tool's to report, if it ever imports it.
+        with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+            for node in ast.walk(ast.parse(Path(file).read_bytes(), file)):
+                if isinstance(node, ast.Import):
+                    yield from (alias.name for alias in node.names)
+                elif isinstance(node, ast.ImportFrom):
+                    members = [alias.name for alias in node.names]
+                    yield from modules_named(node.module or "", members, node.level, package)
+
+
 def _is_package(folder: str) -> bool:
     return os.path.isfile(os.path.join(folder, "__init__.py"))
 
 
 def is_hidden(path: str, hidden: Iterable[str]) -> bool:
     # SQLite keeps parts of a database beside it, in files such as NAME-wal.
-    return any(lies_in(path, {file}) or path.startswith(f"{file}-") for file in hidden)
+    return any(is_within(path, {file}) or path.startswith(f"{file}-") for file in hidden)
 
 
 def _without(paths: Iterable[str], hidden: Collection[str]) -> Iterator[str]:
     """A folder that holds something hidden gives way to its other entries."""
-    holders = {step for file in hidden for step in lineage(os.path.dirname(file))}
+    holders = {step for file in hidden for step in ancestors(os.path.dirname(file))}
     beside = tuple(hidden)
     pending = list(paths)
     for path in pending:
@@ -278,29 +310,29 @@ def _without(paths: Iterable[str], hidden: Collection[str]) -> Iterator[str]:
             pending += [entry.path for entry in entries if not entry.is_symlink()]
 
 
-def environment(grants: SandboxPermissions, access: Access) -> dict[str, str]:
+def environment(permissions: SandboxPermissions, access: Access) -> dict[str, str]:
     home = os.path.expanduser("~")
     search = os.environ.get("PATH", os.defpath).split(os.pathsep)
-    if grants.confine:
+    if permissions.confine:
         search = [path for path in search if access.allows("read", os.path.realpath(path))]
     # HOME is the real one: with a scratch folder in its place, writes to ~ would vanish unseen.
     env = {"PATH": os.pathsep.join(search) or os.defpath, "HOME": home, "LANG": "C.UTF-8"}
     env |= {name: os.environ[name] for name in ("TZ", "LD_LIBRARY_PATH") if name in os.environ}
-    if grants.confine:
-        # The C library then asks for names over TCP, which the keeper answers.
+    if permissions.confine:
+        # The C library then asks for names over TCP, which the supervisor answers.
         env |= {"RES_OPTIONS": "use-vc ndots:0", "LOCALDOMAIN": "."}
         if not access.allows("read", os.path.realpath(f"{home}/.gitconfig")):
             env["GIT_CONFIG_GLOBAL"] = os.devnull  # git stops at a file that it can't read
     if (os.cpu_count() or 1) > _MAX_MATH_THREADS:
         # numpy reserves buffers for each core, which would use up the memory limit.
         env["OPENBLAS_NUM_THREADS"] = str(_MAX_MATH_THREADS)
-    return env | dict(grants.env)
+    return env | dict(permissions.env)
 
 
 def scratch_parent(granted: Collection[str]) -> str:
     """A temporary folder that no tool has been granted, where there is one."""
     usual = os.path.realpath(tempfile.gettempdir())
     for folder in (usual, *map(os.path.realpath, ("/tmp", "/var/tmp", "/dev/shm"))):
-        if not lies_in(folder, granted) and os.access(folder, os.W_OK | os.X_OK):
+        if not is_within(folder, granted) and os.access(folder, os.W_OK | os.X_OK):
             return folder
     return usual

@@ -47,11 +47,11 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def yield_to_others(yielding: bool) -> None:
+def set_batch_scheduling(enabled: bool) -> None:
     """While yielding, this thread does not take the core from one that is running, as the host."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            policy = os.SCHED_BATCH if yielding else os.SCHED_OTHER
+            policy = os.SCHED_BATCH if enabled else os.SCHED_OTHER
             os.sched_setscheduler(0, policy, os.sched_param(0))
 
 

@@ -11,7 +11,7 @@ MIB = 1024 * 1024
 
 @dataclass(frozen=True)
 class SandboxPermissions:
-    """Tools with equal grants share a template process and, in warm mode, their workers."""
+    """Tools with equal grants share a fork server process and, in warm mode, their workers."""
 
     read: tuple[str, ...] = ()  # absolute, resolved paths
     write: tuple[str, ...] = ()
@@ -32,6 +32,6 @@ class SandboxPermissions:
 class ConfinedTool:
     name: str
     handler: Callable[..., Any]
-    grants: SandboxPermissions
+    permissions: SandboxPermissions
     # Classes that its arguments may be instances of, whose modules a worker must be able to import.
     argument_types: tuple[type, ...] = ()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 _HAS_PROC = os.path.exists("/proc/self/stat")
-_PATIENCE = 2.0
+_KILL_TIMEOUT = 2.0
 
 
 class Process(NamedTuple):
@@ -43,7 +43,7 @@ def inspect(pid: int) -> Process | None:
     )
 
 
-def own_share_of_memory(pid: int, process: Process) -> int:
+def proportional_memory(pid: int, process: Process) -> int:
     """Resident bytes, with pages that forks share counted once among them."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         for line in file:
@@ -87,9 +87,9 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def sweep(find: Callable[[], list[int]]) -> bool:
+def kill_all(find: Callable[[], list[int]]) -> bool:
     """Kill what `find` lists until none of it is alive. False if something would not die."""
-    give_up = time.monotonic() + _PATIENCE
+    give_up = time.monotonic() + _KILL_TIMEOUT
     clean_passes = 0
     pause = 0.0002
     # One clean pass may have missed a child that was born while its parent was ending.

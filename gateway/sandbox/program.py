@@ -14,32 +14,34 @@ from gateway.base.errors import SandboxError
 from gateway.base.running import Blocked
 from gateway.sandbox import wire
 from gateway.sandbox.backend import CHOICES
-from gateway.sandbox.group import Group
-from gateway.sandbox.loading import NotReady
-from gateway.sandbox.refusals import DENIED
+from gateway.sandbox.denials import DENIED
+from gateway.sandbox.pool import WorkerPool
+from gateway.sandbox.startup import NotReady
 
 _GRACE = 0.5  # for it to exit by itself once its input has closed
-_END_PATIENCE = 10.0
-_AS_NODE_PUTS_IT = re.compile(r"EACCES: permission denied, \w+ ")
+_END_TIMEOUT = 10.0
+_NODE_DENIAL = re.compile(r"EACCES: permission denied, \w+ ")
 
 
 class Program:
     """`stream` is its stdin and stdout. `on_output` gets its stderr, and at last no bytes."""
 
-    def __init__(self, group: Group, timeout: float, on_output: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, pool: WorkerPool, timeout: float, on_output: Callable[[bytes], object]
+    ) -> None:
         self.isolation = ""
-        self._group, self._on_output = group, on_output
+        self._pool, self._on_output = pool, on_output
         try:
-            self._handle, _ = group.acquire(time.monotonic() + timeout, Caller())
+            self._worker, _ = pool.acquire(time.monotonic() + timeout, Caller())
         except BaseException as error:
-            group.stop()
+            pool.stop()
             if isinstance(error, NotReady):
                 raise SandboxError(f"{error}. {CHOICES}") from None
             raise
         self._quiet, self._ending = threading.Event(), threading.Lock()
-        self.stream = self._handle.give_up_line(self._take_output)
+        self.stream = self._worker.give_up_line(self._take_output)
         self._attendant = threading.Thread(
-            target=self._handle.attend, name="gateway-sandbox-program", daemon=True
+            target=self._worker.attend, name="gateway-sandbox-program", daemon=True
         )
         self._attendant.start()
         with contextlib.suppress(OSError):  # whoever reads the stream learns of its death
@@ -48,25 +50,25 @@ class Program:
     def end(self) -> bool:
         """Whether it and all that it started are certainly gone. May be called again."""
         with self._ending:
-            if not self._handle.closed:
+            if not self._worker.closed:
                 with contextlib.suppress(OSError):
                     self.stream.shutdown(socket.SHUT_WR)
                 self._quiet.wait(_GRACE)
-                self._handle.kill()
-                self._attendant.join(_END_PATIENCE)
-                self._group.stop()
+                self._worker.kill()
+                self._attendant.join(_END_TIMEOUT)
+                self._pool.stop()
                 self._attendant.join()
-                self._handle.close()
-        return not self._handle.survivors
+                self._worker.close()
+        return not self._worker.survivors
 
     def cause_of_death(self) -> str:
-        return self._handle.cause_of_death()
+        return self._worker.cause_of_death()
 
     def refusals(self, text: str) -> list[Blocked]:
         """What was refused since it was last asked, or as this text of the program's shows."""
-        found, self._handle.blocked = self._handle.blocked, []
-        if self._group.plan.grants.confine:
-            found += self._group.judge.mentioned_in(_AS_NODE_PUTS_IT.sub(f"{DENIED}: ", text))
+        found, self._worker.blocked = self._worker.blocked, []
+        if self._pool.config.permissions.confine:
+            found += self._pool.explainer.mentioned_in(_NODE_DENIAL.sub(f"{DENIED}: ", text))
         return list(dict.fromkeys(found))
 
     def _take_output(self, data: bytes) -> None:

@@ -19,13 +19,13 @@ from gateway.base.failure import Failure
 from gateway.base.running import Blocked, CallInfo, Outcome, encode_result
 from gateway.base.text import shorten
 from gateway.sandbox import staleness, wire
-from gateway.sandbox.group import Group
-from gateway.sandbox.handle import GAVE_UP, GONE, LATE, Handle, strings
-from gateway.sandbox.loading import NotReady
+from gateway.sandbox.denials import DENIED
 from gateway.sandbox.permissions import MIB
-from gateway.sandbox.reach import Binding
-from gateway.sandbox.refusals import DENIED
+from gateway.sandbox.pool import WorkerPool
 from gateway.sandbox.snapshot import Snapshot
+from gateway.sandbox.startup import NotReady
+from gateway.sandbox.variables import Binding
+from gateway.sandbox.worker_client import CANCELLED, DIED, TIMED_OUT, WorkerClient, strings
 
 _NOT_A_RESULT = "its process sent something that is not a result"
 _WHY_ENDED = {
@@ -36,11 +36,11 @@ _WHY_ENDED = {
 
 
 @dataclass
-class Sharing:
+class SharedVariables:
     """Variables that tools in different groups reach, and so each hold a copy of."""
 
     parts: set[int] = field(default_factory=set)
-    writers: dict[int, tuple[Group, str]] = field(default_factory=dict)
+    writers: dict[int, tuple[WorkerPool, str]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -48,21 +48,21 @@ class SandboxRunner:
     name: str
     index: int  # among the snapshot's tools
     isolation: str
-    group: Group
+    pool: WorkerPool
     snapshot: Snapshot
-    host_copy: staleness.HostCopy
+    host_variables: staleness.HostVariables
     imported_differently: list[Binding]
-    sharing: Sharing
+    sharing: SharedVariables
     owner: object  # the Sandbox, which closes when nothing refers to it
-    _told_session: str | None = None
-    _told_variables: set[str] = field(default_factory=set)
+    _warned_session: str | None = None
+    _warned_variables: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        grants = self.group.plan.grants
-        self._warm = grants.mode == "warm"
-        bindings = self.host_copy.bindings
+        permissions = self.pool.config.permissions
+        self._warm = permissions.mode == "warm"
+        bindings = self.host_variables.bindings
         self._shared = [binding for binding in bindings if binding.parts & self.sharing.parts]
-        self._compare = not self._warm or grants.workers > 1 or bool(self._shared)
+        self._compare = not self._warm or permissions.workers > 1 or bool(self._shared)
 
     async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
@@ -76,123 +76,127 @@ class SandboxRunner:
         header = pickle.dumps((self.index, identity, rich, self._compare))
         request = wire.frame(wire.CALL, header + packed)
         try:
-            handle, start_up = self.group.acquire(deadline, caller)
+            worker, start_up = self.pool.acquire(deadline, caller)
         except (NotReady, OSError) as error:
             return Outcome("not_started", detail=str(error))
         reusable, why = False, "a call was interrupted"
         try:
-            outcome = self._attempt(handle, request, rich, deadline + start_up, caller)
+            outcome = self._attempt(worker, request, rich, deadline + start_up, caller)
             why = _WHY_ENDED.get(outcome.kind, "it had stopped")
-            reusable = self._warm and not handle.ended
-            self._add_evidence(outcome, handle)
-            outcome.notes = tuple(self._notes(outcome, handle, call))
+            reusable = self._warm and not worker.ended
+            self._add_output_and_denials(outcome, worker)
+            outcome.notes = tuple(self._notes(outcome, worker, call))
             return outcome
         except BaseException:
-            handle.end()
+            worker.end()
             raise
         finally:
-            self.group.release(handle, reusable=reusable, why=why)
+            self.pool.release(worker, reusable=reusable, why=why)
 
     def _attempt(
-        self, handle: Handle, request: bytes, rich: bool, deadline: float, caller: Caller
+        self, worker: WorkerClient, request: bytes, rich: bool, deadline: float, caller: Caller
     ) -> Outcome:
         if caller.cancelled:
             return Outcome("not_started", detail="the caller gave up before it started")
-        if not handle.send(request):
-            handle.end()
-            return Outcome("not_started", detail=handle.cause_of_death())
-        handle.calls += 1
-        with caller.on_cancel(handle.kill):
-            kind, body = handle.wait(deadline, caller)
+        if not worker.send(request):
+            worker.end()
+            return Outcome("not_started", detail=worker.cause_of_death())
+        worker.calls += 1
+        with caller.on_cancel(worker.kill):
+            kind, body = worker.wait(deadline, caller)
         outcome = None
-        if kind not in (GONE, LATE, GAVE_UP):
+        if kind not in (DIED, TIMED_OUT, CANCELLED):
             # Only loading rich arguments can fail, and then the worker says when it is past that.
-            outcome = _read_reply(kind, body, could_be_unstarted=rich and not handle.started)
+            outcome = _read_reply(kind, body, could_be_unstarted=rich and not worker.started)
         leaves_something = (
-            handle.forked or handle.littered or handle.unfinished or not self.group.brokered
+            worker.forked or worker.scratch_used or worker.unfinished or not self.pool.brokered
         )
         if outcome is None or caller.cancelled or (leaves_something and not self._warm):
-            handle.end()
+            worker.end()
         if outcome is not None:
             return outcome
-        if kind == LATE:
+        if kind == TIMED_OUT:
             outcome = Outcome("timeout", detail="it ran past its deadline")
-        elif kind == GAVE_UP:
+        elif kind == CANCELLED:
             outcome = Outcome("cancelled", detail="the caller gave up")
         else:
-            cause = handle.cause_of_death() if kind == GONE else _NOT_A_RESULT
+            cause = worker.cause_of_death() if kind == DIED else _NOT_A_RESULT
             outcome = Outcome("crashed", detail=cause)
-        outcome.still_running = handle.survivors
+        outcome.still_running = worker.survivors
         return outcome
 
-    def _add_evidence(self, outcome: Outcome, handle: Handle) -> None:
-        outcome.output = handle.output()
-        grants = self.group.plan.grants
+    def _add_output_and_denials(self, outcome: Outcome, worker: WorkerClient) -> None:
+        outcome.output = worker.output()
+        permissions = self.pool.config.permissions
         texts = [outcome.output]
         if failure := outcome.failure:
             texts.append(failure.message)
             if "builtins.MemoryError" in failure.types:
-                handle.add_blocked(_over("use", grants.memory, "of memory", "memory"))
+                worker.add_blocked(_over("use", permissions.memory, "of memory", "memory"))
             elif f"[Errno {errno.EFBIG}] {os.strerror(errno.EFBIG)}" in failure.message:
-                handle.add_blocked(_over("write", grants.file_size, "to one file", "file_size"))
-        elif handle.forked and outcome.kind == "returned":
+                worker.add_blocked(
+                    _over("write", permissions.file_size, "to one file", "file_size")
+                )
+        elif worker.forked and outcome.kind == "returned":
             texts.append(encode_result(outcome.value).decode().replace("\\n", "\n"))
-        seen = tuple(handle.blocked)
+        seen = tuple(worker.blocked)
         for text in texts:
-            if grants.confine and DENIED in text:
-                for blocked in self.group.judge.mentioned_in(text, seen):
-                    handle.add_blocked(blocked)
-        outcome.blocked = tuple(handle.blocked)
-        for name in handle.missed_variables:
+            if permissions.confine and DENIED in text:
+                for blocked in self.pool.explainer.mentioned_in(text, seen):
+                    worker.add_blocked(blocked)
+        outcome.blocked = tuple(worker.blocked)
+        for name in worker.missed_variables:
             self._warn_of_variable(name)
 
     def _warn_of_variable(self, name: str) -> None:
         """Only the operator is told: which variables the host has is not for the model."""
-        withheld = name in os.environ and name not in self.group.plan.env
-        if withheld and name not in self._told_variables and not name.startswith("GATEWAY_"):
-            self._told_variables.add(name)
+        withheld = name in os.environ and name not in self.pool.config.env
+        if withheld and name not in self._warned_variables and not name.startswith("GATEWAY_"):
+            self._warned_variables.add(name)
             log(
                 "warning",
                 f"`{self.name}` looked for the variable {name}, which its sandbox does not get. "
                 f"If the tool needs it, give it `env: [{name}]`.",
             )
 
-    def _notes(self, outcome: Outcome, handle: Handle, call: CallInfo) -> list[str]:
-        group = self.group
+    def _notes(self, outcome: Outcome, worker: WorkerClient, call: CallInfo) -> list[str]:
+        pool = self.pool
         notes: list[str] = []
         if outcome.kind == "not_started":
             return notes
-        if group.lost_memory:
-            notes.append(staleness.restarted(group.lost_memory))
-            group.lost_memory = ""
-        if self._warm and handle.ended and handle.calls > 1:
+        if pool.lost_memory:
+            notes.append(staleness.restarted(pool.lost_memory))
+            pool.lost_memory = ""
+        if self._warm and worker.ended and worker.calls > 1:
             notes.append(staleness.LOST_NOW)
-        if stale := self.host_copy.changed():
+        if stale := self.host_variables.changed():
             notes.append(staleness.changed_in_host(stale))
-        if self.imported_differently and call.session != self._told_session:
-            self._told_session = call.session
+        if self.imported_differently and call.session != self._warned_session:
+            self._warned_session = call.session
             notes.append(staleness.imported_differently(self.imported_differently))
-        if handle.unfinished and not self._warm:
+        if worker.unfinished and not self._warm:
             notes.append(staleness.CUT_SHORT)
-        if handle.changed:
-            notes += self._about_changes(handle.changed)
+        if worker.changed:
+            notes += self._about_changes(worker.changed)
         for binding in self._shared:
             writers = filter(None, map(self.sharing.writers.get, binding.parts))
-            if writer := next((name for where, name in writers if where is not group), None):
+            if writer := next((name for where, name in writers if where is not pool), None):
                 notes.append(staleness.changed_elsewhere(binding, writer))
         return notes
 
     def _about_changes(self, labels: list[str]) -> list[str]:
         # Notes are in the gateway's voice, so a worker's words are not repeated in them.
-        changed = [binding for binding in self.host_copy.bindings if binding.label in labels]
+        changed = [binding for binding in self.host_variables.bindings if binding.label in labels]
         shown = changed or [Binding("a variable", {}, "")]
         if not self._warm:
             return [staleness.discarded(shown)]
         for binding in changed:
             for part in binding.parts & self.sharing.parts:
-                self.sharing.writers[part] = (self.group, self.name)
+                self.sharing.writers[part] = (self.pool, self.name)
         return (
-            [staleness.split_between_workers(shown)] if self.group.plan.grants.workers > 1 else []
+            [staleness.split_between_workers(shown)]
+            if self.pool.config.permissions.workers > 1
+            else []
         )
 
 

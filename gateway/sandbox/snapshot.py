@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from gateway.base.errors import SandboxError
-from gateway.sandbox import reach
+from gateway.sandbox import variables
 from gateway.sandbox.layout import library_roots
 from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 
@@ -37,7 +37,7 @@ class Snapshot:
     data: bytes
     classes: Sequence[type]  # those that travel inside it
     imports: frozenset[str]  # modules that loading it imports
-    bindings: Sequence[Sequence[reach.Binding]]  # for each tool
+    bindings: Sequence[Sequence[variables.Binding]]  # for each tool
     late_imports: frozenset[str]  # modules that its functions import when they run
 
     @functools.cached_property
@@ -100,7 +100,7 @@ class _ArgumentPickler(_Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if (number := self._class_numbers.get(id(item))) is not None:
-            return reach.shipped_class, (number,)
+            return variables.snapshot_class, (number,)
         return super().reducer_override(item)
 
 
@@ -138,13 +138,15 @@ def _by_value(modules: Sequence[types.ModuleType]) -> Iterator[None]:
 
 
 def take_snapshot(
-    tools: Sequence[ConfinedTool], grants: SandboxPermissions, scripts: Sequence[types.ModuleType]
+    tools: Sequence[ConfinedTool],
+    permissions: SandboxPermissions,
+    scripts: Sequence[types.ModuleType],
 ) -> Snapshot:
-    walks = [reach.Walk(library_roots()) for _ in tools]
-    bindings = [walk.run(tool.handler) for walk, tool in zip(walks, tools, strict=True)]
+    finders = [variables.VariableFinder(library_roots()) for _ in tools]
+    bindings = [finder.run(tool.handler) for finder, tool in zip(finders, tools, strict=True)]
     contents = (
         [tool.handler for tool in tools],
-        _setup_function(grants.setup),
+        _setup_function(permissions.setup),
         [tool.argument_types for tool in tools],
     )
     with _by_value(scripts):
@@ -153,9 +155,9 @@ def take_snapshot(
             pickler.pack(contents)
             data = pickler.pack(list(pickler.classes))
         except Exception as error:
-            raise _unshippable(tools, bindings, error) from None
-        _refuse_credentials(tools, bindings, grants, data)
-    late_imports = frozenset(name for walk in walks for name in walk.imports)
+            raise _pickling_error(tools, bindings, error) from None
+        _refuse_credentials(tools, bindings, permissions, data)
+    late_imports = frozenset(name for finder in finders for name in finder.imports)
     return Snapshot(data, pickler.classes, frozenset(pickler.imports), bindings, late_imports)
 
 
@@ -181,22 +183,22 @@ def _packed(value: Any) -> bytes | None:
         return None
 
 
-def _culprit(
+def _find_cause(
     tools: Sequence[ConfinedTool],
-    bindings: Sequence[Sequence[reach.Binding]],
+    bindings: Sequence[Sequence[variables.Binding]],
     at_fault: Callable[[bytes | None], bool],
-) -> tuple[str, reach.Binding | None]:
+) -> tuple[str, variables.Binding | None]:
     for tool, reached in zip(tools, bindings, strict=True):
         if at_fault(_packed((tool.handler, tool.argument_types))):
-            data = (item for item in reached if not reach.is_code(item.value()))
+            data = (item for item in reached if not variables.is_code(item.value()))
             return tool.name, next((item for item in data if at_fault(_packed(item.value()))), None)
     return tools[0].name, None
 
 
-def _unshippable(
-    tools: Sequence[ConfinedTool], bindings: Sequence[Sequence[reach.Binding]], error: Exception
+def _pickling_error(
+    tools: Sequence[ConfinedTool], bindings: Sequence[Sequence[variables.Binding]], error: Exception
 ) -> SandboxError:
-    name, binding = _culprit(tools, bindings, lambda packed: packed is None)
+    name, binding = _find_cause(tools, bindings, lambda packed: packed is None)
     what = "something"
     if binding:
         what = f"{binding.shown} (a {type(binding.value()).__name__})"
@@ -211,8 +213,8 @@ def _unshippable(
 
 def _refuse_credentials(
     tools: Sequence[ConfinedTool],
-    bindings: Sequence[Sequence[reach.Binding]],
-    grants: SandboxPermissions,
+    bindings: Sequence[Sequence[variables.Binding]],
+    permissions: SandboxPermissions,
     data: bytes,
 ) -> None:
     suspects = {
@@ -224,11 +226,11 @@ def _refuse_credentials(
         value = binding.value()
         if isinstance(value, str) and _KEY_NAME.search(binding.name) and _KEY_SHAPE.match(value):
             suspects.setdefault(value, binding.name.upper())
-    granted = {value for _, value in grants.env}
+    granted = {value for _, value in permissions.env}
     for value, variable in suspects.items():
         secret = value.encode(errors="surrogatepass")
         if value not in granted and secret in data:
-            name, holder = _culprit(tools, bindings, functools.partial(_holds, secret))
+            name, holder = _find_cause(tools, bindings, functools.partial(_holds, secret))
             raise SandboxError(
                 f"The tool `{name}` would take a credential into its sandbox: "
                 f"{holder.shown if holder else 'its code'} holds the value of {variable}. If the "

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gateway.sandbox import reach
-from gateway.sandbox.reach import Binding
+from gateway.sandbox import variables
+from gateway.sandbox.variables import Binding
 
 # Comparing a variable in full takes time in step with its size, so large ones take turns.
 _ALWAYS_UNDER = 0.001
@@ -27,7 +27,7 @@ class _Watched:
         self.binding = binding
         self._value = binding.value()
         self._size = _size(self._value)
-        self._token = reach.fingerprint(self._value)[0]
+        self._token = variables.fingerprint(self._value)[0]
         self._differs = False
         self._next_look = 0.0
 
@@ -37,7 +37,7 @@ class _Watched:
         if began >= self._next_look or value is not self._value or _size(value) != self._size:
             self._value, self._size = value, _size(value)
             effort = time.thread_time()
-            self._differs = reach.fingerprint(value)[0] != self._token
+            self._differs = variables.fingerprint(value)[0] != self._token
             effort = time.thread_time() - effort
             self._next_look = began + effort * _REST_FACTOR if effort > _ALWAYS_UNDER else 0.0
         return self._differs
@@ -47,7 +47,7 @@ def _size(value: Any) -> int:
     return len(value) if type(value) in (list, dict, set) else 0
 
 
-class HostCopy:
+class HostVariables:
     """The host's copy of the variables that one tool uses."""
 
     def __init__(self, bindings: Sequence[Binding]) -> None:
@@ -57,13 +57,13 @@ class HostCopy:
     def changed(self) -> list[Binding]:
         return [watched.binding for watched in self._watched if watched.differs()]
 
-    def unlike(self, imported: Mapping[str, Any]) -> list[Binding]:
+    def differing_from(self, imported: Mapping[str, Any]) -> list[Binding]:
         """Globals to which importing their module anew gave another value."""
         return [
             binding
             for binding in self.bindings
             if (theirs := imported.get(f"{binding.module}:{binding.name}")) is not None
-            and reach.plain_digest(binding.value()) != theirs
+            and variables.plain_digest(binding.value()) != theirs
         ]
 
 

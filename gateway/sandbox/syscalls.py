@@ -8,7 +8,7 @@ import socket
 import tempfile
 from typing import Any
 
-from gateway.sandbox.plan import Filters
+from gateway.sandbox.config import Filters
 
 _ALLOWED = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek sendfile splice
@@ -48,7 +48,7 @@ METADATA = (
     "utimensat",
 )
 # The first argument of each is a process, and 0 is the caller.
-_AIMED = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler")
+_TAKE_A_PID = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler")
 _THREAD_SIGNALS = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 _XATTRS = [
     f"{prefix}{verb}xattr" for prefix in ("", "l", "f") for verb in ("get", "set", "list", "remove")
@@ -81,7 +81,7 @@ def compile_filters(landlock_abi: int, broker: bool, architecture: int = 0) -> F
         "connect",
         "listen",
         *METADATA,
-        *_AIMED,
+        *_TAKE_A_PID,
         *_THREAD_SIGNALS,
     )
     return Filters(
@@ -133,7 +133,7 @@ def _compile(broker: bool, scoped_signals: bool, architecture: int) -> bytes:
     rule(ask_or_allow if scoped_signals else ask_or_refuse, "kill")
     for name in _THREAD_SIGNALS:
         rule(ALLOW if scoped_signals else ask_or_refuse, name)
-    for name in _AIMED:
+    for name in _TAKE_A_PID:
         rule(ALLOW, name, Arg(0, pyseccomp.EQ, 0))
         rule(ask_or_refuse, name, Arg(0, NE, 0))
     rule(ALLOW, "setpriority", equals(0, 0), equals(1, 0))

@@ -1,4 +1,4 @@
-"""Framed messages between the host, the keeper and workers."""
+"""Framed messages between the host, the supervisor and workers."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ _HEADER = struct.Struct("!cQ")
 
 # Host to worker.
 CALL = b"c"
-SETTLED = b"q"  # "is your memory as it was at the start?"; the answer has the same kind
+IS_UNCHANGED = b"q"  # "is your memory as it was at the start?"; the answer has the same kind
 
 # Worker to host.
 READY = b"R"
 FAILED = b"F"  # to load
 STARTED = b"S"
-REFUSED_PATH = b"B"
+DENIED_PATH = b"B"
 MISSED_VARIABLE = b"G"  # the tool looked for one that its environment lacks
 CHANGED = b"M"
 UNFINISHED = b"W"  # a thread or task of the call is still at work
-LITTERED = b"T"  # its scratch folder is not empty
+SCRATCH_USED = b"T"  # its scratch folder is not empty
 RETURNED = b"V"
 RAISED = b"E"
 UNRETURNABLE = b"U"
 BAD_ARGUMENTS = b"N"
 
-# Host to keeper, one byte each.
-ORDER = b"+"
+# Host to supervisor, one byte each.
+NEW_WORKER = b"+"
 WATCH = b"w"
 UNWATCH = b"u"
 END = b"e"
@@ -39,9 +39,9 @@ BLOCKED = b"D"
 OVER_LIMIT = b"L"
 ENDED = b"X"
 
-# Between keeper and template: a kind and two numbers.
+# Between supervisor and fork server: a kind and two numbers.
 RECORD = struct.Struct("!cqq")
-CONFINED, SPAWN, BORN, REAP, REAPED = b"c", b"s", b"b", b"r", b"x"
+CONFINED, SPAWN, SPAWNED, REAP, REAPED = b"c", b"s", b"b", b"r", b"x"
 
 
 class BadFrame(ValueError):

@@ -4,14 +4,14 @@ import dataclasses
 import pytest
 
 from gateway import Gateway
-from gateway.sandbox import tuning
+from gateway.sandbox import config
 from tests.sandbox.kit import policy_for
 
 
 @pytest.fixture
-def tune(monkeypatch):
+def configure(monkeypatch):
     def apply(**settings):
-        monkeypatch.setattr(tuning, "current", dataclasses.replace(tuning.current, **settings))
+        monkeypatch.setattr(config, "settings", dataclasses.replace(config.settings, **settings))
 
     return apply
 

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from gateway import Gateway
-from gateway.sandbox import tuning
+from gateway.sandbox import config
 
 ATTEMPTS = {
     "read": "open(file).read()",
@@ -54,7 +54,7 @@ ATTEMPTS = {
     "host descriptors": "os.readlink(f'/proc/{host}/fd/1')",
     "host command line": "open(f'/proc/{host}/cmdline').read()",
 }
-# The template must be able to give each worker its own part of /proc, so it can read what ps can.
+# The fork server must be able to give each worker its own part of /proc, so it can read what ps can.
 NOT_AT_IMPORT = ("host command line",)
 IMPORTING = """
 from containment import attempt_all
@@ -130,7 +130,7 @@ def forbid_namespaces():
 def main(options):
     if options.pop("no_namespaces", False):
         forbid_namespaces()
-    tuning.current = tuning.Tuning(**options)
+    config.settings = config.Settings(**options)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         root = Path(folder)
         os.environ |= {"CANARY_SECRET": "canary-4d1f09", "GATEWAY_STORE": f"{root}/store.db"}

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from gateway import Gateway, PolicyError
-from gateway.sandbox.plan import Access
-from gateway.sandbox.refusals import PathJudge
+from gateway.sandbox.config import Access
+from gateway.sandbox.denials import DenialExplainer
 
 
 def setting(name: str) -> str:
@@ -39,10 +39,10 @@ def test_a_withheld_variable_is_named_once_and_only_to_the_operator(confined, mo
     ],
 )
 def test_a_file_beside_the_policy_comes_with_a_way_out(action, words, grant):
-    judge = PathJudge(Access(*[frozenset()] * 3), (), ("/shop/policy.yaml",), "/shop")
-    blocked = judge.refusal(action, "/shop/a.json")
+    explainer = DenialExplainer(Access(*[frozenset()] * 3), (), ("/shop/policy.yaml",), "/shop")
+    blocked = explainer.denial(action, "/shop/a.json")
     assert words in blocked.tried and blocked.grant == grant
-    below = judge.refusal(action, "/shop/data/a.json")
+    below = explainer.denial(action, "/shop/data/a.json")
     assert (below.tried, below.grant) == (f"{action} /shop/data/a.json", "write: [/shop/data]")
 
 

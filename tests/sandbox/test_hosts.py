@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.sandbox.hosts import HostRules, check_host_grant
-from gateway.sandbox.keeper import dns
+from gateway.sandbox.supervisor import dns
 
 PUBLIC = "93.184.215.14"
 

@@ -53,8 +53,8 @@ def run(runner, seconds=60, caller=None, **arguments):
 
 
 @pytest.mark.parametrize("kind", ["fresh", "warm", "no broker", "nono", "unconfined"])
-def test_a_deadline_ends_the_children_too(confined, tune, tmp_path, kind):
-    tune(broker=kind != "no broker", backend="nono" if kind == "nono" else None)
+def test_a_deadline_ends_the_children_too(confined, configure, tmp_path, kind):
+    configure(broker=kind != "no broker", backend="nono" if kind == "nono" else None)
     sandbox = {"write": [str(tmp_path)], "mode": "warm" if kind == "warm" else "fresh"}
     sandbox = {"confine": False} if kind == "unconfined" else sandbox
     session = confined(hang_with_child, timeout="1500ms", **sandbox)
@@ -129,13 +129,15 @@ def test_everything_ends_when_the_gateway_is_killed(tmp_path, pytestconfig):
     assert not (tmp_path / "out/scratch").resolve().parent.exists()
 
 
-@pytest.mark.parametrize("victim", ["keeper", "template", "spares"])
+@pytest.mark.parametrize("victim", ["supervisor", "fork server", "spares"])
 def test_calls_go_on_after_idle_processes_are_killed(runner_for, victim):
     before = family()
     runner = runner_for(own_pid)
     eventually(lambda: len(family() - before) == 4)
-    keeper, template, *spares = (p for p in processes.descendants(os.getpid()) if p not in before)
-    victims = {"keeper": [keeper], "template": [template], "spares": spares}[victim]
+    supervisor, fork_server, *spares = (
+        p for p in processes.descendants(os.getpid()) if p not in before
+    )
+    victims = {"supervisor": [supervisor], "fork server": [fork_server], "spares": spares}[victim]
     for pid in filter(is_alive, victims):
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, spares)))
@@ -216,8 +218,8 @@ def test_endings(runner_for):
     assert output == "x" * 100 + "\n[999,900 more bytes were not kept]"
 
 
-def test_idle_processes_are_reaped_and_come_back(confined, tune):
-    tune(idle_fresh=0.2)
+def test_idle_processes_are_reaped_and_come_back(confined, configure):
+    configure(idle_fresh=0.2)
     before = family()
     session = confined(own_pid)
     eventually(lambda: family() <= before)

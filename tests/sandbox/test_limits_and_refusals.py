@@ -120,11 +120,11 @@ def test_a_store_among_the_libraries_stays_hidden(confined, monkeypatch, store_p
 
 
 @pytest.mark.parametrize("abi", [0, 2])
-def test_a_kernel_that_cannot_confine_is_refused(confined, tune, monkeypatch, abi):
+def test_a_kernel_that_cannot_confine_is_refused(confined, configure, monkeypatch, abi):
     def variables() -> list:
         return list(os.environ)
 
-    tune(landlock_abi=abi)
+    configure(landlock_abi=abi)
     monkeypatch.setenv("UNNAMED", "1")
     with pytest.raises(SandboxError, match=r"Landlock.*confine: false.*sandbox: none"):
         confined(variables)
@@ -140,8 +140,8 @@ def test_a_kernel_that_cannot_confine_is_refused(confined, tune, monkeypatch, ab
         ({"backend": "nono"}, "nono-landlock/fresh"),
     ],
 )
-def test_other_back_ends_confine_and_are_named(confined, tune, tmp_path, settings, isolation):
-    tune(**settings)
+def test_other_back_ends_confine_and_are_named(confined, configure, tmp_path, settings, isolation):
+    configure(**settings)
     for name in ("granted", "private"):
         (tmp_path / name).write_text(name)
     session = confined(read, read=[str(tmp_path / "granted")])
@@ -151,8 +151,8 @@ def test_other_back_ends_confine_and_are_named(confined, tune, tmp_path, setting
 
 
 @pytest.mark.parametrize("settings", [{"broker": False}, {"backend": "nono"}])
-def test_network_grants_need_a_broker(confined, tune, settings):
-    tune(**settings)
+def test_network_grants_need_a_broker(confined, configure, settings):
+    configure(**settings)
     with pytest.raises(SandboxError, match="`network` grant, which can't be enforced"):
         confined(read, network=["127.0.0.1:1"])
 
@@ -163,7 +163,7 @@ def test_the_filter_compiles_for_aarch64():
     assert (filters.seccomp_number, filters.trapped[203]) == (277, "connect")
 
 
-def test_doctor(capsys, tune):
+def test_doctor(capsys, configure):
     doctor(as_json=True)
     report = json.loads(capsys.readouterr().out)
     assert report["confines"]
@@ -171,7 +171,7 @@ def test_doctor(capsys, tune):
         "Seeing whether a file exists, and its size and times",
         "Total disk use, across many files",
     ]
-    tune(landlock_abi=0)
+    configure(landlock_abi=0)
     with pytest.raises(SystemExit, match="1"):
         doctor()
     assert "confine: false" in capsys.readouterr().err

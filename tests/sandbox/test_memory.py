@@ -69,11 +69,11 @@ def test_warm_tools_share_memory_and_say_when_it_is_lost(confined):
     assert session.call("list_todos", {}).content == "[]"
 
 
-def test_only_a_warm_worker_with_nothing_to_lose_is_reaped(confined, tune):
+def test_only_a_warm_worker_with_nothing_to_lose_is_reaped(confined, configure):
     def look() -> int:
         return os.getpid() + len(TODOS)
 
-    tune(idle_fresh=0.2, idle_warm=0.2)
+    configure(idle_fresh=0.2, idle_warm=0.2)
     keeping, looking = confined(add_todo, list_todos, mode="warm"), confined(look, mode="warm")
     keeping.call("add_todo", {"text": "a"})
     worker = looking.call("look", {}).value

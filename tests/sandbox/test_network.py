@@ -24,11 +24,11 @@ connection = None
 
 
 @pytest.fixture(autouse=True)
-def pinned(tune):
-    tune(addresses=dict.fromkeys((*NAMES, "localhost"), ("127.0.0.1",)))
+def pinned(configure):
+    configure(addresses=dict.fromkeys((*NAMES, "localhost"), ("127.0.0.1",)))
 
 
-class Hello(http.server.BaseHTTPRequestHandler):
+class Hello(http.server.BaseHTTPRequestWorkerClientr):
     def do_GET(self):
         self.send_response(200)
         self.send_header("Content-Length", "5")

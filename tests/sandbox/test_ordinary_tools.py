@@ -37,9 +37,9 @@ def test_sqlite(confined, tmp_path):
 
 
 @pytest.mark.parametrize("abi", [None, 4])
-def test_programs(confined, tune, tmp_path, abi):
+def test_programs(confined, configure, tmp_path, abi):
     needs("git")
-    tune(landlock_abi=abi)
+    configure(landlock_abi=abi)
     session = confined(shell, write=[str(tmp_path)])
     commit = "git -c user.name=A -c user.email=a@example.com commit -qm first"
     expected = {

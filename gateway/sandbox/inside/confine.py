@@ -1,4 +1,4 @@
-"""Confining the template, and narrowing each of its workers further."""
+"""Confining the fork server, and narrowing each of its workers further."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import struct
 import sys
 
 from gateway.sandbox import linux
-from gateway.sandbox.plan import Filters, Plan, lineage
+from gateway.sandbox.config import Filters, SandboxConfig, ancestors
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # alike on every architecture
 _PATH_BENEATH = 1
@@ -25,22 +25,22 @@ def set_limit(kind: int, value: int) -> None:
     resource.setrlimit(kind, (value, value))
 
 
-def set_limits(plan: Plan) -> None:
+def set_limits(config: SandboxConfig) -> None:
     set_limit(resource.RLIMIT_CORE, 0)
-    set_limit(resource.RLIMIT_FSIZE, plan.grants.file_size)
+    set_limit(resource.RLIMIT_FSIZE, config.permissions.file_size)
     if linux.IS_LINUX:
         # Not RLIMIT_AS, which counts address space that runtimes only reserve.
-        set_limit(resource.RLIMIT_DATA, plan.grants.memory)
+        set_limit(resource.RLIMIT_DATA, config.permissions.memory)
 
 
 class Landlock:
-    """Two layers. The template's holds the grants; a worker's shuts out its siblings."""
+    """Two layers. The fork server's holds the grants; a worker's shuts out its siblings."""
 
-    def __init__(self, plan: Plan, scratch_root: str, template_scratch: str) -> None:
-        rights = plan.rights
+    def __init__(self, config: SandboxConfig, scratch_root: str, fork_server_scratch: str) -> None:
+        rights = config.rights
         assert rights
         self._read, self._write, self._on_files = rights.read, rights.write, rights.on_a_file
-        access = plan.access
+        access = config.access
         rules = [
             *((path, rights.list) for path in access.listed),
             *((path, self._read) for path in access.read),
@@ -52,8 +52,8 @@ class Landlock:
             for path in _outermost([path for path, _ in rules], scratch_root)
             if (rule := self._open_rule(path, self._write))
         ]
-        shared = self._write if plan.grants.mode == "warm" else self._read
-        if rule := self._open_rule(template_scratch, shared):
+        shared = self._write if config.permissions.mode == "warm" else self._read
+        if rule := self._open_rule(fork_server_scratch, shared):
             self._worker_rules.append(rule)
 
         # /proc is here only so that each worker's layer can keep its own part of it.
@@ -100,9 +100,9 @@ class Landlock:
 
 def _outermost(paths: list[str], scratch_root: str) -> set[str]:
     """Few paths that cover `paths`, yet neither /proc nor the scratch folders."""
-    barred = {"/proc", *lineage(scratch_root)}
+    barred = {"/proc", *ancestors(scratch_root)}
     return {
-        next((step for step in reversed(list(lineage(path))) if step not in barred), path)
+        next((step for step in reversed(list(ancestors(path))) if step not in barred), path)
         for path in paths
     }
 
@@ -120,16 +120,16 @@ def install_seccomp(filters: Filters) -> int | None:
     return None
 
 
-def apply_nono(plan: Plan, scratch_root: str) -> None:
+def apply_nono(config: SandboxConfig, scratch_root: str) -> None:
     """Seatbelt on macOS."""
     from nono_py import AccessMode, CapabilitySet, apply
 
     capabilities = CapabilitySet()
-    grants = (
-        (plan.access.read, AccessMode.READ),
-        ({*plan.access.write, scratch_root}, AccessMode.READ_WRITE),
+    permissions = (
+        (config.access.read, AccessMode.READ),
+        ({*config.access.write, scratch_root}, AccessMode.READ_WRITE),
     )
-    for paths, mode in grants:
+    for paths, mode in permissions:
         for path in paths:
             if os.path.realpath(path) != path:
                 raise OSError(f"{path} has become a link since the policy was loaded")

@@ -19,10 +19,10 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.base.failure import describe
 from gateway.base.running import CallInfo, WithDict, encode_result, running_call
-from gateway.sandbox import linux, reach, wire
-from gateway.sandbox.inside import adapt, leftovers
-from gateway.sandbox.inside.witness import Witness, watch_variables
-from gateway.sandbox.plan import Plan
+from gateway.sandbox import linux, variables, wire
+from gateway.sandbox.config import SandboxConfig
+from gateway.sandbox.inside import patches, unfinished
+from gateway.sandbox.inside.denial_reporter import DenialReporter, watch_variables
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -51,7 +51,7 @@ class Channel:
         return None
 
     def report_path(self, action: str, path: str) -> None:
-        self.send_json(wire.REFUSED_PATH, [action, path])
+        self.send_json(wire.DENIED_PATH, [action, path])
 
     def report_failure(self, error: BaseException) -> None:
         """Why the tools did not load, and the last line of the user's own that was running."""
@@ -64,51 +64,51 @@ class Channel:
 class Tools:
     """The snapshot, loaded."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config = config
         self._loop: AbstractEventLoop | None = None
-        unpickler = pickle.Unpickler(io.BytesIO(plan.snapshot))
+        unpickler = pickle.Unpickler(io.BytesIO(config.snapshot))
         self._handlers: list[Callable[..., Any]]
         self._handlers, self._setup, _argument_types = unpickler.load()
-        reach.shipped_classes[:] = unpickler.load()
+        variables.snapshot_classes[:] = unpickler.load()
         if isinstance(self._setup, str):
             module, _, name = self._setup.partition(":")
             self._setup = operator.attrgetter(name)(importlib.import_module(module))
         # Too slow to import for each call, yet it would slow every fork if it were always there.
         if any(map(_is_async, (*self._handlers, self._setup))):
             importlib.import_module("asyncio")
-        roots = plan.imports.library_roots
-        self._bindings = [reach.reachable(handler, roots) for handler in self._handlers]
-        self._memories = [reach.Memory(bindings) for bindings in self._bindings]
-        self._imported_late = reach.Memory(())
-        adapt.around_imports(self._importing, roots)
+        roots = config.imports.library_roots
+        self._bindings = [variables.reachable(handler, roots) for handler in self._handlers]
+        self._trackers = [variables.ChangeTracker(bindings) for bindings in self._bindings]
+        self._imported_late = variables.ChangeTracker(())
+        patches.around_imports(self._importing, roots)
 
     @contextlib.contextmanager
     def _importing(self, modules: list[ModuleType]) -> Iterator[None]:
         """A module that a call imports has variables too. What importing changes is no loss."""
-        memories = (*self._memories, self._imported_late)
-        untouched = [memory.tokens.keys() - memory.changed() for memory in memories]
+        trackers = (*self._trackers, self._imported_late)
+        untouched = [tracker.tokens.keys() - tracker.changed() for tracker in trackers]
         yield
-        for memory, bindings in zip(memories, untouched, strict=True):
-            memory.watch(bindings)
+        for tracker, bindings in zip(trackers, untouched, strict=True):
+            tracker.watch(bindings)
         for module in modules:
-            walk = reach.Walk(self._plan.imports.library_roots, vars(module))
-            self._imported_late.watch(walk.run(module))
+            finder = variables.VariableFinder(self._config.imports.library_roots, vars(module))
+            self._imported_late.watch(finder.run(module))
 
     def imported_values(self) -> dict[str, int]:
         """For the host to compare with its own. What came from `env` is meant to differ."""
-        granted = [value for _, value in self._plan.grants.env]
+        granted = [value for _, value in self._config.permissions.env]
         globals_ = {
             f"{binding.module}:{binding.name}": binding.value()
             for bindings in self._bindings
             for binding in bindings
-            if binding.module in self._plan.imports.modules
+            if binding.module in self._config.imports.modules
         }
         return {
             key: digest
             for key, value in globals_.items()
             if not (isinstance(value, str) and value in granted)
-            and (digest := reach.plain_digest(value)) is not None
+            and (digest := variables.plain_digest(value)) is not None
         }
 
     def set_up(self) -> None:
@@ -117,19 +117,19 @@ class Tools:
         self._finish(self._setup())
         # What setup builds is built again for the next worker. In a pool or a client, later
         # changes are its own affair; in plain data, they are the tool's.
-        for memory in (*self._memories, self._imported_late):
-            for binding in memory.changed():
-                del memory.tokens[binding]
-                if reach.fingerprint(binding.value())[1]:
-                    memory.watch([binding])
+        for tracker in (*self._trackers, self._imported_late):
+            for binding in tracker.changed():
+                del tracker.tokens[binding]
+                if variables.fingerprint(binding.value())[1]:
+                    tracker.watch([binding])
 
-    def is_settled(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Whether a new worker would be just like this one."""
-        memories = (*self._memories, self._imported_late)
-        return not any(memory.changed() for memory in memories) and all(
-            reach.fingerprint(binding.value())[1]
-            for memory in memories
-            for binding in memory.tokens
+        trackers = (*self._trackers, self._imported_late)
+        return not any(tracker.changed() for tracker in trackers) and all(
+            variables.fingerprint(binding.value())[1]
+            for tracker in trackers
+            for binding in tracker.tokens
         )
 
     def answer(self, request: bytes, channel: Channel) -> bytes:
@@ -143,20 +143,20 @@ class Tools:
         if confirm:
             channel.send(wire.frame(wire.STARTED))
         running_call.set(CallInfo(*call))
-        threads = leftovers.running_threads()
+        threads = unfinished.running_threads()
         reply = self._call(self._handlers[index], arguments, threads)
-        if self._plan.grants.mode == "fresh" and self._is_still_working(threads):
+        if self._config.permissions.mode == "fresh" and self._is_still_working(threads):
             reply = wire.frame(wire.UNFINISHED) + reply
-        if compare and (changed := self._memories[index].changed() + self._imported_late.changed()):
+        if compare and (changed := self._trackers[index].changed() + self._imported_late.changed()):
             labels = json.dumps([binding.label for binding in changed[:50]])
             return wire.frame(wire.CHANGED, labels.encode()) + reply
         return reply
 
     def _is_still_working(self, earlier_threads: set[Any]) -> bool:
-        roots = self._plan.imports.library_roots
-        threads = leftovers.running_threads() - earlier_threads
-        return any(leftovers.is_users_work(thread, roots) for thread in threads) or (
-            self._loop is not None and leftovers.has_users_task(self._loop, roots)
+        roots = self._config.imports.library_roots
+        threads = unfinished.running_threads() - earlier_threads
+        return any(unfinished.is_users_work(thread, roots) for thread in threads) or (
+            self._loop is not None and unfinished.has_users_task(self._loop, roots)
         )
 
     def _call(
@@ -165,10 +165,10 @@ class Tools:
         try:
             try:
                 value = self._finish(handler(**arguments))
-                if self._plan.grants.mode == "fresh":
-                    leftovers.await_threads(earlier_threads, self._plan.imports.library_roots)
+                if self._config.permissions.mode == "fresh":
+                    unfinished.await_threads(earlier_threads, self._config.imports.library_roots)
             finally:
-                leftovers.flush_files()
+                unfinished.flush_files()
         except BaseException as error:
             return _failure(wire.RAISED, error)
         try:
@@ -187,10 +187,10 @@ class Tools:
             asyncio.set_event_loop(self._loop)
         return self._loop.run_until_complete(_awaited(value))
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Touch the pages that a call will, so that a spare copies them while it waits."""
         arguments = pickle.load(io.BytesIO(pickle.dumps({"text": "a", "number": 1.5})))
-        threads = leftovers.running_threads()
+        threads = unfinished.running_threads()
         self._call(dict, arguments, threads)
         self._is_still_working(threads)
         self._imported_late.changed()
@@ -221,53 +221,57 @@ def _flush() -> None:
 
 
 def serve(
-    plan: Plan, tools: Tools | None, channel: Channel, witness: Witness | None, scratch: str
+    config: SandboxConfig,
+    tools: Tools | None,
+    channel: Channel,
+    reporter: DenialReporter | None,
+    scratch: str,
 ) -> None:
-    """A worker's life. `tools` is None if the template left the importing to it."""
+    """A worker's life. `tools` is None if the fork server left the importing to it."""
     pid = os.getpid()
-    if witness:
-        witness.report = channel.report_path
+    if reporter:
+        reporter.report = channel.report_path
     try:
         values = None
-        if tools is None or plan.grants.setup:
-            linux.yield_to_others(False)  # threads that are started now would inherit it
+        if tools is None or config.permissions.setup:
+            linux.set_batch_scheduling(False)  # threads that are started now would inherit it
         if tools is None:
-            tools = Tools(plan)
+            tools = Tools(config)
             values = tools.imported_values()
         tools.set_up()
     except BaseException as error:
         channel.report_failure(error)
         return
-    missed = watch_variables(plan.imports.library_roots)
-    tools.rehearse()
-    linux.yield_to_others(False)
+    missed = watch_variables(config.imports.library_roots)
+    tools.warm_up()
+    linux.set_batch_scheduling(False)
     channel.send(wire.frame(wire.READY, json.dumps({"values": values}).encode() if values else b""))
     while message := channel.receive():
         kind, request = message
-        if kind == wire.SETTLED:
-            channel.send(wire.frame(wire.SETTLED, b"1" if tools.is_settled() else b""))
+        if kind == wire.IS_UNCHANGED:
+            channel.send(wire.frame(wire.IS_UNCHANGED, b"1" if tools.is_unchanged() else b""))
             continue
-        if witness:
-            witness.seen.clear()
+        if reporter:
+            reporter.seen.clear()
         reply = tools.answer(request, channel)
-        if witness:
-            witness.explain_databases(reply)
+        if reporter:
+            reporter.explain_databases(reply)
         _flush()
         if os.getpid() != pid:
             return  # the tool forked, and its child came back here too
         while missed:
             channel.send(wire.frame(wire.MISSED_VARIABLE, missed.pop().encode()))
-        if plan.grants.mode == "fresh":
-            channel.send(wire.frame(wire.LITTERED) + reply if _has_files(scratch) else reply)
+        if config.permissions.mode == "fresh":
+            channel.send(wire.frame(wire.SCRATCH_USED) + reply if _has_files(scratch) else reply)
             # Wait to be killed: an exit now would hold the core that the host has been woken on.
             channel.receive()
             return
         channel.send(reply)
 
 
-def become(command: tuple[str, ...], channel: Channel) -> None:
+def exec_program(command: tuple[str, ...], channel: Channel) -> None:
     """Turn into a program whose stdin and stdout are the line, once the host is ready for that."""
-    linux.yield_to_others(False)
+    linux.set_batch_scheduling(False)
     channel.send(wire.frame(wire.READY))
     if not os.read(channel.descriptor, 1):
         os._exit(1)

@@ -17,10 +17,10 @@ from gateway.mcp.upstream import Proxying
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.engine import Engine
 from gateway.sandbox import wire
-from gateway.sandbox.handle import Handle
-from gateway.sandbox.plan import Access
-from gateway.sandbox.refusals import PathJudge
+from gateway.sandbox.config import Access
+from gateway.sandbox.denials import DenialExplainer
 from gateway.sandbox.runner import _read_reply
+from gateway.sandbox.worker_client import WorkerClient
 from tests.fuzz.draw import CHARACTERS
 from tests.fuzz.scratch import folder
 from tests.fuzz.targets.arguments import JSON_PIECES
@@ -73,15 +73,15 @@ def replies(draw):
     stream = b"".join(draw.some(lambda: _frame(draw), 3))
     if draw.one_in(4):
         stream = draw.retyped(stream, JSON_PIECES)
-    (line, worker), (control, keeper), (output, printer) = *_pairs(), os.pipe()
-    judge = PathJudge(Access(*[frozenset()] * 3), (), (), str(folder()))
-    handle = Handle([line.detach(), control.detach(), output], judge, 100)
-    with worker, keeper, open(printer, "wb"):
+    (line, worker), (control, supervisor), (output, printer) = *_pairs(), os.pipe()
+    explainer = DenialExplainer(Access(*[frozenset()] * 3), (), (), str(folder()))
+    client = WorkerClient([line.detach(), control.detach(), output], explainer, 100)
+    with worker, supervisor, open(printer, "wb"):
         worker.sendall(stream)
         worker.shutdown(socket.SHUT_WR)
-        kind, body = handle.wait(time.monotonic() + 60, Caller())
-        handle.close()
-    for blocked in handle.blocked:
+        kind, body = client.wait(time.monotonic() + 60, Caller())
+        client.close()
+    for blocked in client.blocked:
         assert f"{blocked.tried}{blocked.grant}".isprintable()
     if outcome := _read_reply(kind, body, draw.one_in(2)):
         json.dumps(outcome.value, allow_nan=False)
@@ -99,7 +99,7 @@ def _frame(draw):
             (wire.RAISED, FAILURE),
             (wire.BAD_ARGUMENTS, FAILURE),
             (wire.UNRETURNABLE, ["why"]),
-            (wire.REFUSED_PATH, ["create", "/" + draw.text(ODD)]),
+            (wire.DENIED_PATH, ["create", "/" + draw.text(ODD)]),
             (wire.CHANGED, ["a"]),
             (wire.STARTED, []),
         ]

@@ -1,4 +1,4 @@
-"""The host's end of one keeper: starting it, taking the workers that it makes, stopping it."""
+"""The host's end of one supervisor: starting it, taking the workers that it makes, stopping it."""
 
 from __future__ import annotations
 
@@ -15,41 +15,45 @@ import weakref
 
 from gateway.base.caller import Caller
 from gateway.sandbox import wire
-from gateway.sandbox.handle import Handle
+from gateway.sandbox.config import SandboxConfig
+from gateway.sandbox.denials import DenialExplainer
 from gateway.sandbox.layout import GATEWAY_FOLDER, dependency_folders
-from gateway.sandbox.plan import Plan
-from gateway.sandbox.refusals import PathJudge
 from gateway.sandbox.scratch import remove_tree
+from gateway.sandbox.worker_client import WorkerClient
 
-# The keeper is not confined, so it imports nothing from the project, where a tool may write.
+# The supervisor is not confined, so it imports nothing from the project, where a tool may write.
 _BOOTSTRAP = """\
 import importlib.util, sys
 _, link, scratch, home, *folders = sys.argv
 sys.path += [folder for folder in folders if folder not in sys.path]
 spec = importlib.util.spec_from_file_location("gateway", home + "/__init__.py")
 spec.loader.exec_module(sys.modules.setdefault("gateway", importlib.util.module_from_spec(spec)))
-from gateway.sandbox.keeper.main import main
+from gateway.sandbox.supervisor.main import main
 main(int(link), scratch)
 """
-_STOP_PATIENCE = 10.0
+_STOP_TIMEOUT = 10.0
 _SLICE = 0.05
 
 
-class Station:
-    def __init__(self, plan: Plan, judge: PathJudge) -> None:
-        self._judge = judge
-        self._output_limit = plan.grants.output
-        self._scratch_root = f"{plan.scratch_parent}/gateway-{os.urandom(8).hex()}"
+class SupervisorClient:
+    def __init__(self, config: SandboxConfig, explainer: DenialExplainer) -> None:
+        self._explainer = explainer
+        self._output_limit = config.permissions.output
+        self._scratch_root = f"{config.scratch_parent}/gateway-{os.urandom(8).hex()}"
         self._lock = threading.Lock()
-        self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
-        self._ordered = 1  # workers on their way, or waiting in the link; the template comes first
+        self._workers: weakref.WeakSet[WorkerClient] = weakref.WeakSet()
+        self._ordered = (
+            1  # workers on their way, or waiting in the link; the fork server comes first
+        )
         self._claims = 0
         self.alive = True
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
         arguments = [str(theirs.fileno()), self._scratch_root, GATEWAY_FOLDER]
         env = {
-            name: plan.env[name] for name in ("HOME", "PATH") if name not in dict(plan.grants.env)
+            name: config.env[name]
+            for name in ("HOME", "PATH")
+            if name not in dict(config.permissions.env)
         }
         env |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
         with theirs:
@@ -64,7 +68,7 @@ class Station:
             )
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(pickle.dumps(plan))
+            pipe.write(pickle.dumps(config))
 
     def stock(self, spares: int) -> None:
         """Have this many workers forked ahead of time."""
@@ -75,19 +79,19 @@ class Station:
         if (missing := wanted - self._ordered) > 0:
             self._ordered = wanted
             try:
-                self._link.send(wire.ORDER * missing, getattr(socket, "MSG_NOSIGNAL", 0))
+                self._link.send(wire.NEW_WORKER * missing, getattr(socket, "MSG_NOSIGNAL", 0))
             except OSError:
                 self.alive = False
 
-    def take(self, deadline: float, caller: Caller) -> Handle | None:
-        """None if the keeper has gone, or time or patience ran out."""
+    def take(self, deadline: float, caller: Caller) -> WorkerClient | None:
+        """None if the supervisor has gone, or time or patience ran out."""
         with self._lock:
             self._claims += 1
             self._order(self._claims)
         try:
             while self.alive:
-                if handle := self._receive():
-                    return handle
+                if worker := self._receive():
+                    return worker
                 if caller.cancelled or time.monotonic() >= deadline:
                     break
                 with contextlib.suppress(ValueError):  # another thread has closed the link
@@ -99,7 +103,7 @@ class Station:
             with self._lock:
                 self._claims -= 1
 
-    def _receive(self) -> Handle | None:
+    def _receive(self) -> WorkerClient | None:
         with self._lock:
             try:
                 _, descriptors, _, _ = socket.recv_fds(self._link, 1, 3)
@@ -115,9 +119,9 @@ class Station:
                 self.alive = False
                 return None
             self._ordered -= 1
-            handle = Handle(descriptors, self._judge, self._output_limit)
-            self._handles.add(handle)
-            return handle
+            worker = WorkerClient(descriptors, self._explainer, self._output_limit)
+            self._workers.add(worker)
+            return worker
 
     def is_running(self) -> bool:
         return self.alive and self._process.poll() is None
@@ -130,16 +134,16 @@ class Station:
     def stop(self) -> None:
         self.ask_to_stop()
         try:
-            self._process.wait(_STOP_PATIENCE)
+            self._process.wait(_STOP_TIMEOUT)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
         remove_tree(self._scratch_root)
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         """In a fork of the host: let go of the parent's processes without touching them."""
         self.alive = False
         self._process.returncode = 0
         self._link.close()
-        for handle in list(self._handles):
-            handle.close()
+        for worker in list(self._workers):
+            worker.close()

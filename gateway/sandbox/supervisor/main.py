@@ -1,4 +1,4 @@
-"""The keeper's loop. It outlives the host just long enough to end every process under it."""
+"""The supervisor's loop. It outlives the host just long enough to end every process under it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.sandbox import linux, processes, wire
-from gateway.sandbox.inside.template import Template
+from gateway.sandbox.config import SandboxConfig, scratch_folder
+from gateway.sandbox.inside.fork_server import ForkServer
 from gateway.sandbox.inside.worker import Channel
-from gateway.sandbox.keeper.cell import Cell
-from gateway.sandbox.plan import Plan, scratch_folder
 from gateway.sandbox.scratch import remove_tree
+from gateway.sandbox.supervisor.worker_state import WorkerState
 
 if TYPE_CHECKING:
     from threading import Thread
@@ -30,17 +30,17 @@ _IDLE_INTERVAL = 1.0
 
 
 class _Stop(Exception):
-    """The host or the template has gone."""
+    """The host or the fork server has gone."""
 
 
-class Keeper:
-    def __init__(self, plan: Plan, host: socket.socket, scratch_root: str) -> None:
-        self._plan = plan
+class Supervisor:
+    def __init__(self, config: SandboxConfig, host: socket.socket, scratch_root: str) -> None:
+        self._config = config
         self._host = host
         self._host_pid = os.getppid()
         self._scratch_root = scratch_root
-        self._cells: dict[int, Cell] = {}
-        self._by_session: dict[int, Cell] = {}
+        self._workers: dict[int, WorkerState] = {}
+        self._by_session: dict[int, WorkerState] = {}
         self._count = 0
         self._cleaners: list[Thread] = []
         self._poll = select.poll()
@@ -50,58 +50,58 @@ class Keeper:
 
     def run(self) -> None:
         try:
-            self._start_template()
-            linux.yield_to_others(True)
+            self._start_fork_server()
+            linux.set_batch_scheduling(True)
             self._on(self._host.fileno(), self._read_host)
-            self._on(self._link.fileno(), self._read_template)
+            self._on(self._link.fileno(), self._read_fork_server)
             self._loop()
         except (_Stop, ConnectionError):
             pass
         finally:
             self._end_everything()
 
-    def _start_template(self) -> None:
+    def _start_fork_server(self) -> None:
         self._link, theirs = socket.socketpair()
-        self._template, line, output, for_host = self._new_cell()
+        self._fork_server, channel_fd, output, for_host = self._new_worker()
         if (pid := os.fork()) == 0:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            for trusted in (self._host, self._link, self._template.control):
+            for trusted in (self._host, self._link, self._fork_server.control):
                 trusted.close()
             _close_all(for_host)
-            Template(self._plan, theirs, self._scratch_root).run(Channel(line), output)
+            ForkServer(self._config, theirs, self._scratch_root).run(Channel(channel_fd), output)
         theirs.close()
-        _close_all([line, output])
-        self._template.pid = pid
-        self._by_session[pid] = self._template
-        self._template.tell(wire.PID, pid)
+        _close_all([channel_fd, output])
+        self._fork_server.pid = pid
+        self._by_session[pid] = self._fork_server
+        self._fork_server.notify_host(wire.PID, pid)
         # This message is sent before any of the tool's code has run.
         record, listeners, _, _ = socket.recv_fds(self._link, wire.RECORD.size, 1)
         self._broker = None
         if listeners:
-            from gateway.sandbox.keeper.broker import Broker
+            from gateway.sandbox.supervisor.broker import Broker
 
-            self._broker = Broker(self._plan, listeners[0], self._template, self._by_session)
+            self._broker = Broker(self._config, listeners[0], self._fork_server, self._by_session)
             self._on(listeners[0], self._broker.answer_one)
         elif record:
-            self._template.tell(wire.UNBROKERED)
-        self._template.brokered = bool(listeners)
+            self._fork_server.notify_host(wire.UNBROKERED)
+        self._fork_server.brokered = bool(listeners)
         self._link.setblocking(False)
-        self._hand_to_host(for_host)
+        self._send_to_host(for_host)
 
-    def _new_cell(self) -> tuple[Cell, int, int, list[int]]:
-        """The cell, the worker's line and output, and the host's three descriptors."""
+    def _new_worker(self) -> tuple[WorkerState, int, int, list[int]]:
+        """The worker, the worker's line and output, and the host's three descriptors."""
         number, self._count = self._count, self._count + 1
         scratch = scratch_folder(self._scratch_root, number)
         os.mkdir(scratch, 0o700)
         control, hosts_control = socket.socketpair()
-        line, hosts_line = socket.socketpair()
+        channel_fd, hosts_channel = socket.socketpair()
         hosts_output, output = os.pipe()
-        cell = self._cells[number] = Cell(number, control, scratch)
-        for_host = [hosts_line.detach(), hosts_control.detach(), hosts_output]
-        return cell, line.detach(), output, for_host
+        worker = self._workers[number] = WorkerState(number, control, scratch)
+        for_host = [hosts_channel.detach(), hosts_control.detach(), hosts_output]
+        return worker, channel_fd.detach(), output, for_host
 
-    def _hand_to_host(self, descriptors: list[int]) -> None:
-        socket.send_fds(self._host, [wire.ORDER], descriptors)
+    def _send_to_host(self, descriptors: list[int]) -> None:
+        socket.send_fds(self._host, [wire.NEW_WORKER], descriptors)
         _close_all(descriptors)
 
     def _on(self, descriptor: int, handler: Callable[[], None]) -> None:
@@ -117,43 +117,43 @@ class Keeper:
         listener = self._broker.listener if self._broker else None
         last_round = time.monotonic()
         while True:
-            busy = any(cell.cpu_before_call is not None for cell in self._cells.values())
+            busy = any(worker.cpu_before_call is not None for worker in self._workers.values())
             interval = _WATCH_INTERVAL if busy else _IDLE_INTERVAL
             ready = dict(self._poll.poll(1000 * (0.002 if self._unsent else interval)))
             # A worker announces itself before it makes a call that the broker must place.
             if ready.pop(link, None):
-                self._read_template()
+                self._read_fork_server()
             if listener in ready and not ready[listener] & select.POLLIN:
                 raise _Stop
             for descriptor in ready:
                 if handler := self._handlers.get(descriptor):
                     handler()
-            self._flush_to_template()
+            self._flush_to_fork_server()
             if time.monotonic() - last_round >= interval:
-                self._make_round()
+                self._check_limits()
                 last_round = time.monotonic()
 
-    def _make_round(self) -> None:
+    def _check_limits(self) -> None:
         # A fork of the host could hold its socket open after the host has died.
         if os.getppid() != self._host_pid:
             raise _Stop
         self._reap_orphans()
-        for cell in list(self._by_session.values()):
-            resting = self._plan.grants.mode == "fresh" and cell.cpu_before_call is None
-            if cell.ending or (resting and cell is not self._template):
+        for worker in list(self._by_session.values()):
+            resting = self._config.permissions.mode == "fresh" and worker.cpu_before_call is None
+            if worker.ending or (resting and worker is not self._fork_server):
                 continue
-            if cell is self._template and not cell.brokered:
+            if worker is self._fork_server and not worker.brokered:
                 continue  # its descendants are the workers, each with limits of its own
-            if excess := cell.excess(self._plan.grants):
-                cell.tell(wire.OVER_LIMIT, excess)
-                if cell is self._template:
+            if exceeded_limit := worker.exceeded_limit(self._config.permissions):
+                worker.notify_host(wire.OVER_LIMIT, exceeded_limit)
+                if worker is self._fork_server:
                     raise _Stop
-                self._end(cell)
+                self._end(worker)
 
     def _reap_orphans(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                if pid == self._template.pid:
+                if pid == self._fork_server.pid:
                     raise _Stop
 
     def _read_host(self) -> None:
@@ -161,17 +161,19 @@ class Keeper:
         if not orders:
             raise _Stop
         for _ in orders:
-            cell, line, output, for_host = self._new_cell()
-            cell.brokered = self._template.brokered
+            worker, channel_fd, output, for_host = self._new_worker()
+            worker.brokered = self._fork_server.brokered
             if self._broker:
-                self._broker.forks_due += 1
-            self._unsent.append((wire.RECORD.pack(wire.SPAWN, cell.number, 0), [line, output]))
-            self._flush_to_template()
-            self._on(cell.control.fileno(), partial(self._read_control, cell))
-            self._hand_to_host(for_host)
+                self._broker.expected_forks += 1
+            self._unsent.append(
+                (wire.RECORD.pack(wire.SPAWN, worker.number, 0), [channel_fd, output])
+            )
+            self._flush_to_fork_server()
+            self._on(worker.control.fileno(), partial(self._read_control, worker))
+            self._send_to_host(for_host)
 
-    def _flush_to_template(self) -> None:
-        # The template waits for the broker when it forks, so the keeper must not wait for it.
+    def _flush_to_fork_server(self) -> None:
+        # The fork server waits for the broker when it forks, so the supervisor must not wait for it.
         with contextlib.suppress(BlockingIOError):
             while self._unsent:
                 record, descriptors = self._unsent[0]
@@ -182,22 +184,22 @@ class Keeper:
                 _close_all(descriptors)
                 del self._unsent[0]
 
-    def _read_control(self, cell: Cell) -> None:
+    def _read_control(self, worker: WorkerState) -> None:
         try:
-            commands = cell.control.recv(256, socket.MSG_DONTWAIT)
+            commands = worker.control.recv(256, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except ConnectionError:
             commands = b""
         if not commands or wire.END in commands:
-            self._end(cell)
+            self._end(worker)
         elif commands.endswith(wire.UNWATCH):
-            cell.cpu_before_call = None
+            worker.cpu_before_call = None
         else:
-            members = cell.measure().values() if cell.pid else ()
-            cell.cpu_before_call = sum(process.cpu for process in members)
+            members = worker.measure().values() if worker.pid else ()
+            worker.cpu_before_call = sum(process.cpu for process in members)
 
-    def _read_template(self) -> None:
+    def _read_fork_server(self) -> None:
         data = self._link.recv(65536)
         if not data:
             raise _Stop
@@ -205,60 +207,68 @@ class Keeper:
         whole = len(data) - len(data) % wire.RECORD.size
         self._unread = data[whole:]
         for kind, first, second in wire.RECORD.iter_unpack(data[:whole]):
-            if kind == wire.BORN:
-                self._note_birth(first, second)
-            elif (cell := self._by_session.get(first)) and cell.ending:
-                self._dismantle(cell, second)
+            if kind == wire.SPAWNED:
+                self._register_worker(first, second)
+            elif (worker := self._by_session.get(first)) and worker.ending:
+                self._clean_up(worker, second)
 
-    def _note_birth(self, number: int, pid: int) -> None:
-        cell = self._cells.get(number)
-        # The template has run the tool's code, so it must not be able to aim the keeper elsewhere.
+    def _register_worker(self, number: int, pid: int) -> None:
+        worker = self._workers.get(number)
+        # The fork server has run the tool's code, so it must not be able to aim the supervisor elsewhere.
         process = processes.inspect(pid)
-        if not cell or cell.pid or (process and process.parent not in (0, self._template.pid)):
+        if (
+            not worker
+            or worker.pid
+            or (process and process.parent not in (0, self._fork_server.pid))
+        ):
             raise _Stop
         if pid <= 1 or (linux.IS_LINUX and not process):
             raise _Stop
-        cell.pid = pid
-        self._by_session[pid] = cell
-        cell.tell(wire.PID, pid)
-        if cell.ending:
-            self._kill(cell)
+        worker.pid = pid
+        self._by_session[pid] = worker
+        worker.notify_host(wire.PID, pid)
+        if worker.ending:
+            self._kill(worker)
 
-    def _end(self, cell: Cell) -> None:
-        if not cell.ending:
-            cell.ending = True
-            self._off(cell.control.fileno())
-            if cell.pid:
-                self._kill(cell)
+    def _end(self, worker: WorkerState) -> None:
+        if not worker.ending:
+            worker.ending = True
+            self._off(worker.control.fileno())
+            if worker.pid:
+                self._kill(worker)
 
-    def _kill(self, cell: Cell) -> None:
-        """The template reaps only when asked, so until then the worker's pid can't be reused."""
-        processes.kill_group(cell.pid)
-        if cell.forked or not cell.brokered:
+    def _kill(self, worker: WorkerState) -> None:
+        """The fork server reaps only when asked, so until then the worker's pid can't be reused."""
+        processes.kill_group(worker.pid)
+        if worker.forked or not worker.brokered:
             # No fork is answered meanwhile, so the processes can only grow fewer.
-            cell.survivors = not processes.sweep(lambda: cell.members() + self._strays())
+            worker.survivors = not processes.kill_all(
+                lambda: worker.members() + self._escaped_processes()
+            )
             self._reap_orphans()
-        self._unsent.append((wire.RECORD.pack(wire.REAP, cell.number, cell.pid), []))
+        self._unsent.append((wire.RECORD.pack(wire.REAP, worker.number, worker.pid), []))
 
-    def _strays(self) -> list[int]:
+    def _escaped_processes(self) -> list[int]:
         """Processes that left their session and whose worker has died."""
         if self._broker:
             return []
-        return processes.descendants(os.getpid(), but_not_under=[self._template.pid])
+        return processes.descendants(os.getpid(), but_not_under=[self._fork_server.pid])
 
-    def _dismantle(self, cell: Cell, status: int) -> None:
-        del self._cells[cell.number], self._by_session[cell.pid]
+    def _clean_up(self, worker: WorkerState, status: int) -> None:
+        del self._workers[worker.number], self._by_session[worker.pid]
 
-        def finish(littered: bool) -> None:
-            if littered:
-                remove_tree(cell.scratch)
-            cell.tell(wire.ENDED, [status, cell.survivors])
-            cell.control.close()
+        def finish(scratch_used: bool) -> None:
+            if scratch_used:
+                remove_tree(worker.scratch)
+            worker.notify_host(wire.ENDED, [status, worker.survivors])
+            worker.control.close()
 
         try:
-            os.rmdir(cell.scratch)
+            os.rmdir(worker.scratch)
         except OSError:
-            from threading import Thread  # not before the template is forked, which it would slow
+            from threading import (
+                Thread,  # not before the fork server is forked, which it would slow
+            )
 
             cleaner = Thread(target=finish, args=(True,))
             cleaner.start()
@@ -271,20 +281,20 @@ class Keeper:
         for session in self._by_session:
             processes.kill_group(session)
 
-        def everyone() -> list[int]:
+        def all_processes() -> list[int]:
             if linux.IS_LINUX:
                 return processes.descendants(os.getpid())
             return [pid for session in self._by_session for pid in processes.in_session(session)]
 
-        survivors = not processes.sweep(everyone)
+        survivors = not processes.kill_all(all_processes)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         for cleaner in self._cleaners:
             cleaner.join()
         remove_tree(self._scratch_root)
-        for cell in self._cells.values():
-            cell.tell(wire.ENDED, [None, survivors])
+        for worker in self._workers.values():
+            worker.notify_host(wire.ENDED, [None, survivors])
 
 
 def _close_all(descriptors: list[int]) -> None:
@@ -300,16 +310,16 @@ def main(host_descriptor: int, scratch_root: str) -> None:
     host = socket.socket(fileno=host_descriptor)
     host.set_inheritable(False)
     try:
-        plan: Plan = pickle.load(sys.stdin.buffer)
+        config: SandboxConfig = pickle.load(sys.stdin.buffer)
     except EOFError:
         return
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     linux.adopt_orphans()
-    if plan.method != "none":
+    if config.method != "none":
         linux.drop_privileges()
     os.mkdir(scratch_root, 0o700)
     signal.signal(signal.SIGTERM, _stop)
     gc.freeze()
-    Keeper(plan, host, scratch_root).run()
+    Supervisor(config, host, scratch_root).run()
     os._exit(0)

@@ -1,10 +1,10 @@
-"""Everything that a keeper and its template are told, worked out by the host."""
+"""Everything that a supervisor and its fork server are told, worked out by the host."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway.sandbox.permissions import SandboxPermissions
@@ -12,7 +12,7 @@ from gateway.sandbox.permissions import SandboxPermissions
 Method = Literal["landlock", "nono", "none"]
 
 
-def lineage(path: str) -> Iterator[str]:
+def ancestors(path: str) -> Iterator[str]:
     """An absolute path, then each folder above it."""
     while path != "/":
         yield path
@@ -20,8 +20,8 @@ def lineage(path: str) -> Iterator[str]:
     yield path
 
 
-def lies_in(path: str, roots: Collection[str]) -> bool:
-    return any(step in roots for step in lineage(path))
+def is_within(path: str, roots: Collection[str]) -> bool:
+    return any(step in roots for step in ancestors(path))
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Access:
 
     def allows(self, action: str, path: str) -> bool:
         return (
-            lies_in(path, self.write)
-            or (action != "write" and lies_in(path, self.read))
-            or (action == "list" and lies_in(path, self.listed))
+            is_within(path, self.write)
+            or (action != "write" and is_within(path, self.read))
+            or (action == "list" and is_within(path, self.listed))
         )
 
 
@@ -52,7 +52,7 @@ class Filters:
 
 @dataclass(frozen=True)
 class Rights:
-    """Landlock's bit masks at one ABI. Plain numbers, so that a template needs no binding."""
+    """Landlock's bit masks at one ABI. Plain numbers, so that a fork server needs no binding."""
 
     files: int  # all that is denied unless a rule allows it
     network: int
@@ -74,8 +74,8 @@ class Imports:
 
 
 @dataclass(frozen=True)
-class Plan:
-    grants: SandboxPermissions
+class SandboxConfig:
+    permissions: SandboxPermissions
     method: Method
     rights: Rights | None
     filters: Filters | None
@@ -91,6 +91,22 @@ class Plan:
     command: tuple[str, ...] = ()  # a program for the worker to become, in place of serving tools
 
 
-def scratch_folder(root: str, cell: int) -> str:
-    """Cell 0 is the template."""
-    return f"{root}/{cell}"
+@dataclass(frozen=True)
+class Settings:
+    landlock_abi: int | None = None  # use no more of Landlock than an older kernel would have
+    backend: Literal["landlock", "nono"] | None = None  # None chooses by operating system
+    broker: bool = True  # False behaves like a kernel that refuses a seccomp listener
+    addresses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # in place of DNS
+    idle_fresh: float = 60.0  # seconds until unused processes are ended
+    idle_warm: float = 900.0
+    idle_pools: int = 12  # how many unused sets of grants may keep their processes
+    import_timeout: float = 120.0
+
+
+# Each new Sandbox reads this, so a test can replace it.
+settings = Settings()
+
+
+def scratch_folder(root: str, number: int) -> str:
+    """Worker 0 is the fork server."""
+    return f"{root}/{number}"

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from gateway.base.running import Blocked
 from gateway.base.text import shorten, visible
+from gateway.sandbox.config import Access, is_within
 from gateway.sandbox.layout import is_hidden
-from gateway.sandbox.plan import Access, lies_in
 
 _KEYS = {
     **dict.fromkeys(("read", "list", "run", "open"), "read"),
@@ -30,14 +30,14 @@ _MAKE_IT_FIRST = " (its folder can't be granted, so the file must exist first or
 
 
 @dataclass(frozen=True)
-class PathJudge:
+class DenialExplainer:
     access: Access
     hidden: Sequence[str]
     read_only: Sequence[str]
     working_folder: str
     since: float = field(default_factory=time.time)
 
-    def refusal(self, action: str, path: str) -> Blocked | None:
+    def denial(self, action: str, path: str) -> Blocked | None:
         """The words come from a worker, so only those that are true of the grants are kept."""
         key = _KEYS.get(action)
         if key is None or not path.startswith("/") or len(path) > 4096:
@@ -58,7 +58,7 @@ class PathJudge:
 
     def _line(self, key: str, target: str) -> str | None:
         protected = (*self.hidden, *(self.read_only if key == "write" else ()))
-        if lies_in(target, {"/proc"}) or any(lies_in(file, {target}) for file in protected):
+        if is_within(target, {"/proc"}) or any(is_within(file, {target}) for file in protected):
             return None
         return f"{key}: [{_as_yaml(target)}]"
 
@@ -72,10 +72,10 @@ class PathJudge:
             before = text[max(0, found - 500) : found].rpartition("\n")[2]
             named = _NAMED_AFTER.match(text, place, place + 500) or _NAMED_BEFORE.search(before)
             with contextlib.suppress(OSError, ValueError):
-                if named and (blocked := self._judge_mention(named[1], before, known)):
+                if named and (blocked := self._explain_mention(named[1], before, known)):
                     yield blocked
 
-    def _judge_mention(self, name: str, before: str, known: Sequence[Blocked]) -> Blocked | None:
+    def _explain_mention(self, name: str, before: str, known: Sequence[Blocked]) -> Blocked | None:
         path = os.path.join(self.working_folder, name)
         if path.startswith(("/proc/", "/dev/fd/")):
             return None  # here, these would name the host's own
@@ -86,7 +86,7 @@ class PathJudge:
         writing = _WRITING.search(before.replace(name, ""))
         if not os.path.exists(path):
             could_create = writing and os.path.isdir(os.path.dirname(path))
-            return self.refusal("create", path) if could_create else None
+            return self.denial("create", path) if could_create else None
         key = "write" if path in self.access.write else "read"
         by_itself = path in self.access.read or path in self.access.write
         if by_itself and (key == "write" or not writing) and os.stat(path).st_ctime > self.since:
@@ -95,9 +95,7 @@ class PathJudge:
                 return Blocked(f"open {shown} (edited since the start: restart the program)", None)
             tried = f"open {shown} (saved anew since its sandbox started)"
             return Blocked(tried, self._line(key, os.path.dirname(path)))
-        return self.refusal(
-            "write" if writing or self.access.allows("read", path) else "read", path
-        )
+        return self.denial("write" if writing or self.access.allows("read", path) else "read", path)
 
 
 def _without_advice(tried: str) -> str:

@@ -16,34 +16,38 @@ from gateway.base.caller import Caller
 from gateway.base.running import MAX_RESULT_BYTES, Blocked
 from gateway.base.text import shorten, visible
 from gateway.sandbox import processes, wire
-from gateway.sandbox.refusals import PathJudge
+from gateway.sandbox.denials import DenialExplainer
 
-_SLICE = 0.05  # how often a wait looks at its caller, and when the keeper starts to watch a call
-_END_PATIENCE = 5.0
+_SLICE = (
+    0.05  # how often a wait looks at its caller, and when the supervisor starts to watch a call
+)
+_END_TIMEOUT = 5.0
 _MAX_BLOCKED = 20
 _SIDE_FRAMES = (
     wire.STARTED,
-    wire.LITTERED,
+    wire.SCRATCH_USED,
     wire.UNFINISHED,
     wire.CHANGED,
-    wire.REFUSED_PATH,
+    wire.DENIED_PATH,
     wire.MISSED_VARIABLE,
 )
 _MAX_SIDE_FRAMES = 200
 _MAX_SIDE_FRAME = 64 * 1024
 
 # What `wait` returns in place of a frame.
-GONE, LATE, GAVE_UP = b"gone", b"late", b"gave up"
+DIED, TIMED_OUT, CANCELLED = b"gone", b"late", b"gave up"
 
 
-class Handle:
-    def __init__(self, descriptors: list[int], judge: PathJudge, output_limit: int) -> None:
+class WorkerClient:
+    def __init__(
+        self, descriptors: list[int], explainer: DenialExplainer, output_limit: int
+    ) -> None:
         line, control, self._output = descriptors
         self._line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, line)
         self._control = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, control)
         self._line.setblocking(False)
         self._control.setblocking(False)
-        self._judge = judge
+        self._explainer = explainer
         self._output_limit = output_limit
         self._poll = select.poll()
         for descriptor in descriptors:
@@ -62,7 +66,7 @@ class Handle:
         self.ended = False
         self.survivors = False
         self.status: int | None = None
-        self.fault = ""  # why the keeper or the host gave up on it
+        self.fault = ""  # why the supervisor or the host gave up on it
         self.calls = 0
         self.reset()
 
@@ -72,7 +76,7 @@ class Handle:
         self.changed: list[str] = []
         self.missed_variables: list[str] = []
         self.started = False
-        self.littered = False
+        self.scratch_used = False
         self.unfinished = False
         self._kept = bytearray()
         self._dropped = 0
@@ -103,20 +107,20 @@ class Handle:
         while self._reply is None:
             now = time.monotonic()
             if caller.cancelled:
-                return GAVE_UP, b""
+                return CANCELLED, b""
             if self.ended or not self._line_open:
-                return GONE, b""
+                return DIED, b""
             if now >= deadline:
                 self._pump(0)
                 if self._reply is None:
-                    return LATE, b""
+                    return TIMED_OUT, b""
                 break
             if now >= watch_from and not self._watched:
                 self._watched = True
                 self._command(wire.WATCH)
             self._pump(min(_SLICE, deadline - now))
         reply, self._reply = self._reply, None
-        # The keeper's reports and the output were written before the reply was.
+        # The supervisor's reports and the output were written before the reply was.
         for _ in range(8):
             if not self._pump(0):
                 break
@@ -132,9 +136,9 @@ class Handle:
         return socket.socket(fileno=self._line.detach())
 
     def attend(self) -> None:
-        """Take a program's output, and the keeper's reports, until it has ended."""
+        """Take a program's output, and the supervisor's reports, until it has ended."""
         while not self.ended:
-            self._pump(_END_PATIENCE)
+            self._pump(_END_TIMEOUT)
         self._pump(0)
 
     def kill(self) -> None:
@@ -145,15 +149,15 @@ class Handle:
         """Kill it, and wait until all its processes and its scratch folder are gone."""
         self.kill()
         self._drop_line()
-        give_up = time.monotonic() + _END_PATIENCE
+        give_up = time.monotonic() + _END_TIMEOUT
         while not self.ended and time.monotonic() < give_up:
             self._pump(_SLICE)
         if not self.ended:
-            self._sweep_without_keeper()
+            self._sweep_without_supervisor()
         self._pump(0)
 
     def close(self) -> None:
-        """Unless a fork of the host is closing its copy, the keeper then ends the worker."""
+        """Unless a fork of the host is closing its copy, the supervisor then ends the worker."""
         if not self.closed:
             self.closed = True
             self._line.close()
@@ -242,8 +246,8 @@ class Handle:
             raise wire.BadFrame("too many reports")
         if kind == wire.STARTED:
             self.started = True
-        elif kind == wire.LITTERED:
-            self.littered = True
+        elif kind == wire.SCRATCH_USED:
+            self.scratch_used = True
         elif kind == wire.UNFINISHED:
             self.unfinished = True
         elif kind == wire.CHANGED:
@@ -251,14 +255,14 @@ class Handle:
         elif kind == wire.MISSED_VARIABLE:
             self.missed_variables.append(body.decode())
         else:
-            self.add_blocked(self._judge.refusal(*strings(json.loads(body))))
+            self.add_blocked(self._explainer.denial(*strings(json.loads(body))))
 
     def _read_control(self) -> None:
         data = _receive(self._control)
         if data == b"":
             self._poll.unregister(self._control)
             if not self.ended:
-                self._sweep_without_keeper()
+                self._sweep_without_supervisor()
         for kind, body in self._notices.feed(data or b""):
             self._note(kind, json.loads(body) if body else None)
 
@@ -269,8 +273,8 @@ class Handle:
             self.brokered = False
         elif kind == wire.FORKED:
             self.forked = True
-        elif kind == wire.REFUSED_PATH:
-            self.add_blocked(self._judge.refusal(*value))
+        elif kind == wire.DENIED_PATH:
+            self.add_blocked(self._explainer.denial(*value))
         elif kind == wire.ENDED:
             self.status, self.survivors = value
             self.ended = True
@@ -280,10 +284,10 @@ class Handle:
             if kind == wire.OVER_LIMIT:
                 self.fault = f"it was ended for trying to {tried}"
 
-    def _sweep_without_keeper(self) -> None:
+    def _sweep_without_supervisor(self) -> None:
         self.ended = True
         if self.pid:
-            self.survivors = not processes.sweep(lambda: processes.in_session(self.pid))
+            self.survivors = not processes.kill_all(lambda: processes.in_session(self.pid))
 
 
 def _receive(connection: socket.socket) -> bytes | None:

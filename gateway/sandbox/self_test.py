@@ -42,7 +42,7 @@ NEVER_ENFORCED = (
 
 
 @dataclass(frozen=True)
-class Checkup:
+class SelfTestResult:
     isolation: str
     enforced: dict[str, bool]
 
@@ -84,7 +84,7 @@ def _canaries() -> Iterator[dict[str, object]]:
         yield {"file": f"{folder}/canary", "unix": f"{folder}/s", "host": os.getpid(), **ports}
 
 
-def check_machine() -> Checkup:
+def check_machine() -> SelfTestResult:
     """Raises SandboxError, with the cause and the choices, if no worker can be confined."""
     attempts = dict(_ATTEMPTS)
     if sys.platform == "linux":
@@ -107,15 +107,15 @@ def check_machine() -> Checkup:
         child = processes.inspect(int(hung.output)) if started else None
         enforced["Deadlines, for detached children too"] = started and not (child and child.alive)
         enforced["Network grants"] = _opens_one_port(sandbox, canaries)
-        return Checkup(
+        return SelfTestResult(
             runners["attempt"].isolation, enforced | dict.fromkeys(NEVER_ENFORCED, False)
         )
 
 
 def _opens_one_port(sandbox: Sandbox, canaries: dict[str, object]) -> bool:
-    grants = SandboxPermissions(network=(f"127.0.0.1:{canaries['tcp']}",))
+    permissions = SandboxPermissions(network=(f"127.0.0.1:{canaries['tcp']}",))
     try:
-        runner = sandbox.prepare([ConfinedTool("attempt", _attempt, grants)])["attempt"]
+        runner = sandbox.prepare([ConfinedTool("attempt", _attempt, permissions)])["attempt"]
     except SandboxError:
         return False
     return _run(runner, 30, statement=_ATTEMPTS["TCP connections"], **canaries).value is True

@@ -12,7 +12,7 @@ import traceback
 import weakref
 from typing import IO, Any
 
-from gateway.sandbox.reach import is_library_file
+from gateway.sandbox.variables import is_library_file
 
 # Unlike a WeakSet, this can be listed while another thread adds to it.
 _written: weakref.WeakValueDictionary[int, IO[Any]] = weakref.WeakValueDictionary()

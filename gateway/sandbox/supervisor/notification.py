@@ -1,4 +1,4 @@
-"""One system call, held by the kernel until the keeper answers it."""
+"""One system call, held by the kernel until the supervisor answers it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def as_int(register: int) -> int:
     return (register + 2**31) % 2**32 - 2**31
 
 
-class Notice:
+class Notification:
     def __init__(self, listener: int) -> None:
         """Raises OSError if the caller has gone."""
         buffer = bytearray(_NOTICE.size)

@@ -1,4 +1,4 @@
-"""chmod, chown and utime, which Landlock does not judge. The keeper does them for the tool."""
+"""chmod, chown and utime, which Landlock does not judge. The supervisor does them for the tool."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import struct
 from collections.abc import Collection
 
 from gateway.sandbox import linux
-from gateway.sandbox.keeper.notice import Notice, as_int, fail
-from gateway.sandbox.plan import lies_in
+from gateway.sandbox.config import is_within
+from gateway.sandbox.supervisor.notification import Notification, as_int, fail
 
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
@@ -19,30 +19,30 @@ _AT_EMPTY_PATH = 0x1000
 _OWN_DESCRIPTOR = re.compile(r"/(?:proc/self|proc/thread-self|dev)/fd/(?=\d)")
 
 
-class Outside(Exception):
+class OutsideWriteGrants(Exception):
     """The file, which is the argument, lies in no write grant."""
 
 
-def change_metadata(notice: Notice, call: str, writable: Collection[str]) -> None:
-    target, values = _open_target(notice, call)
+def change_metadata(notification: Notification, call: str, writable: Collection[str]) -> None:
+    target, values = _open_target(notification, call)
     try:
-        notice.confirm()
+        notification.confirm()
         # From here on the file is named only by this descriptor, so no link can be swapped in.
-        handle = f"/proc/self/fd/{target}"
-        path = os.readlink(handle)
+        proc_path = f"/proc/self/fd/{target}"
+        path = os.readlink(proc_path)
         mode = os.fstat(target).st_mode
         if not path.startswith("/") or stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
             raise fail(errno.EPERM)
-        if not lies_in(path, writable):
-            raise Outside(path)
+        if not is_within(path, writable):
+            raise OutsideWriteGrants(path)
         if "chmod" in call:
             # A set-id program would lend the gateway's user to whoever ran it.
-            os.chmod(handle, values[0] & (0o3777 if stat.S_ISDIR(mode) else 0o1777))
+            os.chmod(proc_path, values[0] & (0o3777 if stat.S_ISDIR(mode) else 0o1777))
         elif "chown" in call:
-            os.chown(handle, *(_identity(value) for value in values[:2]))
+            os.chown(proc_path, *(_identity(value) for value in values[:2]))
         else:
-            times = _read_times(notice, call, values[0])
-            linux.checked(linux.libc.utimensat(_AT_FDCWD, handle.encode(), times, 0))
+            times = _read_times(notification, call, values[0])
+            linux.checked(linux.libc.utimensat(_AT_FDCWD, proc_path.encode(), times, 0))
     finally:
         os.close(target)
 
@@ -51,39 +51,39 @@ def _identity(register: int) -> int:
     return -1 if as_int(register) == -1 else register % 2**32
 
 
-def _open_target(notice: Notice, call: str) -> tuple[int, list[int]]:
+def _open_target(notification: Notification, call: str) -> tuple[int, list[int]]:
     """The file that the call names, and the arguments that follow its name."""
-    arguments = notice.arguments
+    arguments = notification.arguments
     flags = 0
     if call in ("fchmod", "fchown"):
         folder, path, values = as_int(arguments[0]), None, arguments[1:]
     elif call.endswith("at"):
         folder, values = as_int(arguments[0]), arguments[2:]
-        path = notice.read_path(arguments[1]) if arguments[1] else None
+        path = notification.read_path(arguments[1]) if arguments[1] else None
         flags = {"fchownat": arguments[4], "utimensat": arguments[3]}.get(call, 0)
     else:
-        folder, path, values = _AT_FDCWD, notice.read_path(arguments[0]), arguments[1:]
+        folder, path, values = _AT_FDCWD, notification.read_path(arguments[0]), arguments[1:]
     if path == "" and not flags & _AT_EMPTY_PATH:
         raise fail(errno.ENOENT)
-    start = f"/proc/{notice.pid}/" + ("cwd" if folder == _AT_FDCWD else f"fd/{folder}")
+    start = f"/proc/{notification.pid}/" + ("cwd" if folder == _AT_FDCWD else f"fd/{folder}")
     if not path:
         return os.open(start, os.O_PATH), values
     if own := _OWN_DESCRIPTOR.match(path):
-        path = f"/proc/{notice.pid}/fd/{path[own.end() :]}"
+        path = f"/proc/{notification.pid}/fd/{path[own.end() :]}"
     follow = call != "lchown" and not flags & _AT_SYMLINK_NOFOLLOW
     return os.open(os.path.join(start, path), os.O_PATH | (0 if follow else os.O_NOFOLLOW)), values
 
 
-def _read_times(notice: Notice, call: str, address: int) -> bytes | None:
+def _read_times(notification: Notification, call: str, address: int) -> bytes | None:
     """As the two timespecs that utimensat takes."""
     if not address:
         return None
     if call == "utimensat":
-        return notice.read(address, 32)
+        return notification.read(address, 32)
     if call == "utime":
-        accessed, modified = struct.unpack("qq", notice.read(address, 16))
+        accessed, modified = struct.unpack("qq", notification.read(address, 16))
         return struct.pack("4q", accessed, 0, modified, 0)
-    times = list(struct.unpack("4q", notice.read(address, 32)))
+    times = list(struct.unpack("4q", notification.read(address, 32)))
     if not all(0 <= microseconds < 1_000_000 for microseconds in times[1::2]):
         raise fail(errno.EINVAL)
     return struct.pack("4q", times[0], times[1] * 1000, times[2], times[3] * 1000)

@@ -29,12 +29,12 @@ _CODE = (types.FunctionType, types.ModuleType, type)
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _MAX_PARTS = 500
 
-shipped_classes: list[type] = []  # in a worker
+snapshot_classes: list[type] = []  # in a worker
 
 
-def shipped_class(index: int) -> type:
+def snapshot_class(index: int) -> type:
     """Arguments name the snapshot's own classes this way, so that isinstance holds."""
-    return shipped_classes[index]
+    return snapshot_classes[index]
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +70,7 @@ def is_library_file(file: str, library_roots: tuple[str, ...]) -> bool:
 
 
 def reachable(handler: Any, library_roots: tuple[str, ...]) -> list[Binding]:
-    return Walk(library_roots).run(handler)
+    return VariableFinder(library_roots).run(handler)
 
 
 def modules_named(module: str, members: Iterable[str], level: int, package: Any) -> list[str]:
@@ -82,7 +82,7 @@ def modules_named(module: str, members: Iterable[str], level: int, package: Any)
     return [module, *(f"{module}.{member}" for member in members)]
 
 
-class Walk:
+class VariableFinder:
     def __init__(self, library_roots: tuple[str, ...], attributes: Iterable[str] = ()) -> None:
         self.imports: set[str] = set()  # modules that are imported inside functions
         self._library_roots = library_roots
@@ -296,7 +296,7 @@ def fingerprint(value: Any) -> tuple[Any, bool]:
     return hash(buffer.getvalue()), not pickler.opaque
 
 
-class Memory:
+class ChangeTracker:
     """Some variables, and how they were."""
 
     def __init__(self, bindings: Iterable[Binding]) -> None:

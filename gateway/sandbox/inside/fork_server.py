@@ -1,4 +1,4 @@
-"""The template: confines itself, imports the tools once, then only forks and reaps workers."""
+"""The fork server: confines itself, imports the tools once, then only forks and reaps workers."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ import traceback
 from typing import NoReturn
 
 from gateway.sandbox import linux, wire
-from gateway.sandbox.inside import adapt, confine, leftovers
-from gateway.sandbox.inside.witness import Witness
-from gateway.sandbox.inside.worker import Channel, Tools, become, serve
-from gateway.sandbox.plan import Plan, scratch_folder
+from gateway.sandbox.config import SandboxConfig, scratch_folder
+from gateway.sandbox.inside import confine, patches, unfinished
+from gateway.sandbox.inside.denial_reporter import DenialReporter
+from gateway.sandbox.inside.worker import Channel, Tools, exec_program, serve
 
 
-class Template:
-    def __init__(self, plan: Plan, link: socket.socket, scratch_root: str) -> None:
-        self._plan = plan
+class ForkServer:
+    def __init__(self, config: SandboxConfig, link: socket.socket, scratch_root: str) -> None:
+        self._config = config
         self._link = link
         self._scratch_root = scratch_root
         self._scratch = scratch_folder(scratch_root, 0)
         self._landlock: confine.Landlock | None = None
-        self._witness: Witness | None = None
+        self._reporter: DenialReporter | None = None
         self._tools: Tools | None = None
         self._brokered = False
 
@@ -49,65 +49,65 @@ class Template:
             os.close(channel.descriptor)
             _send_output_to(nowhere)
             gc.freeze()  # a collection in a worker would otherwise copy every page
-            linux.yield_to_others(True)
+            linux.set_batch_scheduling(True)
             self._fork_on_demand()
         finally:
             os._exit(1)
 
     def _confine(self) -> None:
-        plan = self._plan
-        os.chdir(plan.working_folder)
+        config = self._config
+        os.chdir(config.working_folder)
         listener = None
-        if plan.method == "landlock" and plan.filters:
-            self._landlock = confine.Landlock(plan, self._scratch_root, self._scratch)
-            listener = confine.install_seccomp(plan.filters)
-        elif plan.method == "nono":
-            confine.apply_nono(plan, self._scratch_root)
+        if config.method == "landlock" and config.filters:
+            self._landlock = confine.Landlock(config, self._scratch_root, self._scratch)
+            listener = confine.install_seccomp(config.filters)
+        elif config.method == "nono":
+            confine.apply_nono(config, self._scratch_root)
         self._brokered = listener is not None
         descriptors = [] if listener is None else [listener]
         socket.send_fds(self._link, [wire.RECORD.pack(wire.CONFINED, 0, 0)], descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
-        confine.set_limits(plan)
+        confine.set_limits(config)
 
     def _load(self, channel: Channel) -> None:
-        plan = self._plan
+        config = self._config
         os.environ.clear()
-        os.environ.update(plan.env)
+        os.environ.update(config.env)
         time.tzset()
         self._use_scratch(self._scratch)
         sys.argv[:] = [""]
-        adapt.import_like_the_host(plan.imports)
-        leftovers.watch_files()
-        if plan.method != "none":
-            self._witness = Witness(plan.access, {self._scratch, "/proc"})
-            self._witness.report = channel.report_path
-            self._witness.install()
-            adapt.hide_env_files(self._witness.may_read)
+        patches.import_like_the_host(config.imports)
+        unfinished.watch_files()
+        if config.method != "none":
+            self._reporter = DenialReporter(config.access, {self._scratch, "/proc"})
+            self._reporter.report = channel.report_path
+            self._reporter.install()
+            patches.hide_env_files(self._reporter.may_read)
             if linux.IS_LINUX:
-                adapt.keep_semaphores_private()
-        if plan.import_in_worker:
+                patches.keep_semaphores_private()
+        if config.import_in_worker:
             channel.send(wire.frame(wire.READY))
             return
         before = _stateful_descriptors()
-        self._tools = Tools(plan)
-        leftovers.flush_files()  # or each worker would write its own copy of what is waiting
-        self._tools.rehearse()  # the first result sets up the encoder, with imports of its own
-        forkable = _stateful_descriptors() <= before and _is_alone_after_fork()
+        self._tools = Tools(config)
+        unfinished.flush_files()  # or each worker would write its own copy of what is waiting
+        self._tools.warm_up()  # the first result sets up the encoder, with imports of its own
+        forkable = _stateful_descriptors() <= before and _is_single_threaded_after_fork()
         channel.send_json(
             wire.READY, {"forkable": forkable, "values": self._tools.imported_values()}
         )
 
     def _use_scratch(self, folder: str) -> None:
         for name in ("TMPDIR", "XDG_CACHE_HOME"):
-            if name not in self._plan.env:
+            if name not in self._config.env:
                 os.environ[name] = folder
         if tempfile := sys.modules.get("tempfile"):
             vars(tempfile)["tempdir"] = None  # it remembers the folder that it first found
 
     def _fork_on_demand(self) -> None:
-        if self._witness:
-            self._witness.report = None
+        if self._reporter:
+            self._reporter.report = None
         link = self._link
         dying: list[int] = []
         waiter = select.poll()
@@ -117,11 +117,11 @@ class Template:
                 record, descriptors, _, _ = socket.recv_fds(link, wire.RECORD.size, 2)
                 if not record:
                     return
-                kind, cell, pid = wire.RECORD.unpack(record)
+                kind, worker, pid = wire.RECORD.unpack(record)
                 if kind == wire.REAP:
                     dying.append(pid)
                 elif os.fork() == 0:
-                    self._become_worker(cell, *descriptors)
+                    self._become_worker(worker, *descriptors)
                 for descriptor in descriptors:
                     os.close(descriptor)
             for pid in dying[:]:
@@ -133,46 +133,46 @@ class Template:
                     dying.remove(pid)
                     link.sendall(wire.RECORD.pack(wire.REAPED, pid, status))
 
-    def _become_worker(self, cell: int, line: int, output: int) -> NoReturn:
+    def _become_worker(self, worker: int, channel_fd: int, output: int) -> NoReturn:
         status = 1
         try:
-            plan = self._plan
+            config = self._config
             linux.die_with_parent()
             os.setsid()
-            self._link.sendall(wire.RECORD.pack(wire.BORN, cell, os.getpid()))
+            self._link.sendall(wire.RECORD.pack(wire.SPAWNED, worker, os.getpid()))
             self._link.close()
             _send_output_to(output)
-            os.set_inheritable(line, False)
-            channel = Channel(line)
+            os.set_inheritable(channel_fd, False)
+            channel = Channel(channel_fd)
             # The host learns of a crash when the line closes, so no fork may hold it open.
-            os.register_at_fork(after_in_child=lambda: self._leave_line(channel))
-            scratch = scratch_folder(self._scratch_root, cell)
+            os.register_at_fork(after_in_child=lambda: self._close_channel(channel))
+            scratch = scratch_folder(self._scratch_root, worker)
             self._use_scratch(scratch)
             if self._landlock:
                 self._landlock.narrow(scratch)
-            if self._witness:
-                self._witness.own_folders = {scratch, self._scratch, f"/proc/{os.getpid()}"}
+            if self._reporter:
+                self._reporter.own_folders = {scratch, self._scratch, f"/proc/{os.getpid()}"}
             if not self._brokered:
                 linux.adopt_orphans()
-            if plan.grants.cpu and plan.grants.mode == "fresh" and not linux.IS_LINUX:
-                confine.set_limit(resource.RLIMIT_CPU, math.ceil(plan.grants.cpu))
+            if config.permissions.cpu and config.permissions.mode == "fresh" and not linux.IS_LINUX:
+                confine.set_limit(resource.RLIMIT_CPU, math.ceil(config.permissions.cpu))
             if numpy_random := sys.modules.get("numpy.random"):
                 numpy_random.seed()  # or every call would draw the same numbers
-            if plan.command:
-                become(plan.command, channel)
-            serve(plan, self._tools, channel, self._witness, scratch)
+            if config.command:
+                exec_program(config.command, channel)
+            serve(config, self._tools, channel, self._reporter, scratch)
             status = 0
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(status)
 
-    def _leave_line(self, channel: Channel) -> None:
+    def _close_channel(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):
             os.close(channel.descriptor)
         channel.descriptor = -1
-        if self._witness:
-            self._witness.report = None
+        if self._reporter:
+            self._reporter.report = None
 
 
 def _send_output_to(descriptor: int) -> None:
@@ -192,7 +192,7 @@ def _stateful_descriptors() -> set[int]:
     return found
 
 
-def _is_alone_after_fork() -> bool:
+def _is_single_threaded_after_fork() -> bool:
     """Libraries that can be forked, such as OpenBLAS, stop their threads when it happens."""
     if "threading" in sys.modules and sys.modules["threading"].active_count() > 1:
         return False

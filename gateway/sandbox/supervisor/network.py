@@ -1,6 +1,6 @@
-"""The only way out. A tool's connect() never runs: the keeper dials, and hands the socket in.
+"""The only way out. A tool's connect() never runs: the supervisor dials, and hands the socket in.
 
-Names are resolved here too, so the keeper knows which granted name stands behind an address,
+Names are resolved here too, so the supervisor knows which granted name stands behind an address,
 and it dials exactly the address that it checked.
 """
 
@@ -19,9 +19,9 @@ from collections.abc import Callable, Mapping
 
 from gateway.sandbox import hosts
 from gateway.sandbox.hosts import Address, HostRules
-from gateway.sandbox.keeper import dns
-from gateway.sandbox.keeper.cell import Cell
-from gateway.sandbox.keeper.notice import Notice, as_int, fail
+from gateway.sandbox.supervisor import dns
+from gateway.sandbox.supervisor.notification import Notification, as_int, fail
+from gateway.sandbox.supervisor.worker_state import WorkerState
 
 _DNS_PORT = 53
 _MAX_THREADS = 256
@@ -38,11 +38,13 @@ class Network:
     def __init__(self, entries: tuple[str, ...], pinned: Mapping[str, tuple[str, ...]]) -> None:
         self._rules = HostRules(entries)
         self._pinned = pinned
-        self._room = threading.Semaphore(_MAX_THREADS)
+        self._thread_slots = threading.Semaphore(_MAX_THREADS)
         self.inherited: dict[Address, set[str]] = {}  # resolved while the module was imported
 
-    def connect(self, notice: Notice, cell: Cell) -> None:
-        raw = notice.read(notice.arguments[1], max(2, min(as_int(notice.arguments[2]), 128)))
+    def connect(self, notification: Notification, worker: WorkerState) -> None:
+        raw = notification.read(
+            notification.arguments[1], max(2, min(as_int(notification.arguments[2]), 128))
+        )
         (family,) = struct.unpack_from("H", raw)
         address: Address
         if family == socket.AF_INET and len(raw) >= 8:
@@ -53,32 +55,34 @@ class Network:
             if family == socket.AF_UNIX:
                 path = os.fsdecode(raw[2:].replace(b"\0", b"@", raw[2:3] == b"\0").split(b"\0")[0])
                 if not path.startswith(_OPTIONAL_SERVICES):
-                    cell.report(f"connect to the unix socket {path}")
+                    worker.report(f"connect to the unix socket {path}")
             raise fail(errno.EACCES)
         (port,) = struct.unpack_from("!H", raw, 2)
-        if not self._room.acquire(blocking=False):
+        if not self._thread_slots.acquire(blocking=False):
             raise fail(errno.EAGAIN)
         threading.Thread(
-            target=self._serve, args=(notice, cell, address, port), daemon=True
+            target=self._serve, args=(notification, worker, address, port), daemon=True
         ).start()
 
-    def _serve(self, notice: Notice, cell: Cell, address: Address, port: int) -> None:
+    def _serve(
+        self, notification: Notification, worker: WorkerState, address: Address, port: int
+    ) -> None:
         try:
             if port == _DNS_PORT:
-                self._be_name_server(notice, cell)
-            elif self._permits(cell, address, port):
-                _dial(notice, address, port)
+                self._serve_dns(notification, worker)
+            elif self._is_allowed(worker, address, port):
+                _dial(notification, address, port)
             else:
-                notice.refuse(errno.EACCES)
+                notification.refuse(errno.EACCES)
         except OSError as error:
-            notice.refuse(error.errno or errno.EACCES)
+            notification.refuse(error.errno or errno.EACCES)
         finally:
-            self._room.release()
+            self._thread_slots.release()
 
-    def _permits(self, cell: Cell, address: Address, port: int) -> bool:
+    def _is_allowed(self, worker: WorkerState, address: Address, port: int) -> bool:
         rules = self._rules
         address = hosts.unmapped(address)
-        names = {*cell.names.get(address, ()), *self.inherited.get(address, ())}
+        names = {*worker.names.get(address, ()), *self.inherited.get(address, ())}
         if rules.may_connect(address, port, names):
             return True
         if not names:
@@ -91,7 +95,7 @@ class Network:
                 return True
         target = hosts.endpoint(address, port)
         if not names:
-            cell.report(f"connect to {target}", _grant(target))
+            worker.report(f"connect to {target}", _grant(target))
             return False
         name = min(names)
         needed = [] if rules.opens_name(name, port) else [hosts.endpoint(name, port)]
@@ -99,7 +103,7 @@ class Network:
         if not hosts.is_public(address):
             tried += f", which is at the private address {address}"
             needed.append(target)
-        cell.report(tried, _grant(*needed))
+        worker.report(tried, _grant(*needed))
         return False
 
     def _resolve(self, name: str) -> list[Address]:
@@ -108,27 +112,29 @@ class Network:
         ]
         return list(dict.fromkeys(hosts.unmapped(ipaddress.ip_address(text)) for text in found))
 
-    def _be_name_server(self, notice: Notice, cell: Cell) -> None:
+    def _serve_dns(self, notification: Notification, worker: WorkerState) -> None:
         """Whatever server the tool meant to ask, it gets this one."""
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as stream:
             with theirs:
-                _hand_in(notice, theirs)
-            notice.succeed()
+                _install_socket(notification, theirs)
+            notification.succeed()
             known: dict[str, list[Address]] = {}  # one look-up serves the A and AAAA questions
             while len(size := stream.read(2)) == 2:
                 try:
                     question = dns.parse_question(stream.read(int.from_bytes(size)))
                 except ValueError:
                     return
-                reply = self._answer(question, cell, known)
+                reply = self._answer(question, worker, known)
                 ours.sendall(len(reply).to_bytes(2) + reply)
 
-    def _answer(self, question: dns.Question, cell: Cell, known: dict[str, list[Address]]) -> bytes:
+    def _answer(
+        self, question: dns.Question, worker: WorkerState, known: dict[str, list[Address]]
+    ) -> bytes:
         name = question.name
         if not self._rules.may_resolve(name):
             if hosts.is_host_name(name) and not name.endswith(".arpa"):
-                cell.report(f"look up {name}", _grant(name))
+                worker.report(f"look up {name}", _grant(name))
             return dns.answer(question, error=dns.NO_SUCH_NAME)
         if name not in known:
             known.clear()
@@ -139,48 +145,48 @@ class Network:
                 return dns.answer(
                     question, error=dns.SERVER_FAILURE if passing else dns.NO_SUCH_NAME
                 )
-        if len(cell.names) > _MAX_REMEMBERED:
-            cell.names.clear()
+        if len(worker.names) > _MAX_REMEMBERED:
+            worker.names.clear()
         for address in known[name]:
-            names = cell.names.setdefault(address, set())
+            names = worker.names.setdefault(address, set())
             if len(names) > _MAX_REMEMBERED:
                 names.clear()
             names.add(name)
         return dns.answer(question, known[name])
 
 
-def _descriptor_flags(notice: Notice) -> int:
+def _descriptor_flags(notification: Notification) -> int:
     try:
-        with open(f"/proc/{notice.pid}/fdinfo/{as_int(notice.arguments[0])}") as file:
+        with open(f"/proc/{notification.pid}/fdinfo/{as_int(notification.arguments[0])}") as file:
             return next(int(line.split()[1], 8) for line in file if line.startswith("flags:"))
     except FileNotFoundError:
         raise fail(errno.EBADF) from None
 
 
-def _hand_in(notice: Notice, connection: socket.socket) -> None:
-    flags = _descriptor_flags(notice)
+def _install_socket(notification: Notification, connection: socket.socket) -> None:
+    flags = _descriptor_flags(notification)
     connection.setblocking(not flags & os.O_NONBLOCK)
-    target = as_int(notice.arguments[0])
-    notice.replace_descriptor(target, connection.fileno(), bool(flags & os.O_CLOEXEC))
+    target = as_int(notification.arguments[0])
+    notification.replace_descriptor(target, connection.fileno(), bool(flags & os.O_CLOEXEC))
 
 
-def _dial(notice: Notice, address: Address, port: int) -> None:
+def _dial(notification: Notification, address: Address, port: int) -> None:
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     with socket.socket(family) as connection:
         # Options set before connect() go with the old socket. Clients mostly want these two.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setblocking(False)
-        notice.confirm()
+        notification.confirm()
         code = connection.connect_ex((str(address), port))
-        if code == errno.EINPROGRESS and not _descriptor_flags(notice) & os.O_NONBLOCK:
-            code = _wait_until_connected(connection, notice.confirm)
+        if code == errno.EINPROGRESS and not _descriptor_flags(notification) & os.O_NONBLOCK:
+            code = _wait_until_connected(connection, notification.confirm)
         if code in (0, errno.EINPROGRESS):
-            _hand_in(notice, connection)
+            _install_socket(notification, connection)
     if code:
-        notice.refuse(code)
+        notification.refuse(code)
     else:
-        notice.succeed()
+        notification.succeed()
 
 
 def _wait_until_connected(connection: socket.socket, still_wanted: Callable[[], None]) -> int:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gateway.sandbox.plan import Access, lies_in
-from gateway.sandbox.reach import is_library_file
+from gateway.sandbox.config import Access, is_within
+from gateway.sandbox.variables import is_library_file
 
 _MAX_REPORTS = 20
 _MAX_PATH = 1024  # judging a path takes time that grows with the square of its depth
@@ -32,7 +32,7 @@ _EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
 }
 
 
-class Witness:
+class DenialReporter:
     def __init__(self, access: Access, own_folders: set[str]) -> None:
         self._access = access
         self.own_folders = own_folders
@@ -41,7 +41,7 @@ class Witness:
         self._databases: set[str] = set()  # readable, but with no room for a journal
 
     def allows(self, action: str, path: str) -> bool:
-        return lies_in(path, self.own_folders) or self._access.allows(action, path)
+        return is_within(path, self.own_folders) or self._access.allows(action, path)
 
     def may_read(self, path: str) -> bool:
         return self.allows("read", os.path.realpath(path))
@@ -50,7 +50,7 @@ class Witness:
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _EVENTS and self.report and len(self.seen) < _MAX_REPORTS:
                 try:
-                    self._notice(event, arguments, self.report)
+                    self._check_event(event, arguments, self.report)
                 except (OSError, ValueError, TypeError, IndexError):
                     return  # the call itself will fail, with a better message
 
@@ -68,7 +68,7 @@ class Witness:
         if len(self._databases) < _MAX_REPORTS and self.allows("read", path) and cramped:
             self._databases.add(path)
 
-    def _notice(
+    def _check_event(
         self, event: str, arguments: tuple[Any, ...], report: Callable[[str, str], None]
     ) -> None:
         for action, place, folder_place in _EVENTS[event]:
@@ -95,12 +95,12 @@ class Witness:
                 return
             if event == "sqlite3.connect":
                 self._note_database(path)
-            refused = self._refusal(action, path)
+            refused = self._denial(action, path)
             if refused and refused not in self.seen:
                 self.seen.add(refused)
                 report(*refused)
 
-    def _refusal(self, action: str, path: str) -> tuple[str, str] | None:
+    def _denial(self, action: str, path: str) -> tuple[str, str] | None:
         """Only what would have worked outside the sandbox counts."""
         if len(os.path.abspath(path)) > _MAX_PATH:
             return None

@@ -1,4 +1,4 @@
-"""Waiting for a template or a worker to load its tools, and explaining why it did not."""
+"""Waiting for a fork server or a worker to load its tools, and explaining why it did not."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 from gateway.base.caller import Caller
 from gateway.base.text import shorten, visible
 from gateway.sandbox import wire
-from gateway.sandbox.handle import GAVE_UP, LATE, Handle
 from gateway.sandbox.layout import library_roots
-from gateway.sandbox.reach import is_library_file
+from gateway.sandbox.variables import is_library_file
+from gateway.sandbox.worker_client import CANCELLED, TIMED_OUT, WorkerClient
 
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b|(?<=^')[A-Z][A-Z0-9]+(?='$)")
 
@@ -20,31 +20,31 @@ class NotReady(Exception):
     """No worker could be had. The message is a phrase that says why."""
 
 
-class Died(NotReady):
+class DiedWhileLoading(NotReady):
     """It ended without saying why, so another may do better."""
 
 
-def await_ready(handle: Handle, deadline: float, caller: Caller) -> dict[str, Any]:
+def await_ready(worker: WorkerClient, deadline: float, caller: Caller) -> dict[str, Any]:
     """What it says about its tools. If it does not get ready, it is ended."""
     try:
-        kind, body = handle.wait(deadline, caller)
+        kind, body = worker.wait(deadline, caller)
         if kind == wire.READY:
             report = _parsed(body) if body else {}
             return report if isinstance(report, dict) else {}
-        handle.end()
+        worker.end()
     except BaseException:
-        handle.close()
+        worker.close()
         raise
-    handle.close()
-    if kind == GAVE_UP:
+    worker.close()
+    if kind == CANCELLED:
         raise NotReady("the caller gave up before it started")
     if kind == wire.FAILED:
-        raise NotReady(_explain(_parsed(body)) + _refusals(handle))
-    if kind == LATE:
-        raise NotReady("loading it in the sandbox took too long" + _refusals(handle))
-    last_words = visible(handle.output().strip()[-300:])
-    cause = handle.cause_of_death() + (f" ({last_words})" if last_words else "")
-    raise Died(f"while it was being loaded, {cause}{_refusals(handle)}")
+        raise NotReady(_explain(_parsed(body)) + _denials(worker))
+    if kind == TIMED_OUT:
+        raise NotReady("loading it in the sandbox took too long" + _denials(worker))
+    last_words = visible(worker.output().strip()[-300:])
+    cause = worker.cause_of_death() + (f" ({last_words})" if last_words else "")
+    raise DiedWhileLoading(f"while it was being loaded, {cause}{_denials(worker)}")
 
 
 def _parsed(body: bytes) -> Any:
@@ -74,9 +74,9 @@ def _explain(report: Any) -> str:
     return text
 
 
-def _refusals(handle: Handle) -> str:
+def _denials(worker: WorkerClient) -> str:
     return "".join(
         f". The sandbox did not let it {blocked.tried}"
         + (f" (to allow that: `sandbox: {{{blocked.grant}}}`)" if blocked.grant else "")
-        for blocked in handle.blocked[:5]
+        for blocked in worker.blocked[:5]
     )

@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from gateway.sandbox import linux
-from gateway.sandbox.plan import Imports
-from gateway.sandbox.reach import is_library_file
+from gateway.sandbox.config import Imports
+from gateway.sandbox.variables import is_library_file
 
 
 def _namespace(name: str, folders: Sequence[str]) -> ModuleSpec:
