@@ -14,6 +14,7 @@ from gateway.base.masking import Masker
 from gateway.base.text import nearest
 from gateway.policy import definitions, granting, memory, model, schemas
 from gateway.policy.arguments import ArgumentChecker
+from gateway.policy.cel.compiler import Expression
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.document import MAX_PROBLEMS, Document
 from gateway.policy.draft import Draft
@@ -40,10 +41,7 @@ def build_policy(
     if taken := own_names & memory.NAMES:
         message = f"`{min(taken)}` in `functions` has the name of a built-in function."
         raise PolicyError(Problem(message, suggestion="Rename it."))
-    shipped = [one for one in library(document.folder, Path.cwd()) if one.name not in own_names]
-    return _Builder(
-        Draft(document, file), tools, [*shipped, *functions], protected, secrets
-    ).build()
+    return _Builder(Draft(document, file), tools, functions, protected, secrets).build()
 
 
 class _Builder:
@@ -66,7 +64,13 @@ class _Builder:
             for name in draft.entries.keys() & tools
             if definitions.is_valid_schema(tools[name].schema)
         }
-        self._expressions = Expressions(draft, functions, self._shapes, self._aliases)
+        self._host_functions = {function.name for function in functions}
+        built_in = [
+            function
+            for function in library(draft.document.folder, Path.cwd())
+            if function.name not in self._host_functions
+        ]
+        self._expressions = Expressions(draft, [*built_in, *functions], self._shapes, self._aliases)
 
     def build(self) -> Policy:
         built = (self._tool(name, alias) for name, alias in self._aliases.items())
@@ -132,9 +136,13 @@ class _Builder:
         grants = self._grants(tool)
         secret_names = definitions.secret_names(self._draft, tool)
         spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
-        before = [*(rule.expression for rule in rules), *spending]
-        after = [failed, *(rule.expression for rule in withholds), *(m.actual for m in meters)]
-        after += [part for memo in remember for part in (memo.key, memo.value)]
+        remembered = [part for memo in remember for part in (memo.key, memo.value)]
+        before = _expressions_in(*(rule.expression for rule in rules), *spending)
+        after = _expressions_in(
+            failed, *(r.expression for r in withholds), *(m.actual for m in meters), *remembered
+        )
+        every = [*before, *after, *bind.values()]
+        called = {function for one in every for function, _ in one.host_calls}
         return ToolPolicy(
             name=name,
             alias=alias,
@@ -147,6 +155,7 @@ class _Builder:
             bind=bind,
             rules=rules,
             meters=meters,
+            batch=self._expressions.compiler.batch(before),
             failed=failed or None,
             withholds=withholds,
             remember=remember,
@@ -154,10 +163,9 @@ class _Builder:
             reads=combined_reads(before),
             reads_afterwards=combined_reads(after),
             recalls=any(map(recalls, [*before, *bind.values()])),
+            calls_host=not called.isdisjoint(self._host_functions),
             in_order=entry.effect != "read"
-            or memory.reads_own_marks(
-                name, [m.fact for m in remember], [*before, *after, *bind.values()]
-            ),
+            or memory.reads_own_marks(name, [memo.fact for memo in remember], every),
             grants=grants,
             confinement=tool.confinement or _confinement(entry),
             approval_timeout=self._draft.file.approval_for(name).timeout,
@@ -243,6 +251,11 @@ class _Builder:
             if value is None and variable not in os.environ:
                 self._draft.warn((*place, "env"), f"{variable} is granted, but is not set.", None)
         return granting.grants_for(entry.sandbox, folder)
+
+
+def _expressions_in(*settings: object) -> list[Expression]:
+    """Leave out the settings that are constants or are not set."""
+    return [setting for setting in settings if isinstance(setting, Expression)]
 
 
 def _own_secrets(draft: Draft) -> Iterator[str]:

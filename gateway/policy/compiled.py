@@ -11,7 +11,7 @@ from typing import Any
 from gateway.base.masking import Masker
 from gateway.policy import model
 from gateway.policy.arguments import ArgumentChecker
-from gateway.policy.cel.compiler import Compiler, Expression, Reads
+from gateway.policy.cel.compiler import Batch, Compiler, Expression, Reads
 from gateway.policy.document import Document
 from gateway.policy.quorum import Quorum
 from gateway.sandbox.permissions import SandboxPermissions
@@ -62,6 +62,7 @@ class ToolPolicy:
     bind: Mapping[str, Expression]
     rules: tuple[Rule, ...]  # sorted, so that their order in the file can't matter
     meters: tuple[Meter, ...]
+    batch: Batch  # the expressions of `rules` and `meters` that are evaluated together
     failed: Expression | None
     withholds: tuple[Rule, ...]
     remember: tuple[Memo, ...]
@@ -69,6 +70,7 @@ class ToolPolicy:
     reads: Reads  # what the rules and meters read
     reads_afterwards: Reads  # what is read once it has run
     recalls: bool  # whether its decision depends on the session's memory
+    calls_host: bool  # whether any of its expressions calls a function from `functions=`
     in_order: bool  # all but reads; and a read that heeds its own count or facts
     grants: SandboxPermissions | None  # None: it runs in the host, or has a runner of its own
     confinement: str  # a digest of the grants, to which approvals are bound

@@ -17,6 +17,7 @@ from gateway.policy.cel.compiler import Expression, RuleError, Unmet
 from gateway.policy.compiled import Meter, Policy, ToolPolicy
 from gateway.policy.faults import BadArguments
 from gateway.policy.memory import Memory
+from gateway.policy.rules import rule_results
 from gateway.policy.values import Identity as Identity
 from gateway.policy.values import Values
 from gateway.tooling.shape import type_of
@@ -150,12 +151,10 @@ def judge(
         values = Values(policy, identity, memory, tool.reads, args, None, tool.arguments.shape)
         values.served = bool(tool.tool.confinement)
         objections, broken = [], None
-        for rule in tool.rules:
-            try:
-                holds = rule.expression.holds(values)
-            except RuleError as error:
-                unmet = isinstance(error, Unmet)
-                trouble = _broken(rule.id, Unmet(f"{error} {rule.reason}") if unmet else error)
+        for rule, holds in zip(tool.rules, rule_results(tool, values), strict=True):
+            if isinstance(holds, RuleError):
+                unmet = isinstance(holds, Unmet)
+                trouble = _broken(rule.id, Unmet(f"{holds} {rule.reason}") if unmet else holds)
                 broken = broken if broken and (broken.broken or not trouble.broken) else trouble
                 continue
             if holds == (rule.kind == "require"):

@@ -174,19 +174,19 @@ class Expressions:
                 self.counted[literals[0]] = earlier.union(literals[1:2])
 
 
-def combined_reads(expressions: Iterable[object]) -> Reads:
+def combined_reads(expressions: Iterable[Expression]) -> Reads:
     reads: dict[str, frozenset[str] | None] = {}
     for expression in expressions:
-        if isinstance(expression, Expression):
-            for name, fields in expression.reads.items():
-                known = reads.get(name, frozenset())
-                reads[name] = None if known is None or fields is None else known | fields
+        for name, fields in expression.reads.items():
+            known = reads.get(name, frozenset())
+            reads[name] = None if known is None or fields is None else known | fields
     return reads
 
 
-def recalls(part: object) -> bool:
-    return isinstance(part, Expression) and (
-        _reads_taint(part) or any(name in memory.NAMES for name, _ in part.host_calls)
+def recalls(expression: Expression) -> bool:
+    """Return whether the expression reads the session's memory."""
+    return _reads_taint(expression) or any(
+        name in memory.NAMES for name, _ in expression.host_calls
     )
 
 

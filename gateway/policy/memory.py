@@ -67,13 +67,12 @@ def memory_functions(suppliers: Mapping[str, Sequence[str]]) -> Iterator[RuleFun
     yield RuleFunction("trusted", ("any",), "boolean", trusted)
 
 
-def reads_own_marks(tool: str, facts: Collection[str], parts: Iterable[object]) -> bool:
+def reads_own_marks(tool: str, facts: Collection[str], expressions: Iterable[Expression]) -> bool:
     """Whether these expressions read the tool's own count, or one of the facts that it sets."""
     return any(
         literals[0] == tool if name == "history" else literals[0] in facts
-        for part in parts
-        if isinstance(part, Expression)
-        for name, literals in part.host_calls
+        for expression in expressions
+        for name, literals in expression.host_calls
         if name in ("history", "fact", "known")
     )
 

@@ -9,13 +9,15 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from gateway.base.jsonvalue import BadJson, checked_copy, parse
-from gateway.policy.cel.compiler import Reads, RuleError
+from gateway.policy.cel.compiler import Expression, Reads, RuleError
 from gateway.policy.compiled import Policy
 from gateway.policy.memory import Memory
 from gateway.tooling.shape import ANY, Shape
 
 if TYPE_CHECKING:
     from cel_expr_python.cel import Activation
+
+_UNCHANGED_TYPES = frozenset({str, int, float, bool})  # not null, and with no null inside
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Values:
         "args",
         "context",
         "counts_unknowns",
+        "evaluated",
         "memory",
         "met_unknowns",
         "note",
@@ -71,15 +74,26 @@ class Values:
         self.args, self.context = args, who.context
         self._reads, self._result, self.shape = reads, result, shape
         self._activation: Activation | None = None
+        self.evaluated: Mapping[Expression, Any] = {}
         self.served = False  # the call is for an MCP server
         self.note = ""  # a function's words on a limit, to follow the rules' reasons
         self.met_unknowns = self.counts_unknowns = False  # calls in `history` that ended `unknown`
 
     def activation(self) -> Activation:
         if self._activation is None:
-            values = {name: self._value(name, fields) for name, fields in self._reads.items()}
-            self._activation = self.policy.compiler.activate(values)
+            variables = {}
+            for name, fields in self._reads.items():
+                variables[name] = (
+                    self._args(fields) if name == "args" else self._value(name, fields)
+                )
+            self._activation = self.policy.compiler.activate(variables)
         return self._activation
+
+    def _args(self, fields: frozenset[str] | None) -> Any:
+        args = _only(self.args, fields)
+        if type(args) is dict and _UNCHANGED_TYPES.issuperset(map(type, args.values())):
+            return args
+        return _without_nulls(args, self.shape)
 
     def _value(self, name: str, fields: frozenset[str] | None) -> Any:
         if name == "now":
@@ -95,23 +109,21 @@ class Values:
             if fields is None or "tainted" in fields:
                 session["tainted"] = self.memory.tainted()
             return session
-        if name == "args":
-            return _given(_only(self.args, fields), self.shape)
         return {
             key: value for key, value in _only(self.context, fields).items() if value is not None
         }
 
 
-def _given(value: Any, shape: Shape) -> Any:
-    """A declared field that is null was not given, and no rule may read past that in silence."""
+def _without_nulls(value: Any, shape: Shape) -> Any:
+    """Remove the declared fields that are null, so that a rule that reads such a field fails."""
     if not shape.nests:
         return value
     if type(value) is list:
-        return [_given(item, shape.items) for item in value] if shape.items.nests else value
+        return [_without_nulls(item, shape.items) for item in value] if shape.items.nests else value
     if type(value) is not dict:
         return value
     return {
-        name: _given(item, shape.field(name))
+        name: _without_nulls(item, shape.field(name))
         for name, item in value.items()
         if item is not None or name not in shape.fields
     }

@@ -19,7 +19,6 @@ from gateway.base.text import nearest, shorten
 from gateway.policy.cel import cost, tree
 from gateway.policy.cel.analysis import ADD, FINITE, HOST, SUBTRACT, Analysis, ExpressionFault
 from gateway.policy.cel.path_tests import path_test
-from gateway.policy.cel.shortcut import UNSURE, Shortcut, shortcut_for
 from gateway.policy.cel.spelling import refuse_misreadings, syntax_fault, too_deep
 from gateway.policy.library import RuleFunction
 from gateway.policy.library.paths import PathTest
@@ -68,13 +67,12 @@ class Unmet(RuleError):
 class Values(Protocol):
     """What an expression is evaluated on."""
 
-    args: Mapping[str, Any]
-    context: Mapping[str, Any]
+    evaluated: Mapping[Expression, Any]  # the results that a batch has already given
 
     def activation(self) -> cel.Activation: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Expression:
     text: str
     program: cel.Expression
@@ -82,14 +80,11 @@ class Expression:
     reads: Reads
     computes: bool  # does arithmetic, so a float result may carry rounding noise
     host_calls: tuple[tuple[str, tuple[Any, ...]], ...]
-    shortcut: Shortcut | None
     is_timed: bool = False
     path_test: PathTest | None = None
 
     def evaluate(self, values: Values) -> Any:
-        if self.shortcut and (value := self.shortcut(values.args, values.context)) is not UNSURE:
-            return value
-        return self._run(values)
+        return values.evaluated[self] if self in values.evaluated else self._run(values)
 
     def evaluate_as_json(self, values: Values) -> Any:
         try:
@@ -98,9 +93,7 @@ class Expression:
             raise RuleError("it gave something that is not data") from None
 
     def holds(self, values: Values) -> bool:
-        if self.shortcut and type(value := self.shortcut(values.args, values.context)) is bool:
-            return value
-        if type(value := self._run(values)) is not bool:
+        if type(value := self.evaluate(values)) is not bool:
             raise RuleError("it gave something other than true or false")
         return value
 
@@ -126,6 +119,27 @@ class Expression:
         if failed:
             raise RuleError(_explain(value))
         return value
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Several expressions compiled as one CEL list, because each entry into CEL has a cost."""
+
+    members: tuple[Expression, ...] = ()
+    program: cel.Expression | None = None
+
+    def evaluate(self, values: Values) -> dict[Expression, Any]:
+        """Return each member's value, or nothing if any member fails.
+
+        CEL does not say which member failed. The caller finds out by evaluating each one alone.
+        """
+        if self.program is None:
+            return {}
+        try:
+            results = self.program.eval(values.activation()).plain_value()
+        except (RuntimeError, MemoryError):
+            return {}
+        return dict(zip(self.members, results, strict=True)) if type(results) is list else {}
 
 
 class Compiler:
@@ -184,9 +198,26 @@ class Compiler:
             name: None if fields is None else frozenset(fields)
             for name, fields in analysis.reads.items()
         }
-        traits = (analysis.computes, tuple(analysis.host_calls), shortcut_for(root))
+        traits = (analysis.computes, tuple(analysis.host_calls))
         on_path = path_test(root) if analysis.host_calls else None
         return Expression(text, program, shape, reads, *traits, analysis.is_timed, on_path)
+
+    def batch(self, expressions: Iterable[Expression]) -> Batch:
+        """Compile, as one list, the expressions that are safe to evaluate a second time.
+
+        An expression that calls a function, or has a timed loop, is left out. It may have a side
+        effect or take long, and it has its own error and its own time limit.
+        """
+        members = tuple(one for one in expressions if not (one.host_calls or one.is_timed))
+        if len(members) < 2:
+            return Batch()
+        parsed = [tree.Message(member.program.serialize()) for member in members]
+        items = [tree.Message.of(tree.root_of(one).fields) for one in parsed]
+        tree.root_of(parsed[0]).fields = {tree.LIST: [tree.Message.of({1: items})]}
+        try:
+            return Batch(members, self._env.deserialize(parsed[0].encode()))
+        except (RuntimeError, ValueError):  # the list takes a member past CEL's limit on depth
+            return Batch()
 
     def is_host_function(self, name: str) -> bool:
         return name in self._functions
