@@ -12,6 +12,7 @@ import functools
 import os
 import string
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any, Literal
 
 from gateway.base.masking import Masker
@@ -23,6 +24,19 @@ if TYPE_CHECKING:
 Level = Literal["debug", "info", "warning", "error"]
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "off": 100}
 _PLAIN = (str, int, float, bool, type(None))
+
+_maskers: weakref.WeakValueDictionary[int, Masker] = weakref.WeakValueDictionary()
+
+
+def hide_secrets_of(source: Masker) -> None:
+    """Mask this masker's secret values in every event and span, for as long as the masker lives."""
+    _maskers[id(source)] = source
+
+
+def masker() -> Masker:
+    """Return a masker for text that belongs to no single policy, such as an event or a span."""
+    # `valuerefs` makes a copy, so another thread may add a masker meanwhile.
+    return Masker.union(filter(None, (reference() for reference in _maskers.valuerefs())))
 
 
 def emit(level: Level, event: str, message: str, /, **fields: Any) -> None:
@@ -74,12 +88,9 @@ def _host_handlers(level: int) -> list[logging.Handler]:
 
 
 def _mask_and_format(message: str, _logger: Any, _level: str, entry: Any) -> dict[str, Any]:
-    masker, event = Masker(), entry.pop("event")
+    event = entry.pop("event")
     plain = {key: value if type(value) in _PLAIN else str(value) for key, value in entry.items()}
-    fields = {
-        key: masker.message(value) if type(value) is str else value
-        for key, value in masker.for_record(plain).items()
-    }
+    fields = masker().for_record(plain)
     return {"event": event, "message": message.format_map(fields), **fields}
 
 

@@ -37,6 +37,6 @@ def preview(
     """
     if getattr(handler, "__module__", None) != "gateway.builtin.files":
         return None
-    from gateway.builtin.changes import describe_change
+    from gateway.builtin.diff import describe_change
 
     return describe_change(handler, args, readable)

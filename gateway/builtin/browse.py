@@ -14,9 +14,9 @@ from gateway.base.text import visible
 from gateway.builtin import disk
 from gateway.builtin.disk import MAX_OUTPUT
 from gateway.builtin.files import FilePath
+from gateway.policy.library.inputs import quoted
 from gateway.policy.library.paths import PathTest, matches, meets
 from gateway.policy.library.secret_files import has_secret_name
-from gateway.policy.library.values import quoted
 
 _MAX_SECONDS = 10.0
 _MAX_LINE = 400

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from gateway.base.durable import sync_folder
 from gateway.base.errors import ToolError
+from gateway.policy.library.inputs import quoted
 from gateway.policy.library.paths import Location, locate_argument
-from gateway.policy.library.values import quoted
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_OUTPUT = 50_000

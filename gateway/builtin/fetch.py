@@ -11,8 +11,8 @@ from pydantic import Field
 
 from gateway.base.errors import ToolError
 from gateway.builtin.disk import MAX_OUTPUT
+from gateway.policy.library.inputs import quoted
 from gateway.policy.library.urls import Url, parse_url
-from gateway.policy.library.values import quoted
 
 _MAX_REDIRECTS = 5
 _MAX_START = 10_000_000

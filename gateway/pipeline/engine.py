@@ -24,8 +24,8 @@ from gateway.pipeline.order import Lines
 from gateway.policy import document
 from gateway.policy.build import build_policy
 from gateway.policy.compiled import Policy
-from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
+from gateway.policy.permissions import Protected
 from gateway.policy.reading import read_policy
 from gateway.sandbox.permissions import ConfinedTool
 from gateway.store import Location, Store, locate, store_files

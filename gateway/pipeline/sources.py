@@ -13,8 +13,8 @@ from typing import Any
 from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import parse_file
 from gateway.policy.document import Document
-from gateway.policy.granting import resolve
 from gateway.policy.model import PolicyFile, Source
+from gateway.policy.permissions import resolve
 from gateway.tooling.scripts import refuse_script
 from gateway.tooling.tool import Tool, as_tool
 

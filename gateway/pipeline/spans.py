@@ -6,15 +6,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from gateway.base import diagnostics
 from gateway.base.errors import GatewayError, needs_extra
-from gateway.base.masking import Masker
 from gateway.pipeline.messages import Result
 from gateway.policy.decide import Identity
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
-
-_masker = Masker()
 
 
 def tracer() -> Tracer | None:
@@ -36,7 +34,7 @@ def traced(
     known = {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.type": "function",
-        "gen_ai.tool.call.id": call_id and _masker.message(call_id),
+        "gen_ai.tool.call.id": call_id and diagnostics.masker().text(call_id),
         "gen_ai.conversation.id": identity.session,
         "gateway.principal": identity.principal,
     }
@@ -53,7 +51,10 @@ def traced(
             span.set_attribute("error.type", type(error).__name__)
             span.set_status(StatusCode.ERROR)
             raise
-        tool, failed = _masker.message(result.tool), result.status not in ("ok", "pending")
+        tool, failed = (
+            diagnostics.masker().text(result.tool),
+            result.status not in ("ok", "pending"),
+        )
         learnt = {
             "gen_ai.tool.name": tool,
             "gateway.call.id": result.id,

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from gateway.base.jsonvalue import BadJson, checked_copy, dotted, dump, load
 from gateway.base.masking import is_secret_name
 from gateway.base.text import shorten
-from gateway.policy import faults, keywords
-from gateway.policy.faults import BadArguments, Fault
+from gateway.policy import argument_errors, schema_keywords
+from gateway.policy.argument_errors import BadArguments, Fault
 from gateway.policy.repair import Path, Repairer
 from gateway.policy.schemas import parts_of, validator_for
 from gateway.tooling.jsonform import json_form
@@ -71,13 +71,15 @@ class ArgumentChecker:
         self._converts_maps = bool(tool.signature) and b'"additionalProperties":{' in text
         self._defaults = {} if tool.signature else self._valid_defaults()
         # Raises BadArguments, and leaves what was sent as it is.
-        self.freeze = self._freeze_in_time if keywords.backtracks(text) else self._freeze
+        self.freeze = self._freeze_in_time if schema_keywords.backtracks(text) else self._freeze
 
     def _freeze_in_time(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
-        with keywords.matching:
+        with schema_keywords.matching:
             frozen = self._freeze(sent, bound)
-            if keywords.matching.gave_up:  # under `not` or `if`, giving up can look like success
-                raise BadArguments([Fault((), f"A value {keywords.TOO_SLOW}.")])
+            if (
+                schema_keywords.matching.gave_up
+            ):  # under `not` or `if`, giving up can look like success
+                raise BadArguments([Fault((), f"A value {schema_keywords.TOO_SLOW}.")])
         return frozen
 
     def chosen(self, frozen: Any, stated: Any) -> Any:
@@ -143,9 +145,9 @@ class ArgumentChecker:
     def _undeclared(self, sent: dict[str, Any]) -> Iterator[Fault]:
         for name, value in sent.items():
             if name in self._hidden or not (name in self._named or self.shape.invites_others):
-                yield faults.unknown_field((name,), self._named)
+                yield argument_errors.unknown_field((name,), self._named)
             else:
-                yield from faults.undeclared_inside(value, self.shape.field(name), (name,))
+                yield from argument_errors.undeclared_inside(value, self.shape.field(name), (name,))
 
     def _affordable(self, arguments: dict[str, Any], for_each: int, in_all: int) -> bool:
         if not self._recursive:
@@ -189,7 +191,7 @@ class ArgumentChecker:
                 validator.validate(arguments)
             except jsonschema_rs.ValidationError as first:
                 errors.append(first)
-        found = [faults.explain(error, self.shape, self._is_secret) for error in errors]
+        found = [argument_errors.explain(error, self.shape, self._is_secret) for error in errors]
         text = "A value does not fit the schema, but there are too many to say which. Send fewer."
         raise BadArguments(found or [Fault((), text)])
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 
+from gateway.base import diagnostics
 from gateway.base.errors import PolicyError, Problem
 from gateway.base.jsonvalue import canonical
 from gateway.base.masking import Masker
 from gateway.base.text import nearest
-from gateway.policy import definitions, granting, memory, model, schemas
+from gateway.policy import definitions, memory, model, permissions, schemas
 from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.cel.compiler import Expression
 from gateway.policy.compiled import Policy, ToolPolicy
@@ -33,7 +34,7 @@ def build_policy(
     file: model.PolicyFile,
     tools: Mapping[str, Tool],
     functions: Sequence[RuleFunction],
-    protected: granting.Protected,
+    protected: permissions.Protected,
     secrets: Iterable[str] = (),
 ) -> Policy:
     """Raises PolicyError with every problem found."""
@@ -50,7 +51,7 @@ class _Builder:
         draft: Draft,
         tools: Mapping[str, Tool],
         functions: Sequence[RuleFunction],
-        protected: granting.Protected,
+        protected: permissions.Protected,
         secrets: Iterable[str],
     ) -> None:
         self._draft, self._tools, self._protected = draft, tools, protected
@@ -58,6 +59,7 @@ class _Builder:
         self._unlisted = tools.keys() - draft.file.tools.keys()
         self._secrets = {*secrets, *_own_secrets(draft)}
         self._masker = Masker(self._secrets, frozenset(draft.file.redact))
+        diagnostics.hide_secrets_of(self._masker)
         self._aliases = definitions.aliases(draft.entries)
         self._shapes = {
             name: Shape.of(tools[name].schema)
@@ -243,14 +245,14 @@ class _Builder:
             self._draft.problem(place, message, "Give it `sandbox: none` to run it unconfined.")
             return None
         folder = self._draft.document.folder
-        for key, *fault in granting.grant_faults(
+        for key, *fault in permissions.permission_problems(
             entry.sandbox, entry.effect, folder, self._protected
         ):
             self._draft.problem((*place, key), f"`{name}`: {fault[0]}", fault[1])
         for variable, value in entry.sandbox.env.items():
             if value is None and variable not in os.environ:
                 self._draft.warn((*place, "env"), f"{variable} is granted, but is not set.", None)
-        return granting.grants_for(entry.sandbox, folder)
+        return permissions.permissions_for(entry.sandbox, folder)
 
 
 def _expressions_in(*settings: object) -> list[Expression]:
@@ -261,7 +263,7 @@ def _expressions_in(*settings: object) -> list[Expression]:
 def _own_secrets(draft: Draft) -> Iterator[str]:
     for entry in draft.entries.values():
         if entry.sandbox:
-            yield from granting.granted_secrets(entry.sandbox)
+            yield from permissions.granted_secrets(entry.sandbox)
     notify = draft.file.approval.notify
     # Many services take a webhook's path as its password.
     if notify and notify.webhook and len(path := "".join(notify.webhook.split("/", 3)[3:])) >= 12:

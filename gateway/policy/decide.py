@@ -12,10 +12,10 @@ from typing import Any
 
 from gateway.base.jsonvalue import BadJson, OverLimit, canonical, checked_copy, parse
 from gateway.base.text import shorten, suggest
+from gateway.policy.argument_errors import BadArguments
 from gateway.policy.arguments import Frozen
 from gateway.policy.cel.compiler import Expression, RuleError, Unmet
 from gateway.policy.compiled import Meter, Policy, ToolPolicy
-from gateway.policy.faults import BadArguments
 from gateway.policy.memory import Memory
 from gateway.policy.rules import rule_results
 from gateway.policy.values import Identity as Identity

@@ -9,7 +9,7 @@ import jsonschema_rs
 
 from gateway.base.jsonvalue import dump, dump_text
 from gateway.base.text import shorten, suggest
-from gateway.policy import keywords
+from gateway.policy import schema_keywords
 from gateway.policy.document import Place
 from gateway.tooling.shape import ANY, NUMBERS, Shape
 
@@ -48,9 +48,9 @@ def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Valida
             validate_formats=formats,
             ignore_unknown_formats=not formats,
             pattern_options=jsonschema_rs.FancyRegexOptions(
-                backtrack_limit=keywords.BACKTRACK_STEPS
+                backtrack_limit=schema_keywords.BACKTRACK_STEPS
             ),
-            keywords=keywords.replacements(text) or None,
+            keywords=schema_keywords.replacements(text) or None,
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         where = "/".join(map(str, getattr(error, "instance_path", ())))

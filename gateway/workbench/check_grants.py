@@ -8,8 +8,8 @@ from pathlib import Path
 from gateway.policy.compiled import Policy
 from gateway.policy.document import Place
 from gateway.policy.fields import Sandbox
-from gateway.policy.granting import resolve
 from gateway.policy.library.secret_files import has_secret_name
+from gateway.policy.permissions import resolve
 
 _SYSTEM = ("/etc", "/usr", "/var", "/opt", "/srv", "/mnt", "/home", "/root", "/tmp", "/Users")
 _PERSONAL = ("~", "~/.config", "~/.local/share", "~/Library")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.base.jsonvalue import dump_text
-from gateway.policy import granting
+from gateway.policy import permissions
 from gateway.policy.document import Document
 from gateway.policy.fields import Sandbox
 from gateway.policy.library.secret_files import has_secret_name
@@ -139,7 +139,7 @@ class _Granting:
         self._policy, self._on_import = policy, on_import
         hidden = dict.fromkeys(store_files(locate(store)), "the store")
         read_only = {source.resolve(): "the tools' code", policy.resolve(): "the policy"}
-        self._protected = granting.Protected(hidden, read_only)
+        self._protected = permissions.Protected(hidden, read_only)
 
     def apply(self, survey: Survey, needs: Mapping[str, Needs]) -> None:
         acting = [one for one in survey.candidates if one.effect != "read"]
@@ -192,7 +192,7 @@ class _Granting:
     def _is_grantable(self, key: str, text: str) -> bool:
         settings = Sandbox.model_validate({key: [text]})
         folder = self._policy.absolute().parent
-        return not any(granting.grant_faults(settings, "read", folder, self._protected))
+        return not any(permissions.permission_problems(settings, "read", folder, self._protected))
 
 
 def _relative(path: Path, policy: Path) -> str:

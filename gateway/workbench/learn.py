@@ -17,7 +17,7 @@ from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import counted
 from gateway.pipeline.sources import source_files
-from gateway.policy import granting, memory, schemas
+from gateway.policy import memory, permissions, schemas
 from gateway.policy.cel.compiler import Expression
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.fields import Sandbox
@@ -58,7 +58,7 @@ def learn(path: Path, past: Past, supplies: Supplies, only: Filter, approvals: i
     uses, text = usage(past, policy, only, denied), policy.document
     hidden = dict.fromkeys(store_files(locate(supplies.store)), "the store")
     read_only = dict.fromkeys(source_files(text, policy.file), "a file of tools")
-    protected = granting.Protected(hidden, read_only | {path.absolute(): "the policy itself"})
+    protected = permissions.Protected(hidden, read_only | {path.absolute(): "the policy itself"})
     draft = _Draft(policy, uses, protected, approvals)
     data = plain(draft.data)
     drafted = replace(text, data=data, text=dump_text(data), name="the draft", lines={})
@@ -97,7 +97,7 @@ class _Draft:
         self,
         policy: Policy,
         uses: Mapping[str, Use],
-        protected: granting.Protected,
+        protected: permissions.Protected,
         least_approvals: int,
     ) -> None:
         if not uses:
@@ -193,7 +193,7 @@ class _Draft:
             except (yaml.YAMLError, ValidationError, AttributeError, ValueError, TypeError):
                 continue
             folder = self._policy.document.folder
-            faults = granting.grant_faults(settings, tool.effect, folder, self._protected)
+            faults = permissions.permission_problems(settings, tool.effect, folder, self._protected)
             why = next((message for _, message, _ in faults), "")
             if chosen:
                 why = "The call's arguments chose it."
@@ -213,9 +213,9 @@ class _Draft:
         stated = [stated] if isinstance(stated, str) else stated
         if key == "network":
             return list(dict.fromkeys([*stated, *value]))
-        folder = granting.resolve(self._policy.document.folder, ".")
-        granted = [granting.resolve(folder, path) for path in stated]
-        new = [granting.resolve(folder, path) for path in value]
+        folder = permissions.resolve(self._policy.document.folder, ".")
+        granted = [permissions.resolve(folder, path) for path in stated]
+        new = [permissions.resolve(folder, path) for path in value]
         return stated + [
             os.path.relpath(path, folder) if path.is_relative_to(folder.parent) else str(path)
             for path in new

@@ -14,8 +14,8 @@ from gateway.base.errors import ToolError
 from gateway.pipeline.conversation import open_conversation
 from gateway.pipeline.messages import Result
 from gateway.policy.cases import Case, Step
-from gateway.policy.granting import resolve
 from gateway.policy.library.paths import callers_folder
+from gateway.policy.permissions import resolve
 from gateway.workbench.dry import DryEngine, going_by
 from gateway.workbench.trial import Trial, try_call
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import SecretStr
 
 from gateway import Answer, Gateway, ToolError
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.masking import MASK, Masker
 from tests.audit.shop import audit, listed
 from tests.support import echo, policy, reply, session_for, stored_bytes
@@ -170,10 +170,30 @@ def test_a_granted_secret_is_masked_however_it_is_spelt(capsys):
     for spelt in (secret, *spellings, base64.b64encode(secret.encode()).decode()[:20]):
         assert knowing.for_model({spelt: [f"<{spelt}>"]}) == {MASK: [f"<{MASK}>"]}
     assert knowing.for_model([123456789]) == [MASK]
-    log("warning", f"It failed: {secret}, ghp_{CORE}", password="hunter2")
+    diagnostics.hide_secrets_of(knowing)
+    diagnostics.warning(
+        "failed", "It failed: {error}", error=f"{secret}, ghp_{CORE}", password="hunter2"
+    )
     assert (
         capsys.readouterr().err == f"gateway warning: It failed: {MASK}, {MASK} password={MASK}\n"
     )
+
+
+def test_diagnostics_hide_only_the_secrets_of_live_registered_maskers():
+    secret = "correct horse battery"
+    source = Masker([secret])
+    assert diagnostics.masker().text(secret) == Masker().text(secret) == secret
+    diagnostics.hide_secrets_of(source)
+    assert (diagnostics.masker().text(secret), Masker().text(secret)) == (MASK, secret)
+    del source
+    assert diagnostics.masker().text(secret) == secret
+
+
+def test_diagnostics_hide_a_loaded_policys_secrets(monkeypatch, capsys):
+    monkeypatch.setenv("SHOP_KEY", "only this policy has it")
+    with Gateway(policy({"absent": {"effect": "read", "sandbox": {"env": ["SHOP_KEY"]}}})):
+        diagnostics.warning("failed", "It failed: {error}", error="only this policy has it")
+    assert f"It failed: {MASK}" in capsys.readouterr().err
 
 
 def test_a_planted_token_appears_in_no_file_export_or_report(

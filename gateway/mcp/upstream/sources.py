@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from gateway.base import diagnostics
 from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError, PolicyError, StoreError, needs_extra
@@ -34,8 +35,8 @@ from gateway.mcp.upstream.transport import (
     Transport,
 )
 from gateway.policy.document import Document
-from gateway.policy.granting import Protected
 from gateway.policy.model import PolicyFile
+from gateway.policy.permissions import Protected
 from gateway.store import Store, locate
 from gateway.store.pins import INSTRUCTIONS, Change, Pins
 from gateway.tooling.tool import Tool
@@ -197,6 +198,7 @@ class Upstreams:
         # A server's log is masked a line at a time.
         lines = (line.strip() for secret in self.secrets for line in secret.splitlines())
         masker = Masker({*self.secrets, *lines})
+        diagnostics.hide_secrets_of(masker)
         output = Output(spec.name, masker, shown=self._proxying is not None)
         latest: list[Transport] = []
 

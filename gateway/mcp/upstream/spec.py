@@ -19,7 +19,7 @@ from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import canonical
 from gateway.base.masking import is_secret_name
 from gateway.mcp.upstream import install, packages
-from gateway.policy import granting
+from gateway.policy import permissions
 from gateway.policy.document import Document, Place
 from gateway.policy.fields import Sandbox
 from gateway.policy.mcp_source import McpSource
@@ -68,7 +68,11 @@ def declared(document: Document, file: PolicyFile, command: Sequence[str]) -> li
 
 
 def resolve(
-    one: Declared, document: Document, file: PolicyFile, protected: granting.Protected, home: Path
+    one: Declared,
+    document: Document,
+    file: PolicyFile,
+    protected: permissions.Protected,
+    home: Path,
 ) -> ServerSpec:
     """Raises PolicyError."""
     source = one.source
@@ -94,13 +98,17 @@ def resolve(
 
 
 def _check_grants(
-    settings: Sandbox, place: Place, document: Document, protected: granting.Protected, home: Path
+    settings: Sandbox,
+    place: Place,
+    document: Document,
+    protected: permissions.Protected,
+    home: Path,
 ) -> None:
     read_only = {**protected.read_only, home: "the installed servers"}
-    protected = granting.Protected(protected.hidden, read_only)
+    protected = permissions.Protected(protected.hidden, read_only)
     # A server's memory lasts, so it needs no grant to keep its work.
     warm = settings.model_copy(update={"mode": "warm"})
-    faults = list(granting.grant_faults(warm, "write", document.folder, protected))
+    faults = list(permissions.permission_problems(warm, "write", document.folder, protected))
     faults += [
         (key, f"`{key}` does not apply to an MCP server.", "Remove it.")
         for key in ("workers", "setup", "cpu")
@@ -177,7 +185,7 @@ def _local(
     grants = None
     if settings:
         own += _runtime_of(command[0])
-        grants = granting.grants_for(settings, document.folder)
+        grants = permissions.permissions_for(settings, document.folder)
         readable = {*grants.read, *(os.path.realpath(path) for path in own if os.path.exists(path))}
         grants = dataclasses.replace(grants, read=tuple(sorted(readable)), mode="warm")
     return dataclasses.replace(
@@ -187,7 +195,7 @@ def _local(
         folder=str(one.folder),
         search_first=tuple(search),
         grants=grants,
-        secrets=tuple(granting.granted_secrets(settings)) if settings else (),
+        secrets=tuple(permissions.granted_secrets(settings)) if settings else (),
     )
 
 

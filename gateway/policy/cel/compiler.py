@@ -19,7 +19,7 @@ from gateway.base.text import nearest, shorten
 from gateway.policy.cel import cost, tree
 from gateway.policy.cel.analysis import ADD, FINITE, HOST, SUBTRACT, Analysis, ExpressionFault
 from gateway.policy.cel.path_tests import path_test
-from gateway.policy.cel.spelling import refuse_misreadings, syntax_fault, too_deep
+from gateway.policy.cel.syntax import refuse_misreadings, syntax_fault, too_deep
 from gateway.policy.library import RuleFunction
 from gateway.policy.library.paths import PathTest
 from gateway.tooling.jsonform import json_form

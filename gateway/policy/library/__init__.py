@@ -20,13 +20,13 @@ class RuleFunction:
 
 def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]:
     """A call's relative paths start at `working_folder`, and a policy's at `policy_folder`."""
-    from gateway.policy.library import commands, emails, urls, values
+    from gateway.policy.library import commands, emails, inputs, urls
     from gateway.policy.library.paths import PathRules
 
     paths = PathRules(str(policy_folder.absolute()), str(working_folder.absolute()))
     files = commands.CommandRules(paths)
     return (
-        RuleFunction("sum", ("array",), "number", values.total),
+        RuleFunction("sum", ("array",), "number", inputs.total),
         RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", _full_if_served(paths.inside)),
         RuleFunction("secret_file", (_TEXTS,), "boolean", paths.secret_file),
         RuleFunction("named", ("string", _TEXTS), "boolean", paths.named),
@@ -47,7 +47,7 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
 def _full_if_served(function: Callable[..., Any]) -> Callable[..., Any]:
     """An MCP server may start a relative path from any folder, so no rule can place one."""
     from gateway.policy.cel.compiler import evaluating
-    from gateway.policy.library.values import Texts, quoted, texts
+    from gateway.policy.library.inputs import Texts, quoted, texts
 
     def call(paths: Texts, *rest: Any) -> Any:
         if (values := getattr(evaluating, "values", None)) and values.served:

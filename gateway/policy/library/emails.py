@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from gateway.policy.library.inputs import Texts, quoted, texts
 from gateway.policy.library.urls import canonical_host, host_matches
-from gateway.policy.library.values import Texts, quoted, texts
 
 # Narrower than the standard on purpose. Mail libraries disagree about comments, groups, routes,
 # quoted local parts and encoded words, and servers forward `a%b.org@c.org` and `b.org!a@c.org`.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from gateway.policy.library.inputs import Texts, quoted, texts
 from gateway.policy.library.secret_files import has_secret_name
-from gateway.policy.library.values import Texts, quoted, texts
 
 _MAX_LENGTH = 4096
 _MAX_LINKS = 40

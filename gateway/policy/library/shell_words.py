@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gateway.policy.library.values import quoted
+from gateway.policy.library.inputs import quoted
 
 WORD_ENDS = " \t\n|&;()<>"
 

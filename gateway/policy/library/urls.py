@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from gateway.policy.library.values import Texts, quoted, texts
+from gateway.policy.library.inputs import Texts, quoted, texts
 
 _DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21}
 _AUTHORITY = re.compile(

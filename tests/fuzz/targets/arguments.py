@@ -8,8 +8,8 @@ from decimal import Decimal
 import jsonschema
 
 from gateway.base.jsonvalue import BadJson, canonical, dump, parse
+from gateway.policy.argument_errors import BadArguments
 from gateway.policy.arguments import ArgumentChecker
-from gateway.policy.faults import BadArguments
 from tests.support import echo
 
 JSON_PIECES = [*'{}[]",:-.e019 \n\\', "\\u0000", "\\ud800", "1e999", "NaN", '"a":1,', "\ufeff", "é"]

@@ -12,7 +12,7 @@ from gateway.base.jsonvalue import dump
 from gateway.pipeline.sources import read_definitions
 from gateway.policy import decide, document
 from gateway.policy.build import build_policy
-from gateway.policy.granting import Protected
+from gateway.policy.permissions import Protected
 from gateway.policy.reading import read_policy
 from gateway.workbench.evaluate_cases import mark, read_cases
 from tests.fuzz.draw import CHARACTERS, KEYS

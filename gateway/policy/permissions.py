@@ -35,7 +35,7 @@ def resolve(folder: Path, path: str) -> Path:
     return Path(os.path.realpath(folder / os.path.expanduser(path)))
 
 
-def grants_for(settings: Sandbox, folder: Path) -> SandboxPermissions:
+def permissions_for(settings: Sandbox, folder: Path) -> SandboxPermissions:
     values = {n: os.environ.get(n) if text is None else text for n, text in settings.env.items()}
     return SandboxPermissions(
         read=tuple(sorted({str(resolve(folder, path)) for path in settings.read})),
@@ -57,7 +57,7 @@ def granted_secrets(settings: Sandbox) -> Iterator[str]:
             yield value
 
 
-def grant_faults(
+def permission_problems(
     settings: Sandbox, effect: str, folder: Path, protected: Protected
 ) -> Iterator[tuple[str, str, str]]:
     """Each fault's key, message and fix."""

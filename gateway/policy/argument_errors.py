@@ -9,8 +9,8 @@ import jsonschema_rs
 
 from gateway.base.jsonvalue import dotted, dump_text
 from gateway.base.text import nearest, shorten, suggest
-from gateway.policy.keywords import TOO_SLOW
 from gateway.policy.repair import Path
+from gateway.policy.schema_keywords import TOO_SLOW
 from gateway.policy.schemas import PLACEHOLDER
 from gateway.tooling.shape import Shape, type_of
 
