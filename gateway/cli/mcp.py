@@ -202,10 +202,10 @@ def fetch_server(
     command: list[str], store: StoreLocation, upgrade: bool, scripts: bool
 ) -> list[str]:
     """Returns the command with its version, or else with the full path of its program."""
-    from gateway.mcp.upstream import install, packages
+    from gateway.mcp.upstream import install
 
     try:
-        package = packages.parse(command)
+        package = install.parse(command)
     except ValueError as error:
         fail(str(error))
     if package is None:

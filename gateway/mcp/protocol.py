@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from typing import Any
 
@@ -10,7 +11,8 @@ from gateway.base.jsonvalue import dump, load
 
 Message = dict[str, Any]
 
-# The older protocol version opens with `initialize`. In the newer, each request says what it needs to.
+# These protocol versions open with `initialize`. The stateless version has no handshake: each
+# request carries the version and the client's capabilities in its `_meta`.
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSION = "2026-07-28"
 
@@ -60,7 +62,10 @@ def response(id: Any, body: Message) -> Message:
 
 
 def body_of(message: Message) -> Message:
-    """A response without its address. A strict reader would drop a malformed error, and wait on."""
+    """Return a response's `result` or `error`, without its id.
+
+    A malformed error is repaired, because a strict client would drop it and keep waiting.
+    """
     if (error := message.get("error")) is None:
         return {"result": message.get("result")}
     given = member(message, "error")
@@ -76,7 +81,7 @@ def is_id(value: Any) -> bool:
 
 
 def member(value: Any, name: str) -> Message:
-    """An object inside an object. The other side may have sent anything in place of either."""
+    """Return `value[name]` if both are objects, or else {}. A peer may have sent anything."""
     found = value.get(name) if type(value) is dict else None
     return found if type(found) is dict else {}
 
@@ -85,6 +90,12 @@ def objects(value: Any) -> list[Message]:
     return [item for item in value if type(item) is dict] if type(value) is list else []
 
 
+def handshake_version(wanted: Any) -> str:
+    """Return `wanted` if a handshake can agree on it, or else the newest such version."""
+    return str(wanted) if wanted in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]
+
+
+@functools.cache
 def identity() -> Message:
     from importlib.metadata import version
 
@@ -92,11 +103,11 @@ def identity() -> Message:
 
 
 def decode(line: bytes | str) -> Any:
-    """Raises ValueError."""
+    """Parse one message. Raises ValueError."""
     try:
         return load(line)
     except ValueError:
-        # JavaScript writes half of a surrogate pair, and such a message still needs its answer.
+        # JavaScript may write half of a surrogate pair. Such a message still needs a response.
         with contextlib.suppress(RecursionError):
             if not _is_too_deep(message := json.loads(line)):
                 return message
@@ -115,8 +126,8 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def decode_mended(line: bytes | str) -> Any:
-    """Like `decode`, with `?` for each half of a surrogate pair, which could not be recorded."""
+def decode_lossy(line: bytes | str) -> Any:
+    """Like `decode`, but put `?` for each lone surrogate, which could not be recorded."""
     try:
         return load(line)
     except ValueError:
@@ -131,7 +142,7 @@ def encode(message: Any) -> bytes:
 
 
 class Lines:
-    """Splits a stream into lines. None stands for one that was over the limit, and is dropped."""
+    """Splits a stream into lines. A line over the limit is dropped, and None takes its place."""
 
     def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
         self._limit = limit

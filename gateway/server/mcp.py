@@ -54,7 +54,7 @@ class _SharedNotifications(Notifications):
         if message["method"].endswith(("/list_changed", "/updated")):
             super().notify(message)
 
-    def ask(
+    async def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
         raise RpcError(protocol.METHOD_NOT_FOUND, "There is no one client to ask.")

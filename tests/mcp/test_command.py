@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gateway.mcp.upstream import packages
+from gateway.mcp.upstream import install
 from tests.mcp.harness import (
     GENERATIONS,
     READ,
@@ -132,6 +132,6 @@ def test_stdio_needs_none_of_the_http_packages():
     ],
 )
 def test_launchers_command_lines_are_read_and_pinned(written, name, pinned):
-    package = packages.parse(written.split())
+    package = install.parse(written.split())
     assert (package.name, package.pinned("1.2.3").command()) == (name, pinned.split())
-    assert packages.parse(pinned.split()).key == package.pinned("1.2.3").key
+    assert install.parse(pinned.split()).key == package.pinned("1.2.3").key

@@ -53,7 +53,9 @@ def reply(params, body, before=(), noise=None):
     return body
 
 
-def append(params, word, crash=False, unfinished=False):
+def append(params, word, crash=False, unfinished=False, until=None):
+    if until:
+        hang(params, until=until)
     if "requestState" in params:
         os._exit(3)
     with open(FOLDER / "effects", "a") as file:

@@ -13,7 +13,7 @@ from gateway.base import threads
 from gateway.base.errors import ApprovalError, StoreError
 from gateway.mcp.protocol import Message, member
 from gateway.mcp.proxy.peer import POLL, Request
-from gateway.mcp.upstream.transport import Abandoned
+from gateway.mcp.waiting import Abandoned
 from gateway.pipeline.engine import Engine
 from gateway.pipeline.life import CallLife
 from gateway.pipeline.messages import Result

@@ -68,7 +68,7 @@ class Calls:
 
     def _run(self, request: Request, name: str, begin: Callable[[], CallLife]) -> None:
         visit = CallContext(request, self._policy, self._parking)
-        token = transport.visitor.set(visit)
+        token = transport.current_client.set(visit)
         self._visits.add(visit)
         try:
             life = begin()
@@ -79,7 +79,7 @@ class Calls:
             body = internal_error(error)
         finally:
             self._visits.remove(visit)
-            transport.visitor.reset(token)
+            transport.current_client.reset(token)
         visit.finish(body)
 
     def _see_through(self, request: Request, name: str, life: CallLife) -> Result | None:

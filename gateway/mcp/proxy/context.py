@@ -14,7 +14,7 @@ from gateway.base.caller import Caller
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy.peer import POLL, Request, check_capabilities, is_loud_enough
-from gateway.mcp.upstream.transport import Abandoned
+from gateway.mcp.waiting import Abandoned
 from gateway.policy.compiled import Policy
 
 Work = Callable[[], object]
@@ -116,7 +116,7 @@ class CallContext:
             return
         request.channel(protocol.notification(method, params))
 
-    def ask(
+    async def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
         early, self._answered_early = self._answered_early, {}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gateway.base import threads
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten
 from gateway.mcp import protocol
@@ -21,7 +22,8 @@ from gateway.mcp.proxy.peer import LOG_LEVELS, Channel, Peer, Request
 from gateway.mcp.upstream import catalog
 from gateway.mcp.upstream.catalog import COMPLETE, GET, READ
 from gateway.mcp.upstream.server import Server
-from gateway.mcp.upstream.transport import Abandoned, ConnectionLost
+from gateway.mcp.upstream.transport import ConnectionLost
+from gateway.mcp.waiting import Abandoned
 from gateway.pipeline.conversation import Conversation
 from gateway.policy import decide
 
@@ -153,7 +155,7 @@ class Proxy:
 
     def _announce_roots(self) -> None:
         for server in self._servers:
-            server.roots_changed()
+            run_blocking(server.roots_changed(Caller()))
 
     def _initialize(self, request: Request) -> Message:
         request.peer.capabilities = member(request.params, "capabilities")
@@ -189,7 +191,7 @@ class Proxy:
     def _list_tools(self, request: Request) -> Message:
         self._engine.current()
         for server in self._servers:
-            server.refresh()
+            run_blocking(server.refresh(Caller()))
         self._engine.warn_of_absent_tools()
         return {"result": {"tools": self._definitions(stateless=request.stateless)}}
 
@@ -210,7 +212,9 @@ class Proxy:
         if tool in self._callable():
             items = [
                 item
-                for item in self._upstreams.catalog.items(request.method, request.caller)
+                for item in run_blocking(
+                    self._upstreams.catalog.items(request.method, request.caller)
+                )
                 if key == "resourceTemplates"
                 or self._conversation.check(tool, {argument: item.get(argument)}).verdict != "deny"
             ]
@@ -225,7 +229,7 @@ class Proxy:
             raise RpcError(protocol.INVALID_PARAMS, f"`level` is one of {', '.join(LOG_LEVELS)}.")
         request.peer.log_level = level
         for server in self._upstreams.catalog.having("logging"):
-            server.set_log_level(level)
+            run_blocking(server.set_log_level(level, Caller()))
         return {"result": {}}
 
     def _subscribe(self, request: Request) -> Message:
@@ -244,7 +248,7 @@ class Proxy:
         if decision.verdict != "allow":  # the address reaches the server, and nobody is asked
             reason = f"Only a resource that can be read unasked is watched. {decision.reason or ''}"
             raise RpcError(results.NOT_DELIVERED, reason.strip())
-        server = self._upstreams.catalog.resource_owner(uri, request.caller)
+        server = run_blocking(self._upstreams.catalog.resource_owner(uri, request.caller))
         return self._news.subscribe(listener, uri, server)
 
     def _listen(self, request: Request) -> Message:

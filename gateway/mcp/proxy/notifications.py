@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.base import threads
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy.context import masked, withholds
 from gateway.mcp.proxy.peer import Channel, Peer, check_capabilities, is_loud_enough
 from gateway.mcp.upstream.server import Server
-from gateway.mcp.upstream.transport import Abandoned, ConnectionLost
+from gateway.mcp.upstream.transport import ConnectionLost
+from gateway.mcp.waiting import Abandoned
 from gateway.pipeline.engine import Engine
 
 # Each notification, by the name that a listener asks for it with.
@@ -27,7 +28,7 @@ LIST_CHANGES = {
 
 @dataclass(eq=False)
 class Listener:
-    """A client of the older protocol version, or one `subscriptions/listen` request of the newer."""
+    """A client that did a handshake, or one `subscriptions/listen` request."""
 
     channel: Channel
     lists: frozenset[str]
@@ -80,7 +81,7 @@ class Notifications:
     def subscribe(self, listener: Listener, uri: str, server: Server) -> Message:
         with self._subscribing:
             listener.uris[uri] = server
-            body = server.subscribe(uri, wanted=True)
+            body = run_blocking(server.subscribe(uri, Caller(), wanted=True))
             if "error" in body:
                 del listener.uris[uri]
             return body
@@ -90,7 +91,7 @@ class Notifications:
             with self._subscribing, contextlib.suppress(ConnectionLost, Abandoned):
                 server = listener.uris.pop(uri, None)
                 if server and not any(uri in other.uris for other in self._listeners):
-                    server.subscribe(uri, wanted=False)
+                    run_blocking(server.subscribe(uri, Caller(), wanted=False))
 
     def notify(self, message: Message) -> None:
         policy = self._engine.latest
@@ -101,7 +102,7 @@ class Notifications:
                 if listener.wants(message):
                     listener.tell(message["method"], member(masked(policy, message), "params"))
 
-    def ask(
+    async def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
         peers = [listener.peer for listener in self._listeners if listener.peer]

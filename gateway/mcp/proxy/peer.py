@@ -12,7 +12,7 @@ from typing import Any
 from gateway.base.caller import Caller
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
-from gateway.mcp.upstream.transport import Abandoned
+from gateway.mcp.waiting import Abandoned
 
 # Carries messages to the client. None says that a request has ended with no response.
 Channel = Callable[[Message | None], object]

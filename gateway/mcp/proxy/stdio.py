@@ -72,14 +72,14 @@ class Stdio:
         self._waiting: list[None] = []  # one for each thread that wants the turn
 
     def proxying(self, command: Sequence[str]) -> Proxying:
-        """A server may behave differently in each protocol version, so it is offered the client's own."""
+        """Peek at the client's first message, so that servers are offered its protocol version."""
         while not self._early and select.select([self._input], [], [], _FIRST_WORD_PATIENCE)[0]:
             if not (data := os.read(self._input, 65536)):
                 break
             self._early = self._lines.feed(data)
         params: Message = {}
         with contextlib.suppress(ValueError, IndexError):
-            params = member(protocol.decode_mended(self._early[0] or b""), "params")
+            params = member(protocol.decode_lossy(self._early[0] or b""), "params")
         if protocol.VERSION_KEY in member(params, "_meta"):
             return Proxying(command, protocol.STATELESS_VERSION)
         if (version := params.get("protocolVersion")) in protocol.HANDSHAKE_VERSIONS:

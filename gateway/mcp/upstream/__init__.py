@@ -1,6 +1,5 @@
-"""MCP servers as sources of tools."""
+"""Clients for MCP servers, which a policy uses as sources of tools."""
 
-from gateway.mcp.upstream.sources import Upstreams
-from gateway.mcp.upstream.transport import Proxying
+from gateway.mcp.upstream.sources import Proxying, Upstreams
 
 __all__ = ["Proxying", "Upstreams"]

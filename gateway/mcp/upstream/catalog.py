@@ -1,4 +1,7 @@
-"""Resources and prompts. Each way to read one is a tool, so that the policy has to list it."""
+"""The resources and prompts of all the servers.
+
+Each method that reads a resource or a prompt is a tool, so that the policy has to list it.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,11 @@ from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError
 from gateway.mcp.upstream import runners
 from gateway.mcp.upstream.server import Server
-from gateway.mcp.upstream.transport import Abandoned, ConnectionLost
+from gateway.mcp.upstream.transport import ConnectionLost
+from gateway.mcp.waiting import Abandoned
 
 READ, GET, COMPLETE = "resources/read", "prompts/get", "completion/complete"
-# Each list's key in its result, and the capability of servers that have it.
+# For each list method: the key of the entries in its result, and the capability that it needs.
 LISTS = {
     "resources/list": ("resources", "resources"),
     "resources/templates/list": ("resourceTemplates", "resources"),
@@ -50,40 +54,46 @@ class Catalog:
     def having(self, capability: str) -> list[Server]:
         return [server for server in self.servers if capability in server.capabilities]
 
-    def items(self, method: str, caller: Caller) -> list[Message]:
-        """One list of all the servers' entries. Raises ConnectionLost or Abandoned."""
+    async def items(self, method: str, caller: Caller) -> list[Message]:
+        """Return all the servers' entries as one list. Raises ConnectionLost or Abandoned."""
         key, capability = LISTS[method]
         found = []
         for server in self.having(capability):
-            for item in server.ready(caller).items(method, key, server.deadline(), caller):
+            connection = await server.ready(caller)
+            for item in await connection.items(method, key, server.deadline(), caller):
                 if key == "prompts":
                     item["name"] = f"{server.spec.prefix}{item.get('name')}"
                 found.append((server, item))
         self._known[method] = found
         return [item for _, item in found]
 
-    def route(self, method: str, arguments: Message, caller: Caller) -> tuple[Server, Message]:
-        """The server that is meant, and the arguments in its own terms. Raises RpcError too."""
+    async def route(
+        self, method: str, arguments: Message, caller: Caller
+    ) -> tuple[Server, Message]:
+        """Return the server for a request, and the arguments without that server's prefix."""
         named = protocol.member(arguments, "ref") if method == COMPLETE else arguments
         if "uri" in named:
-            return self.resource_owner(str(named["uri"]), caller), arguments
+            return await self.resource_owner(str(named["uri"]), caller), arguments
         name = str(named.get("name"))
         candidates = [one for one in self.having("prompts") if name.startswith(one.spec.prefix)]
         if len(candidates) > 1:
-            candidates = self._listing("prompts/list", "name", name, caller)
+            candidates = await self._listing("prompts/list", "name", name, caller)
         server = _only(candidates, "prompt", {"name": name})
         named = named | {"name": name.removeprefix(server.spec.prefix)}
         return server, arguments | {"ref": named} if method == COMPLETE else named
 
-    def resource_owner(self, uri: str, caller: Caller) -> Server:
+    async def resource_owner(self, uri: str, caller: Caller) -> Server:
         candidates = self.having("resources")
         if len(candidates) > 1:
-            candidates = self._listing("resources/list", "uri", uri, caller) or self._listing(
-                "resources/templates/list", "uriTemplate", uri, caller
-            )
+            candidates = await self._listing("resources/list", "uri", uri, caller)
+            if not candidates:
+                templates = "resources/templates/list"
+                candidates = await self._listing(templates, "uriTemplate", uri, caller)
         return _only(candidates, "resource", {"uri": uri})
 
-    def _listing(self, method: str, key: str, wanted: str, caller: Caller) -> list[Server]:
+    async def _listing(self, method: str, key: str, wanted: str, caller: Caller) -> list[Server]:
+        """Return the servers whose list has an entry for `wanted`."""
+
         def fits(listed: str) -> bool:
             if key == "uriTemplate":
                 return wanted.startswith(listed.partition("{")[0])
@@ -94,7 +104,7 @@ class Catalog:
             return list({server: None for server, item in known if fits(str(item.get(key)))})
 
         if not look():
-            self.items(method, caller)
+            await self.items(method, caller)
         return look()
 
 
@@ -109,6 +119,7 @@ def _only(servers: Sequence[Server], what: str, data: Message) -> Server:
 class CatalogRunner:
     catalog: Catalog
     method: str
+    is_read: bool
 
     @property
     def isolation(self) -> str:
@@ -118,9 +129,9 @@ class CatalogRunner:
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
         try:
-            server, params = self.catalog.route(self.method, dict(arguments), caller)
+            server, params = await self.catalog.route(self.method, dict(arguments), caller)
         except RpcError as error:
             return runners.returned(error.body)
         except (ConnectionLost, Abandoned) as error:
-            return runners.unstarted(error)
-        return runners.attempt(server, self.method, params, deadline, caller)
+            return runners.not_started(error)
+        return await runners.attempt(server, self.method, params, deadline, caller, self.is_read)

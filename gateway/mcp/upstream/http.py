@@ -1,13 +1,13 @@
-"""A Streamable HTTP server. The client is async, because only then can a request be abandoned."""
+"""The transport to a remote server: Streamable HTTP."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import dataclasses
-import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from queue import Empty, SimpleQueue
+import threading
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import httpx2
@@ -16,28 +16,30 @@ from mcp.shared import inbound
 from gateway.base.caller import Caller
 from gateway.base.failure import describe
 from gateway.base.running import Blocked
-from gateway.base.threads import HostTask
 from gateway.mcp import protocol
 from gateway.mcp.protocol import MAX_MESSAGE_BYTES, Message
-from gateway.mcp.upstream.transport import Abandoned, ConnectionLost, Deliver, never_sent
+from gateway.mcp.upstream.transport import ConnectionLost, Deliver, PendingResponse, interrupted
 
-_SEND_PATIENCE = 2.0
-_CONNECT_PATIENCE = 10.0
+_SEND_TIMEOUT = 2.0
+_CONNECT_TIMEOUT = 10.0
 _LONGEST_PAUSE = 30.0
 _STREAM = "text/event-stream"
-# With these, the server says that it did not look at the request.
-_TURNED_AWAY = (401, 403, 404, 405, 407, 413)
+_CLOSED = "its connection was closed"
+# With these statuses, the server says that it did not look at the request.
+_NOT_PROCESSED = (401, 403, 404, 405, 407, 413)
 
 
 @dataclasses.dataclass
-class _Place:
-    """Where an event stream got to."""
+class _StreamPosition:
+    """What is needed to resume an event stream."""
 
     last_event: str = ""
     pause: float = 0.5
 
 
 class HttpTransport:
+    """It runs an event loop on a thread, because only an async request can be abandoned."""
+
     local = False
     isolation = "remote"
 
@@ -45,49 +47,85 @@ class HttpTransport:
         self.lost = False
         self._url, self._deliver = url, deliver
         self._session: dict[str, str] = {}
-        self._listening: HostTask | None = None
+        self._pending: set[PendingResponse] = set()
         self._client = httpx2.AsyncClient(
             headers=dict(headers),
-            timeout=httpx2.Timeout(None, connect=_CONNECT_PATIENCE),
+            timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT),
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
             trust_env=httpx2.URL(url).host not in ("localhost", "127.0.0.1", "::1"),
         )
+        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run_loop, name="gateway-mcp", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
+            raise
 
-    def exchange(
-        self, request: Message, deadline: float, caller: Caller, schema: Any = None
-    ) -> Message:
-        if self.lost:
-            raise never_sent("its connection was closed")
-        reply: Message = _run(lambda: self._ask(request, schema), deadline, caller)
-        return reply
+    async def request(
+        self, request: Message, deadline: float, caller: Caller, schema: Any
+    ) -> PendingResponse:
+        return self._submit(self._ask(request, schema))
 
-    def send(self, message: Message) -> None:
-        async def post() -> None:
+    async def send(self, message: Message, caller: Caller) -> None:
+        async def post() -> Message:
             async with self._post(message, None):
-                pass
+                return {}
 
-        self._try(post)
+        with contextlib.suppress(ConnectionLost):
+            pending = self._submit(post())
+            await caller.wait(pending, _SEND_TIMEOUT, cancellable=False)
+            pending.discard()
+            if message.get("method") == "notifications/initialized":
+                self._submit(self._listen())
 
-    def shook_hands(self, version: str) -> None:
+    def initialized(self, version: str) -> None:
         self._session["mcp-protocol-version"] = version
-        self.send(protocol.notification("notifications/initialized"))
-        self._listening = HostTask(self._listen, lambda *_: None)
 
     def refusals(self, text: str) -> Sequence[Blocked]:
         return ()
 
     def close(self) -> bool:
         self.lost = True
-        if self._listening:
-            self._listening.abandon()
-        if "mcp-session-id" in self._session:
-            self._try(lambda: self._client.delete(self._url, headers=self._session))
-        self._try(self._client.aclose)
+        with contextlib.suppress(RuntimeError):  # the loop has closed, or this is its own thread
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join(2 * _SEND_TIMEOUT)
+        for pending in list(self._pending):
+            pending.resolve(interrupted(_CLOSED, sent=True))
         return False
 
-    def _try(self, work: Callable[[], Awaitable[Any]]) -> None:
-        with contextlib.suppress(ConnectionLost, Abandoned):
-            _run(work, time.monotonic() + _SEND_PATIENCE, Caller())
+    def _run_loop(self) -> None:
+        async def until_closed() -> None:
+            await self._closing.wait()
+            with contextlib.suppress(httpx2.HTTPError, TimeoutError):
+                async with asyncio.timeout(_SEND_TIMEOUT):
+                    if "mcp-session-id" in self._session:
+                        await self._client.delete(self._url, headers=self._session)
+            await self._client.aclose()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(until_closed())
+
+    def _submit(self, work: Coroutine[Any, Any, Message]) -> PendingResponse:
+        """Start `work` on this connection's loop. Raises ConnectionLost."""
+
+        def resolve(done: Future[Message]) -> None:
+            self._pending.discard(pending)
+            if done.cancelled():
+                pending.resolve(interrupted(_CLOSED, sent=True))
+            else:
+                pending.resolve(_as_lost(error) if (error := done.exception()) else done.result())
+
+        self._pending.add(pending := PendingResponse())
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            if not self.lost:
+                future = asyncio.run_coroutine_threadsafe(work, self._loop)
+                future.add_done_callback(resolve)
+                pending.discard = future.cancel
+                return pending
+        self._pending.discard(pending)
+        work.close()
+        raise interrupted(_CLOSED, sent=False)
 
     def _post(self, message: Message, schema: Any) -> Any:
         headers = {"accept": f"application/json, {_STREAM}", "content-type": "application/json"}
@@ -96,43 +134,42 @@ class HttpTransport:
             "POST", self._url, content=protocol.encode(message), headers=headers
         )
 
-    def _get(self, place: _Place) -> Any:
-        resume = {"last-event-id": place.last_event} if place.last_event else {}
+    def _get(self, position: _StreamPosition) -> Any:
+        resume = {"last-event-id": position.last_event} if position.last_event else {}
         headers = {"accept": _STREAM, **self._session, **resume}
         return self._client.stream("GET", self._url, headers=headers)
 
     async def _ask(self, request: Message, schema: Any) -> Message:
-        id, place = request["id"], _Place()
+        id, position = request["id"], _StreamPosition()
         async with self._post(request, schema) as answer:
             if answer.status_code == 404 and "mcp-session-id" in self._session:
                 self.lost = True
-                raise never_sent("its server has ended the session")
+                raise interrupted("its server has ended the session", sent=False)
             if request["method"] == "initialize" and "mcp-session-id" in answer.headers:
                 self._session["mcp-session-id"] = answer.headers["mcp-session-id"]
             if not _is_stream(answer):
                 return await _whole_reply(answer)
-            reply = await self._follow(answer, id, place)
-        # A server may hang up on a slow call. Reading on is not a second call.
-        while reply is None and place.last_event and self._session:
-            await asyncio.sleep(place.pause)
+            reply = await self._follow(answer, id, position)
+        # A server may hang up on a slow call. Resuming the stream does not repeat the call.
+        while reply is None and position.last_event and self._session:
+            await asyncio.sleep(position.pause)
             with contextlib.suppress(httpx2.TransportError):
-                async with self._get(place) as answer:
+                async with self._get(position) as answer:
                     if not _is_stream(answer):
                         break
-                    reply = await self._follow(answer, id, place)
+                    reply = await self._follow(answer, id, position)
         if reply is None:
-            why = "its server hung up before it replied"
-            raise ConnectionLost(why, describe(ConnectionError(why)))
+            raise interrupted("its server hung up before it replied", sent=True)
         return reply
 
     async def _follow(
-        self, answer: httpx2.Response, id: int | None, place: _Place
+        self, answer: httpx2.Response, id: int | None, position: _StreamPosition
     ) -> Message | None:
         with contextlib.suppress(httpx2.NetworkError, httpx2.RemoteProtocolError):
             async for event in httpx2.EventSource(answer, MAX_MESSAGE_BYTES):
-                place.last_event = event.id or place.last_event
+                position.last_event = event.id or position.last_event
                 if event.retry is not None:
-                    place.pause = min(max(event.retry / 1000, 0.05), _LONGEST_PAUSE)
+                    position.pause = min(max(event.retry / 1000, 0.05), _LONGEST_PAUSE)
                 message = _message(event.data)
                 if "method" in message:
                     self._deliver(message, id)
@@ -140,44 +177,34 @@ class HttpTransport:
                     return message
         return None
 
-    async def _listen(self) -> None:
-        """What the server says outside any call."""
-        place = _Place()
+    async def _listen(self) -> Message:
+        """Receive what the server sends outside any call."""
+        position = _StreamPosition()
         while not self.lost:
             with contextlib.suppress(httpx2.HTTPError):
-                async with self._get(place) as answer:
+                async with self._get(position) as answer:
                     if _is_stream(answer):
-                        await self._follow(answer, None, place)
+                        await self._follow(answer, None, position)
                     elif answer.status_code < 500:
-                        return
-            await asyncio.sleep(place.pause)
-            place.pause = min(2 * place.pause, _LONGEST_PAUSE)
+                        break
+            await asyncio.sleep(position.pause)
+            position.pause = min(2 * position.pause, _LONGEST_PAUSE)
+        return {}
 
 
-def _run(work: Callable[[], Awaitable[Any]], deadline: float, caller: Caller) -> Any:
-    box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    task = HostTask(work, lambda value, error: box.put((value, error)))
-    try:
-        with caller.on_cancel(lambda: box.put((None, Abandoned()))):
-            value, error = box.get(timeout=max(deadline - time.monotonic(), 0))
-    except Empty:
-        raise Abandoned from None
-    finally:
-        task.abandon()
-    if error is None:
-        return value
-    if isinstance(error, ConnectionLost | Abandoned):
-        raise error
+def _as_lost(error: BaseException) -> ConnectionLost:
+    if isinstance(error, ConnectionLost):
+        return error
     failure = describe(error)
     if failure.http_status:
         # The library's own text names the URL, which may hold a key.
         why = f"its server answered with HTTP status {failure.http_status}"
-        untouched = failure.http_status in _TURNED_AWAY or 300 <= failure.http_status < 400
+        untouched = failure.http_status in _NOT_PROCESSED or 300 <= failure.http_status < 400
     else:
         untouched = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
         what = "can't be reached" if untouched else "did not reply"
         why = f"its server {what} ({failure.message or failure.name})"
-    raise ConnectionLost(why, dataclasses.replace(failure, message=why, nothing_changed=untouched))
+    return ConnectionLost(why, dataclasses.replace(failure, message=why, nothing_changed=untouched))
 
 
 def _is_stream(answer: httpx2.Response) -> bool:
@@ -186,7 +213,7 @@ def _is_stream(answer: httpx2.Response) -> bool:
 
 def _message(text: bytes | str) -> Message:
     try:
-        message = protocol.decode_mended(text)
+        message = protocol.decode_lossy(text)
     except ValueError:
         return {}
     return message if type(message) is dict else {}
@@ -210,7 +237,7 @@ async def _whole_reply(answer: httpx2.Response) -> Message:
 
 
 def _routing_headers(message: Message, schema: Any) -> dict[str, str]:
-    """The newer protocol version repeats parts of a request in its headers."""
+    """Return the headers in which the stateless protocol repeats parts of a request."""
     params = protocol.member(message, "params")
     version = protocol.member(params, "_meta").get(protocol.VERSION_KEY)
     if version is None:

@@ -1,7 +1,11 @@
-"""Fetching a server once, so that running it needs neither a registry nor the home folder."""
+"""Reads `npx` and `uvx` command lines, and installs the packages that they name.
+
+A server is fetched once, so that running it needs neither a registry nor the home folder.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -9,13 +13,98 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from gateway.base.errors import GatewayError
+from gateway.base.jsonvalue import canonical
 from gateway.base.text import suggest
-from gateway.mcp.upstream.packages import Package
 from gateway.store.location import StoreLocation, home_of
+
+_NO_VALUE = {"-y", "--yes", "-q", "--quiet", "--silent", "--isolated", "--no-cache", "--refresh"}
+_WITH_VALUE = {
+    "npx": {"-p": "main", "--package": "main"},
+    "uvx": {"--from": "main", "--with": "with", "-w": "with", "--python": "python", "-p": "python"},
+}
+_NAME = re.compile(r"(@[\w.-]+/)?[\w.-]+")
+_FROM_A_REGISTRY = re.compile(r"(@[\w.-]+/)?\w[\w.-]*(\[[\w,-]+\])?([@=<>~!][\w.*^~<>=!,+ -]+)?")
+
+
+@dataclass(frozen=True)
+class Package:
+    launcher: str  # npx or uvx
+    requirement: str  # as written, with or without a version
+    program: str | None  # if it is named apart from its package
+    others: tuple[str, ...]
+    python: str | None
+    arguments: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        if self.from_registry and (match := _NAME.match(self.requirement)):
+            return match[0]
+        return self.program or os.path.basename(self.requirement)
+
+    @property
+    def from_registry(self) -> bool:
+        requirement = self.requirement
+        return bool(_FROM_A_REGISTRY.fullmatch(requirement)) and not requirement.endswith(
+            (".whl", ".tgz", ".tar.gz")
+        )
+
+    @property
+    def key(self) -> str:
+        """A digest that is equal for command lines that need the same files."""
+        parts = [self.launcher, self.requirement, self.program, list(self.others), self.python]
+        return hashlib.sha256(canonical(parts)).hexdigest()[:20]
+
+    def pinned(self, version: str) -> Package:
+        if not (self.from_registry and version):
+            return self
+        extras = re.search(r"\[.*\]", self.requirement)
+        at = "==" if self.launcher == "uvx" and self.program else "@"
+        return replace(self, requirement=f"{self.name}{extras[0] if extras else ''}{at}{version}")
+
+    def command(self) -> list[str]:
+        npx = self.launcher == "npx"
+        words = (
+            ["npx", "-y"] if npx else ["uvx", *(["--python", self.python] if self.python else [])]
+        )
+        if self.program:
+            words += ["--package" if npx else "--from", self.requirement]
+        for other in self.others:
+            words += ["--package" if npx else "--with", other]
+        return [*words, self.program or self.requirement, *self.arguments]
+
+
+def parse(command: Sequence[str]) -> Package | None:
+    """Read an `npx` or `uvx` command. Return None for any other command. Raises ValueError."""
+    launcher, *words = os.path.basename(command[0]), *command[1:]
+    if launcher == "uv" and words[:2] == ["tool", "run"]:
+        launcher, words = "uvx", words[2:]
+    if launcher not in _WITH_VALUE:
+        return None
+    options: dict[str, list[str]] = {"main": [], "with": [], "python": []}
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        option, attached, value = word.partition("=")
+        if option in _WITH_VALUE[launcher] and (attached or words):
+            options[_WITH_VALUE[launcher][option]].append(value if attached else words.pop(0))
+        elif option not in _NO_VALUE:
+            raise ValueError(
+                f"The gateway does not know `{option}` of {launcher}. Leave it out, or set it in "
+                f"{launcher}'s own configuration."
+            )
+    if not words:
+        raise ValueError(f"`{launcher}` needs the name of a package. Add it.")
+    first, *arguments = words
+    requirement, *others = [*(options["main"] or [first]), *options["with"]]
+    if any(one.startswith("-") for one in (requirement, *others, *options["python"])):
+        raise ValueError(f"An option of `{launcher}` has no value. Add it.")
+    program = first if options["main"] else None
+    python = options["python"][-1] if options["python"] else None
+    return Package(launcher, requirement, program, tuple(others), python, tuple(arguments))
 
 
 class Installed(NamedTuple):
@@ -26,7 +115,7 @@ class Installed(NamedTuple):
 
 
 def servers_folder(store: StoreLocation) -> Path:
-    """Beside the store, so that no grant can cover it by covering a folder above."""
+    """Return the folder for servers. It is beside the store, where no grant may reach."""
     return home_of(store) / "mcp-servers"
 
 
@@ -39,7 +128,7 @@ def find(package: Package, home: Path) -> Installed | None:
 
 
 def install(package: Package, home: Path, *, scripts: bool) -> Installed:
-    """With `scripts`, the packages' own build steps run, and nothing confines them."""
+    """Fetch a package. With `scripts`, its build steps run, and nothing confines them."""
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         prefix = re.sub(r"[^\w.-]+", "-", package.name).strip("-.")
@@ -84,7 +173,8 @@ def _with_uv(package: Package, folder: Path, scripts: bool) -> Installed:
         requirement = requirement.removesuffix("@latest").replace("@", "==")
     interpreter = package.python or os.path.realpath(sys.executable)
     _run([uv, "venv", "--quiet", "--no-project", "--python", interpreter, str(folder)], package)
-    # Copies, since a link would lead into the cache. The sandbox can't write bytecode later.
+    # Copy the files, because links would lead into uv's cache. Compile them, because the sandbox
+    # can't write bytecode later.
     command = [uv, "pip", "install", "--quiet", "--python", python, "--link-mode=copy"]
     command += ["--compile-bytecode", *([] if scripts else ["--only-binary=:all:"])]
     _run([*command, requirement, *package.others], package)

@@ -1,4 +1,4 @@
-"""A local server's process: what is needed of one, its log, and the unconfined kind."""
+"""A local server's process and its log."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.masking import Masker
 from gateway.base.running import Blocked
 from gateway.base.text import shorten, visible
@@ -28,14 +28,14 @@ class Process(Protocol):
     isolation: str
 
     def end(self) -> bool:
-        """Whether it and all that it started are certainly gone. May be called again."""
+        """Kill the process. Return whether it and its children are certainly gone."""
 
     def cause_of_death(self) -> str: ...
 
     def refusals(self, text: str) -> Sequence[Blocked]: ...
 
 
-class Output:
+class ServerLog:
     """A server's stderr, passed on as plain text without secrets."""
 
     def __init__(self, name: str, masker: Masker, *, shown: bool) -> None:
@@ -44,7 +44,7 @@ class Output:
         self.last_lines: deque[str] = deque(maxlen=20)
 
     def feed(self, data: bytes) -> None:
-        """No data marks the end."""
+        """Take the next bytes. Empty `data` marks the end of the stream."""
         for line in self._lines.feed(data or b"\n"):
             self.line(b"(a very long line)" if line is None else line)
 
@@ -54,19 +54,19 @@ class Output:
         text = visible(shorten(self._masker.text(text), 2000), keep="\t")
         self.last_lines.append(text)
         if not self._shown:
-            log("info", f"{self._name}: {text}")
+            diagnostics.info("mcp_server_output", "{server}: {line}", server=self._name, line=text)
             return
         with contextlib.suppress(OSError, ValueError):
             sys.stderr.write(f"[{visible(self._name)}] {text}\n")
 
 
-class Unconfined:
-    """For `sandbox: none`. It has no terminal, since the client may be using that."""
+class UnconfinedProcess:
+    """A server with `sandbox: none`. It gets no terminal, because the client may be using it."""
 
     isolation = "none"
 
     def __init__(
-        self, command: Sequence[str], folder: str, env: Mapping[str, str], output: Output
+        self, command: Sequence[str], folder: str, env: Mapping[str, str], log: ServerLog
     ) -> None:
         self.stream, theirs = socket.socketpair()
         with theirs:
@@ -80,23 +80,28 @@ class Unconfined:
                 start_new_session=True,
             )
         self._ending = threading.Lock()
-        self._copier = threading.Thread(target=self._copy, args=(output,), daemon=True)
-        self._copier.start()
+        self._copier = threading.Thread(target=self._copy, args=(log,), daemon=True)
+        try:
+            self._copier.start()
+        except RuntimeError:
+            self.end()
+            raise
 
-    def _copy(self, output: Output) -> None:
+    def _copy(self, log: ServerLog) -> None:
         assert self._process.stderr
         with self._process.stderr as pipe:
             while data := os.read(pipe.fileno(), 65536):
-                output.feed(data)
-        output.feed(b"")
+                log.feed(data)
+        log.feed(b"")
 
     def end(self) -> bool:
         with self._ending:
             if self._process.returncode is None:
                 with contextlib.suppress(OSError):
                     self.stream.shutdown(socket.SHUT_WR)
-                # Not reaped until after the signal, so the group's id can't be another's.
-                self._copier.join(_GRACE)
+                with contextlib.suppress(RuntimeError):  # the thread could not be started
+                    self._copier.join(_GRACE)
+                # The process is reaped after the signal, so its group id can't have been reused.
                 with contextlib.suppress(OSError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()

@@ -1,4 +1,4 @@
-"""From a source's settings to all that is needed to reach its server."""
+"""Turns a source's settings into everything that is needed to reach its server."""
 
 from __future__ import annotations
 
@@ -14,16 +14,21 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import canonical
 from gateway.base.masking import is_secret_name
-from gateway.mcp.upstream import install, packages
-from gateway.policy import permissions
+from gateway.mcp.upstream import install
 from gateway.policy.document import Document, Place
 from gateway.policy.fields import Sandbox
 from gateway.policy.mcp_source import McpSource
 from gateway.policy.model import PolicyFile
+from gateway.policy.permissions import (
+    Protected,
+    granted_secrets,
+    permission_problems,
+    permissions_for,
+)
 from gateway.sandbox.permissions import SandboxPermissions
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
@@ -32,6 +37,8 @@ _RUNTIME_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 
 
 class Declared(NamedTuple):
+    """A source, as the policy or the command line gives it."""
+
     source: McpSource
     place: Place
     folder: Path  # where its command starts
@@ -39,7 +46,7 @@ class Declared(NamedTuple):
 
 @dataclass(frozen=True)
 class ServerSpec:
-    """A reload keeps a running server for as long as this stays equal."""
+    """How to reach one server. A reload keeps a running server if its spec is unchanged."""
 
     name: str
     prefix: str
@@ -52,7 +59,7 @@ class ServerSpec:
     command: tuple[str, ...] = ()
     folder: str = ""
     search_first: tuple[str, ...] = ()  # folders that go before the rest of PATH
-    grants: SandboxPermissions | None = None
+    permissions: SandboxPermissions | None = None
     confinement: str = ""  # a digest of where it runs, to which approvals are bound
 
 
@@ -68,26 +75,26 @@ def declared(document: Document, file: PolicyFile, command: Sequence[str]) -> li
 
 
 def resolve(
-    one: Declared,
-    document: Document,
-    file: PolicyFile,
-    protected: permissions.Protected,
-    home: Path,
+    declaration: Declared, document: Document, file: PolicyFile, protected: Protected, home: Path
 ) -> ServerSpec:
-    """Raises PolicyError."""
-    source = one.source
+    """Check a source's settings, and find its program or address. Raises PolicyError."""
+    source = declaration.source
     spec = ServerSpec(
         "", source.prefix, tuple(source.may_request), source.protocol, source.start_timeout
     )
     own_grants = "sandbox" in source.model_fields_set
     settings = source.sandbox if own_grants else file.defaults.sandbox
     try:
-        spec = _remote(spec, source) if source.url else _local(spec, one, settings, document, home)
+        spec = (
+            _remote(spec, source)
+            if source.url
+            else _local(spec, declaration, settings, document, home)
+        )
     except ValueError as error:
         message, _, fix = str(error).partition(". ")
-        raise PolicyError(document.problem(one.place, f"{message}.", fix)) from None
+        raise PolicyError(document.problem(declaration.place, f"{message}.", fix)) from None
     if settings and not source.url:
-        place = (*(one.place if own_grants else ("defaults",)), "sandbox")
+        place = (*(declaration.place if own_grants else ("defaults",)), "sandbox")
         _check_grants(settings, place, document, protected, home)
     where = source.url or [source.command, settings and settings.model_dump()]
     return dataclasses.replace(
@@ -98,17 +105,13 @@ def resolve(
 
 
 def _check_grants(
-    settings: Sandbox,
-    place: Place,
-    document: Document,
-    protected: permissions.Protected,
-    home: Path,
+    settings: Sandbox, place: Place, document: Document, protected: Protected, home: Path
 ) -> None:
     read_only = {**protected.read_only, home: "the installed servers"}
-    protected = permissions.Protected(protected.hidden, read_only)
-    # A server's memory lasts, so it needs no grant to keep its work.
+    protected = Protected(protected.hidden, read_only)
+    # A server keeps its memory between calls, so its grants are checked as a warm worker's are.
     warm = settings.model_copy(update={"mode": "warm"})
-    faults = list(permissions.permission_problems(warm, "write", document.folder, protected))
+    faults = list(permission_problems(warm, "write", document.folder, protected))
     faults += [
         (key, f"`{key}` does not apply to an MCP server.", "Remove it.")
         for key in ("workers", "setup", "cpu")
@@ -118,10 +121,8 @@ def _check_grants(
         raise PolicyError(*(document.problem((*place, key), *fault) for key, *fault in faults))
     for name, value in settings.env.items():
         if value is None and name not in os.environ:
-            log(
-                "warning",
-                str(document.problem((*place, "env"), f"{name} is granted, but is not set.")),
-            )
+            problem = document.problem((*place, "env"), f"{name} is granted, but is not set.")
+            diagnostics.warning("variable_not_set", "{problem}", problem=problem)
 
 
 def _remote(spec: ServerSpec, source: McpSource) -> ServerSpec:
@@ -156,13 +157,17 @@ def _remote(spec: ServerSpec, source: McpSource) -> ServerSpec:
 
 
 def _local(
-    spec: ServerSpec, one: Declared, settings: Sandbox | None, document: Document, home: Path
+    spec: ServerSpec,
+    declaration: Declared,
+    settings: Sandbox | None,
+    document: Document,
+    home: Path,
 ) -> ServerSpec:
-    words = one.source.command or []
+    words = declaration.source.command or []
     search: list[str] = []
-    if package := packages.parse(words):
+    if package := install.parse(words):
         if (installed := install.find(package, home)) is None:
-            given = "" if one.place else f" -- {shlex.join(words)}"
+            given = "" if declaration.place else f" -- {shlex.join(words)}"
             raise ValueError(
                 f"`{package.name}` has not been fetched. Run `gateway mcp install "
                 f"{shlex.quote(document.name or 'POLICY')}{given}` once, with the same store."
@@ -177,25 +182,28 @@ def _local(
             search.append(os.path.dirname(os.path.realpath(node)))
             own += _runtime_of(node)
     else:
-        command = [_program(words[0], one.folder), *words[1:]]
+        command = [_program(words[0], declaration.folder), *words[1:]]
         script = next((word for word in words[1:] if not word.startswith("-")), "")
-        own = [str(one.folder / script)] if script.endswith(_SCRIPTS) else []
+        own = [str(declaration.folder / script)] if script.endswith(_SCRIPTS) else []
         module = words[words.index("-m") + 1] if "-m" in words[1:-1] else None
         name = module or os.path.basename(script if own else words[0])
-    grants = None
+    permissions = None
     if settings:
         own += _runtime_of(command[0])
-        grants = permissions.permissions_for(settings, document.folder)
-        readable = {*grants.read, *(os.path.realpath(path) for path in own if os.path.exists(path))}
-        grants = dataclasses.replace(grants, read=tuple(sorted(readable)), mode="warm")
+        permissions = permissions_for(settings, document.folder)
+        readable = {
+            *permissions.read,
+            *(os.path.realpath(path) for path in own if os.path.exists(path)),
+        }
+        permissions = dataclasses.replace(permissions, read=tuple(sorted(readable)), mode="warm")
     return dataclasses.replace(
         spec,
         name=name,
         command=tuple(command),
-        folder=str(one.folder),
+        folder=str(declaration.folder),
         search_first=tuple(search),
-        grants=grants,
-        secrets=tuple(permissions.granted_secrets(settings)) if settings else (),
+        permissions=permissions,
+        secrets=tuple(granted_secrets(settings)) if settings else (),
     )
 
 
@@ -210,7 +218,7 @@ def _program(word: str, folder: Path) -> str:
 
 
 def _runtime_of(program: str) -> Iterator[str]:
-    """A program, and the Python or Node.js installation that it is part of."""
+    """Yield the paths of a program, and of the Python or Node.js that it belongs to."""
     yield program
     for path in {Path(program), Path(os.path.realpath(program))}:
         roots = [path.parent.parent]

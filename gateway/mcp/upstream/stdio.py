@@ -1,4 +1,4 @@
-"""A local server's stdin and stdout."""
+"""The transport to a local server: one JSON message a line, on its stdin and stdout."""
 
 from __future__ import annotations
 
@@ -8,197 +8,178 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from queue import Empty, SimpleQueue
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from gateway.base import threads
 from gateway.base.caller import Caller
 from gateway.base.running import Blocked
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message
-from gateway.mcp.upstream.transport import Abandoned, ConnectionLost, Deliver, never_sent
+from gateway.mcp.upstream.transport import ConnectionLost, Deliver, PendingResponse, interrupted
+from gateway.mcp.waiting import Mutex
 
 if TYPE_CHECKING:
-    from gateway.mcp.upstream.process import Output, Process
+    from asyncio import AbstractEventLoop
 
-_LEAD_SECONDS = 0.02
-_SLICE = 0.05
-_SEND_PATIENCE = 1.0
+    from gateway.mcp.upstream.process import Process, ServerLog
+
+_SEND_TIMEOUT = 1.0
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-
-_Box = SimpleQueue[Message | None]
 
 
 class StdioTransport:
-    """A listener thread reads the server's output.
+    """Callers write to the server, and one thread reads from it.
 
-    Waking a second thread costs as much as a quick call, so for its first moments a caller takes
-    the lead: it mutes the listener, and reads for everyone.
+    With `read_on_loop`, the event loop of the first async caller takes over from that thread,
+    because waking another thread costs as much as a quick call. That loop must keep running for
+    as long as the server is used, which only the proxy can promise.
     """
 
     local = True
 
-    def __init__(self, process: Process, output: Output, deliver: Deliver) -> None:
+    def __init__(
+        self, process: Process, log: ServerLog, deliver: Deliver, *, read_on_loop: bool
+    ) -> None:
         self.isolation = process.isolation
         self.lost = False
-        self._process, self._output, self._deliver = process, output, deliver
+        self._process, self._log, self._deliver = process, log, deliver
         self._stream = process.stream
         self._stream.setblocking(False)
         self._fault = ""
-        self._boxes: dict[Any, _Box] = {}
+        self._closing = False
+        self._pending: dict[Any, PendingResponse] = {}
         self._lines = protocol.Lines()
-        self._reading, self._writing = threading.Lock(), threading.Lock()
-        self._readable = select.poll()
-        self._readable.register(self._stream, select.POLLIN)
-        self._listener = select.epoll() if hasattr(select, "epoll") else None
-        if self._listener:
-            self._listener.register(self._stream, select.EPOLLIN)
-        threading.Thread(target=self._listen, name="gateway-mcp", daemon=True).start()
-
-    def exchange(
-        self, request: Message, deadline: float, caller: Caller, schema: Any = None
-    ) -> Message:
-        box = self._boxes[request["id"]] = _Box()
+        self._reading, self._writing = threading.Lock(), Mutex()
+        self._wants_loop = read_on_loop
+        self._loop: AbstractEventLoop | None = None
         try:
-            if self._write(request, deadline, caller, lead=True):
-                self._read_until_filled(box, min(deadline, time.monotonic() + _LEAD_SECONDS))
-            if box.empty():
-                with caller.on_cancel(lambda: box.put(None)), contextlib.suppress(Empty):
-                    if reply := box.get(timeout=max(deadline - time.monotonic(), 0)):
-                        return reply
-            elif reply := box.get():
-                return reply
-        finally:
-            del self._boxes[request["id"]]
-        if self.lost:
-            raise ConnectionLost(self._why_lost())
-        raise Abandoned
+            threading.Thread(target=self._read_on_thread, name="gateway-mcp", daemon=True).start()
+        except RuntimeError:
+            process.end()
+            raise
 
-    def send(self, message: Message) -> None:
-        with contextlib.suppress(ConnectionLost, Abandoned):
-            self._write(message, time.monotonic() + _SEND_PATIENCE, Caller(), lead=False)
+    async def request(
+        self, request: Message, deadline: float, caller: Caller, schema: Any
+    ) -> PendingResponse:
+        if self._wants_loop and caller.is_async and (loop := caller.loop):
+            self._wants_loop = False
+            loop.add_reader(self._stream, self._read_on_loop, loop)
+            self._loop = loop
+        pending = self._pending[request["id"]] = PendingResponse()
+        pending.discard = partial(self._pending.pop, request["id"], None)
+        try:
+            await self._write(request, deadline, caller, cancellable=True)
+        except BaseException:
+            pending.discard()
+            raise
+        return pending
 
-    def shook_hands(self, version: str) -> None:
-        self.send(protocol.notification("notifications/initialized"))
+    async def send(self, message: Message, caller: Caller) -> None:
+        with contextlib.suppress(ConnectionLost):
+            await self._write(message, time.monotonic() + _SEND_TIMEOUT, caller, cancellable=False)
+
+    def initialized(self, version: str) -> None:
+        pass
 
     def refusals(self, text: str) -> Sequence[Blocked]:
         return self._process.refusals(text)
 
     def close(self) -> bool:
-        self._fault = self._fault or ("" if self.lost else "its server was shut down")
+        self._closing = self._closing or not self.lost
         ended = self._process.end()
-        self._lose()
+        self._fail_pending()
         return ended
 
-    def _write(self, message: Message, deadline: float, caller: Caller, *, lead: bool) -> bool:
-        """Whether this thread now has the lead."""
-        data = protocol.encode(message) + b"\n"
-        while not (self._writing.acquire(False) or self._writing.acquire(timeout=_SLICE)):
-            if caller.cancelled or time.monotonic() > deadline:
-                raise never_sent("its server is not reading")
-        sent = 0
-        try:
-            leading = lead and self._take_lead()
-            try:
-                sent = self._send_some(data)
-            finally:
-                if leading and sent < len(data):
-                    self._leave_lead()  # the server may not read on until it has been heard
-            if sent == len(data):
-                return leading
-            self._write_rest(memoryview(data)[sent:], deadline)
-            return False
-        finally:
-            self._writing.release()
-
-    def _write_rest(self, rest: memoryview, deadline: float) -> None:
-        writable = select.poll()
-        writable.register(self._stream, select.POLLOUT)
-        while rest:
-            if time.monotonic() > deadline:
-                # Half of a line would spoil the next one.
-                self._lose("its server stopped reading")
-            writable.poll(_SLICE * 1000)
-            rest = rest[self._send_some(rest) :]
-
-    def _send_some(self, data: bytes | memoryview) -> int:
-        try:
-            if not self.lost:
-                return self._stream.send(data, _NO_SIGNAL)
-        except BlockingIOError:
-            return 0
-        except OSError:
-            if not self._fault:  # while it is being closed, it may still have its say
-                self._lose()
-        raise never_sent(self._why_lost())
-
-    def _take_lead(self) -> bool:
-        if self._listener is None or not self._reading.acquire(blocking=False):
-            return False
-        self._listener.modify(self._stream, 0)
-        return True
-
-    def _leave_lead(self) -> None:
-        assert self._listener is not None
-        self._listener.modify(self._stream, select.EPOLLIN)
-        self._reading.release()
-
-    def _read_until_filled(self, box: _Box, until: float) -> None:
-        try:
-            while box.empty() and (left := until - time.monotonic()) > 0:
-                if self._readable.poll(left * 1000):
-                    self._read()
-        finally:
-            self._leave_lead()
-
-    def _listen(self) -> None:
+    async def _write(
+        self, message: Message, deadline: float, caller: Caller, *, cancellable: bool
+    ) -> None:
+        rest = memoryview(protocol.encode(message) + b"\n")
+        if not await self._writing.acquire(caller, deadline, cancellable=cancellable):
+            raise interrupted("its server is not reading", sent=False)
         try:
             while not self.lost:
-                (self._listener or self._readable).poll()
-                with self._reading:
-                    self._read()
+                try:
+                    if not (rest := rest[self._stream.send(rest, _NO_SIGNAL) :]):
+                        return
+                except BlockingIOError:
+                    # Half of a line would spoil the next line, so cancellation does not stop this.
+                    if (left := deadline - time.monotonic()) <= 0:
+                        self._disconnect("its server stopped reading")
+                    await caller.wait_for_io({self._stream.fileno(): select.POLLOUT}, left)
+        except OSError:
+            if not self._closing:  # a server that is being closed may still send responses
+                self._disconnect()
         finally:
-            self._lose()
-            self._process.end()
+            self._writing.release()
+        raise interrupted(await caller.offload(self._end_and_explain), sent=False)
+
+    def _read_on_thread(self) -> None:
+        readable = select.poll()
+        readable.register(self._stream, select.POLLIN)
+        try:
+            while not self.lost and readable.poll() and self._loop is None:
+                self._read()
+        finally:
+            if self._loop is None:
+                self._fail_pending()
+
+    def _read_on_loop(self, loop: AbstractEventLoop) -> None:
+        self._read()
+        if self.lost:
+            loop.remove_reader(self._stream)
+            threads.start_or_run(self._fail_pending, lambda *_: None)
 
     def _read(self) -> None:
-        try:
-            data = self._stream.recv(65536)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            self._lose()
-        for line in self._lines.feed(data):
-            if line is None:
-                limit = protocol.MAX_MESSAGE_BYTES
-                self._lose(f"its server sent a message over the limit of {limit:,} bytes")
+        with self._reading:
+            try:
+                data = self._stream.recv(65536)
+            except BlockingIOError:
                 return
-            self._route(line)
+            except OSError:
+                data = b""
+            if not data:
+                self._disconnect()
+            for line in self._lines.feed(data):
+                if line is None:
+                    limit = protocol.MAX_MESSAGE_BYTES
+                    self._disconnect(f"its server sent a message over the limit of {limit:,} bytes")
+                if line is None or self.lost:
+                    return
+                self._route(line)
 
     def _route(self, line: bytes) -> None:
         try:
-            message = protocol.decode_mended(line)
+            message = protocol.decode_lossy(line)
         except ValueError:
-            if line.startswith(b"{") and b'"jsonrpc"' in line:  # a call may be waiting for it
-                self._lose("its server sent a message that can't be read")
+            if line.startswith(b"{") and b'"jsonrpc"' in line:  # a call may be waiting for this
+                self._disconnect("its server sent a message that can't be read")
                 return
             message = None
         if type(message) is not dict:
-            self._output.line(line)  # many servers print a banner here by mistake
+            self._log.line(line)  # many servers print a banner to stdout by mistake
         elif "method" in message:
             self._deliver(message, None)
-        elif type(id := message.get("id")) is int and (box := self._boxes.get(id)):
-            box.put(message)
+        elif type(id := message.get("id")) is int and (pending := self._pending.get(id)):
+            pending.resolve(message)
 
-    def _lose(self, fault: str = "") -> None:
+    def _disconnect(self, fault: str = "") -> None:
+        """Mark the connection as lost. The reader then wakes, and ends the process."""
         if not self.lost:
-            self._fault, self.lost = self._fault or fault, True
+            self._fault, self.lost = fault, True
         with contextlib.suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
-        for box in list(self._boxes.values()):
-            box.put(None)
 
-    def _why_lost(self) -> str:
+    def _fail_pending(self) -> None:
+        """End the process first, so that no call returns while its work may go on."""
+        self._disconnect()
+        why = self._end_and_explain()
+        for pending in list(self._pending.values()):
+            # A server that the gateway ended has not crashed, so a read may be sent again.
+            pending.resolve(interrupted(why, sent=True) if self._closing else ConnectionLost(why))
+
+    def _end_and_explain(self) -> str:
         self._process.end()
+        if self._closing:
+            return "its server was shut down"
         return self._fault or f"its server crashed: {self._process.cause_of_death()}"

@@ -1,41 +1,47 @@
-"""What a transport does for a connection, and what a proxy's client does for a server."""
+"""The interfaces on both sides of a connection: its transport, and the proxy's clients."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, Event
 from gateway.base.failure import Failure
 from gateway.base.running import Blocked
 from gateway.mcp.protocol import Message
 
-# Given each request or notification from the server and, where the transport knows it, the id of
-# the request that it belongs to. It must not wait for the server.
+# Receives each request or notification from the server, and must not wait for the server.
+# The second argument is the id of the request that the message belongs to, if that is known.
 Deliver = Callable[[Message, int | None], object]
 
 
 class ConnectionLost(Exception):
-    """No reply will come. The message is a phrase that says why."""
+    """No response will come. The message is a phrase that says why."""
 
     def __init__(self, why: str, failure: Failure | None = None) -> None:
         super().__init__(why)
-        self.failure = failure  # if there is more to go on than a crash
+        self.failure = failure  # None if the server crashed
 
 
-class Abandoned(Exception):
-    """The deadline passed, or the caller left."""
+def interrupted(why: str, *, sent: bool) -> ConnectionLost:
+    """Return a transient failure. A request that was not sent is safe to retry, even a write."""
+    failure = Failure(("builtins.ConnectionError",), why, nothing_changed=not sent)
+    return ConnectionLost(why, failure)
 
 
-class Unanswered(Abandoned):
-    """The same, while the server was doing nothing but wait for the client's input."""
+class PendingResponse(Event):
+    """An event that is set when a request has its response, or has failed."""
 
+    __slots__ = ("discard", "outcome")
 
-def never_sent(why: str) -> ConnectionLost:
-    """The server did not get the request, so the pipeline may try again whatever its effect."""
-    return ConnectionLost(why, Failure(("builtins.ConnectionError",), why, nothing_changed=True))
+    discard: Callable[[], object]  # frees what the transport keeps for the request
+    outcome: Message | ConnectionLost
+
+    def resolve(self, outcome: Message | ConnectionLost) -> None:
+        if not self.is_set:
+            self.outcome = outcome
+            self.set()
 
 
 class Transport(Protocol):
@@ -43,51 +49,44 @@ class Transport(Protocol):
     isolation: str
     lost: bool
 
-    def exchange(
-        self, request: Message, deadline: float, caller: Caller, schema: Any = None
-    ) -> Message:
-        """Send a request once, and return its response. Raises ConnectionLost or Abandoned."""
+    async def request(
+        self, request: Message, deadline: float, caller: Caller, schema: Any
+    ) -> PendingResponse:
+        """Send a request once. Raises ConnectionLost."""
 
-    def send(self, message: Message) -> None:
-        """A notification or a response. It may not arrive."""
+    async def send(self, message: Message, caller: Caller) -> None:
+        """Try to send a notification or a response, even if the caller has cancelled."""
 
-    def shook_hands(self, version: str) -> None: ...
+    def initialized(self, version: str) -> None:
+        """Take note that the handshake has agreed on this protocol version."""
 
     def refusals(self, text: str) -> Sequence[Blocked]:
-        """What the sandbox has refused since it was last asked, or as `text` shows."""
+        """Return what the sandbox has refused since the last call, or what `text` shows."""
 
     def close(self) -> bool:
-        """Whether all of the server's work has certainly ended."""
+        """Block until closed. Return whether all of the server's work has certainly ended."""
 
 
 class Downstream(Protocol):
-    """The proxy's clients, for what a server says outside any call."""
+    """The receiver of what a server sends to the proxy's clients."""
 
-    def notify(self, message: Message) -> None: ...
+    def notify(self, message: Message) -> None:
+        """Pass on a notification without waiting. Any thread may call this."""
 
-    def ask(
+    async def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
-        """Each answer has `result` or `error`. Raises Abandoned."""
+        """Pass on requests. Each answer has `result` or `error`. Raises Abandoned or RpcError."""
 
 
 class CallClient(Downstream, Protocol):
-    """The client that made the call in hand."""
+    """The client that made one call."""
 
-    extras: Message  # the request's parameters that are not the call's name or arguments
+    extras: Message  # the request's parameters, other than the call's name and arguments
     meta: Message
     capabilities: Message
     log_level: str | None
 
 
-visitor: ContextVar[CallClient | None] = ContextVar("visitor", default=None)
-
-
-@dataclass(frozen=True)
-class Proxying:
-    """What the proxy knows before its servers start."""
-
-    command: Sequence[str] = ()  # a server named on the command line
-    version: str | None = None  # of its only client
-    capabilities: Message | None = None
-    shared: bool = False  # its clients must not hear of each other's calls
+# The proxy sets this, so that a runner can reach the client without the runtime knowing of MCP.
+current_client: ContextVar[CallClient | None] = ContextVar("current_client", default=None)

@@ -125,7 +125,7 @@ def lines(draw):
     assert b"\n" not in encoded
     again = json.loads(encoded, parse_constant=_not_json)
     assert again == json.loads(json.dumps(json.loads(line)), parse_constant=str)
-    dump(protocol.decode_mended(line))
+    dump(protocol.decode_lossy(line))
 
 
 def _not_json(name):
