@@ -136,9 +136,11 @@ class Expressions:
         tool: str | None = None,
     ) -> Expression:
         shared = place[0] == "defaults"
-        maybe = self._all_arguments if shared else frozenset()
+        testable = self._all_arguments if shared else frozenset()
         try:
-            expression = self.compiler.compile(text, variables, condition=condition, maybe=maybe)
+            expression = self.compiler.compile(
+                text, variables, condition=condition, testable=testable
+            )
             self._note_memory_use(expression)
             return expression
         except ExpressionFault as fault:

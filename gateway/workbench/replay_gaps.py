@@ -11,7 +11,7 @@ from gateway.base.masking import MASK
 from gateway.policy.cel import tree
 from gateway.policy.cel.analysis import HOST
 from gateway.policy.cel.compiler import Expression, RuleError
-from gateway.policy.cel.tree import Message
+from gateway.policy.cel.tree import Node
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.memory import Key, Memory
 from gateway.policy.values import Identity, Values
@@ -21,7 +21,6 @@ Path = tuple[str | None, ...]
 
 _GONE = f"{MASK} gone: "
 _PRESENCE = "\0"  # no field has this name, so a path that ends in it reads no value
-_OPERANDS = {tree.SELECT: (1,), tree.CALL: (1, 3), tree.LIST: (1,), tree.LOOP: (2, 4, 5, 6, 7)}
 
 
 def gone(why: str) -> str:
@@ -153,8 +152,8 @@ def _spelt(path: Path) -> str:
     return ".".join(step or "*" for step in path if step != _PRESENCE)
 
 
-def _root(expression: Expression) -> Message:
-    return tree.root_of(tree.Message(expression.program.serialize()))
+def _root(expression: Expression) -> Node:
+    return tree.decode(expression.program.serialize())
 
 
 _known_paths: dict[str, tuple[Path, ...]] = {}
@@ -166,7 +165,7 @@ def _paths_of(expression: Expression) -> tuple[Path, ...]:
     return _known_paths[expression.text]
 
 
-def _paths(node: Message) -> Iterator[Path]:
+def _paths(node: Node) -> Iterator[Path]:
     path, others = _chain(node)
     if path:
         yield path
@@ -174,27 +173,28 @@ def _paths(node: Message) -> Iterator[Path]:
         yield from _paths(other)
 
 
-def _chain(node: Message) -> tuple[Path | None, list[Message]]:
+def _chain(node: Node) -> tuple[Path | None, list[Node]]:
     """The path that this node reads, if it is one, and its other nodes."""
-    kind = tree.kind_of(node)
-    body = node.child(kind)
-    if kind == tree.NAME:
-        return (body.text(1),), []
-    if kind == tree.SELECT:
-        path, others = _chain(body.child(1))
-        return path and (*path, _PRESENCE if body.fields.get(3) else body.text(2)), others
-    if kind == tree.MAP:
-        return None, [entry.child(part) for entry in body.children(2) for part in (3, 4)]
-    operands = [child for number in _OPERANDS.get(kind, ()) for child in body.children(number)]
-    function = body.text(2) if kind == tree.CALL else ""
+    match node.WhichOneof("kind"):
+        case "ident_expr":
+            return (node.ident_expr.name,), []
+        case "select_expr":
+            select = node.select_expr
+            path, others = _chain(select.operand)
+            return path and (*path, _PRESENCE if select.test_only else select.field), others
+        case "struct_expr":
+            entries = node.struct_expr.entries
+            return None, [part for entry in entries for part in (entry.map_key, entry.value)]
+        case "list_expr":
+            return None, list(node.list_expr.elements)
+        case "comprehension_expr":
+            loop = node.comprehension_expr
+            parts = (loop.iter_range, loop.accu_init, loop.loop_condition, loop.loop_step)
+            return None, [*parts, loop.result]
+    function, operands = node.call_expr.function, tree.operands_of(node)
     if function == f"{HOST}fact":
-        return ("fact", _text_of(operands[0])), operands[1:]
+        return ("fact", tree.text_of(operands[0])), operands[1:]
     if function in ("_[_]", "_[?_]", "_?._"):
         path, others = _chain(operands[0])
-        return path and (*path, _text_of(operands[1])), [*others, operands[1]]
+        return path and (*path, tree.text_of(operands[1])), [*others, operands[1]]
     return None, operands
-
-
-def _text_of(node: Message) -> str | None:
-    constant = tree.constant_of(node)
-    return constant[1] if constant and constant[0] == "string" else None

@@ -11,12 +11,13 @@ from typing import Any, Protocol
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import suggest
 from gateway.policy.cel import cost, tree
-from gateway.policy.cel.tree import Message
+from gateway.policy.cel.tree import Node
+from gateway.policy.library.paths import PathTest
 from gateway.tooling.shape import ANY, NUMBERS, Shape
 
 FINITE = "_finite"  # fails on NaN, which would make every comparison false
 ADD, SUBTRACT = "_add", "_subtract"
-HOST = "_host_"  # goes before a host function's name, which may be one of CEL's own
+HOST = "_host_"  # the prefix of a function written in Python, whose name CEL may also use
 
 BOOLEAN, INTEGER, NUMBER = Shape.typed("boolean"), Shape.typed("integer"), Shape.typed("number")
 _TYPE_NAMES = {"int", "uint", "double", "string", "bool", "bytes", "list", "map", "null_type"}
@@ -24,6 +25,7 @@ _WORD_HINTS = {"True": "true", "False": "false", "None": "null"}
 _NAMESPACES = ("math", "lists", "strings", "optional")
 _ARITHMETIC = {"_+_", "_-_", "_*_", "_/_", "_%_"}
 _ORDERINGS = {"_<_", "_<=_", "_>_", "_>=_"}
+_CONNECTIVES = {"!_": "not", "_&&_": "all", "_||_": "any"}
 
 
 class ExpressionFault(Exception):
@@ -38,54 +40,54 @@ class Signatures(Protocol):
     def result_of(
         self, name: str, target: Shape | None, arguments: Sequence[Shape], literals: Sequence[Any]
     ) -> Shape:
-        """What this call returns. Raises ExpressionFault if there is no such function."""
+        """Return the shape of a call's result. Raise ExpressionFault if there is no such call."""
 
     def is_host_function(self, name: str) -> bool: ...
 
 
 class Analysis:
-    """One walk over one expression's tree, which it rewrites in place."""
+    """Walks one expression's tree, checks it, and rewrites it in place."""
 
     def __init__(
-        self, variables: Mapping[str, Shape], signatures: Signatures, maybe: frozenset[str]
+        self, variables: Mapping[str, Shape], signatures: Signatures, testable: frozenset[str]
     ) -> None:
         self._variables = variables
         self._signatures = signatures
-        self._maybe = maybe  # arguments that `has` may test though this tool lacks them
+        self._testable = testable  # arguments that `has` may test though this tool lacks them
         self._tested: set[str] = set()
         self._locals: dict[str, Shape] = {}
         # For each variable used, the fields that are read; None if it is used whole.
         self.reads: dict[str, set[str] | None] = {}
-        self.computes = False
-        self.is_timed = False  # it has a loop whose every turn may read a large value
-        self._named: list[str] = []
-        self.host_calls: list[tuple[str, tuple[Any, ...]]] = []  # each with its literals
+        self.computes = self.uses_optionals = False
+        self.is_timed = False  # whether a loop reads outer values, and so needs a time limit
+        self._names_read: list[str] = []
+        self.host_calls: list[tuple[str, tuple[Any, ...]]] = []  # each with its literal arguments
 
-    def shape_of(self, node: Message) -> Shape:
-        kind = tree.kind_of(node)
-        body = node.child(kind)
+    def shape_of(self, node: Node) -> Shape:
+        """Check and rewrite the node, and return the shape of its value."""
         if constant := tree.constant_of(node):
             return Shape.typed(constant[0])
-        if kind == tree.NAME:
-            return self._name(body.text(1), None)
-        if kind == tree.SELECT:
-            return self._select(body)
-        if kind == tree.CALL:
-            return self._call(node, body)
-        if kind == tree.LIST:
-            types = [self.shape_of(item).types for item in body.children(1)]
-            known = [] if None in types else sorted({t for one in types for t in one or ()})
-            return Shape.of({"type": "array", "items": {"type": known}})
-        if kind == tree.MAP:
-            if body.text(1):
-                raise ExpressionFault(f"There is no type `{body.text(1)}`.", "Write a plain map.")
-            for entry in body.children(2):
-                self.shape_of(entry.child(3))
-                self.shape_of(entry.child(4))
-            return Shape.typed("object")
-        return self._loop(body)
+        match node.WhichOneof("kind"):
+            case "ident_expr":
+                return self._name(node.ident_expr.name, None)
+            case "select_expr":
+                return self._select(node.select_expr)
+            case "call_expr":
+                return self._call(node)
+            case "list_expr":
+                types = [self.shape_of(item).types for item in node.list_expr.elements]
+                known = [] if None in types else sorted({t for one in types for t in one or ()})
+                return Shape.of({"type": "array", "items": {"type": known}})
+            case "struct_expr":
+                if name := node.struct_expr.message_name:
+                    raise ExpressionFault(f"There is no type `{name}`.", "Write a plain map.")
+                for entry in node.struct_expr.entries:
+                    self.shape_of(entry.map_key)
+                    self.shape_of(entry.value)
+                return Shape.typed("object")
+        return self._loop(node.comprehension_expr)
 
-    def condition(self, node: Message) -> None:
+    def condition(self, node: Node) -> None:
         shape = self.shape_of(node)
         if shape.types is not None and "boolean" not in shape.types:
             raise ExpressionFault(
@@ -93,7 +95,7 @@ class Analysis:
             )
 
     def _name(self, name: str, field: str | None) -> Shape:
-        self._named.append(name)
+        self._names_read.append(name)
         if name in self._locals:
             return self._locals[name]
         if name in self._variables:
@@ -115,18 +117,18 @@ class Analysis:
                 fix += f" An argument is written `args.{name}`."
         raise ExpressionFault(f"`{name}` is not known here.", fix)
 
-    def _select(self, select: Message) -> Shape:
-        owner, name = select.child(1), select.text(2)
-        if not select.fields.get(3):
+    def _select(self, select: Any) -> Shape:
+        owner, name = select.operand, select.field
+        if not select.test_only:
             return self._field(owner, name)
-        if tree.path_of(owner) == "args" and name in self._maybe:
+        if tree.path_of(owner) == "args" and name in self._testable:
             self._tested.add(name)
         self._field(owner, name)
         return BOOLEAN
 
-    def _field(self, owner: Message, name: str) -> Shape:
+    def _field(self, owner: Node, name: str) -> Shape:
         path = tree.path_of(owner)
-        is_name = tree.kind_of(owner) == tree.NAME
+        is_name = owner.HasField("ident_expr")
         shape = self._name(path, name) if is_name and path else self.shape_of(owner)
         if shape.types is not None and "object" not in shape.types:
             raise ExpressionFault(
@@ -142,26 +144,27 @@ class Analysis:
             raise ExpressionFault(f"{what} `{name}`.", suggest(name, shape.fields))
         return shape.field(name)
 
-    def _loop(self, loop: Message) -> Shape:
-        over = self.shape_of(loop.child(2))
+    def _loop(self, loop: Any) -> Shape:
+        over = self.shape_of(loop.iter_range)
         if over.types is not None and not over.types & {"array", "object"}:
-            raise ExpressionFault(f"{_label(loop.child(2), over)} is not a list or a map.")
-        start = self.shape_of(loop.child(4))
+            raise ExpressionFault(f"{_label(loop.iter_range, over)} is not a list or a map.")
+        start = self.shape_of(loop.accu_init)
         outer = self._locals
         item = over.items if over.only("array") else ANY
-        self._locals = {**outer, loop.text(1): item, loop.text(3): start}
-        before = len(self._named)
-        self.shape_of(loop.child(5))
-        self.shape_of(loop.child(6))
-        if set(self._named[before:]) - {loop.text(1), loop.text(3)}:
-            cost.bound_loop(loop)
+        self._locals = {**outer, loop.iter_var: item, loop.accu_var: start}
+        before = len(self._names_read)
+        self.shape_of(loop.loop_condition)
+        self.shape_of(loop.loop_step)
+        if set(self._names_read[before:]) - {loop.iter_var, loop.accu_var}:
+            tree.wrap(loop.loop_condition, cost.IN_TIME)
             self.is_timed = True
-        result = self.shape_of(loop.child(7))
+        result = self.shape_of(loop.result)
         self._locals = outer
         return result
 
-    def _call(self, node: Message, call: Message) -> Shape:
-        name, arguments = call.text(2), call.children(3)
+    def _call(self, node: Node) -> Shape:
+        name, arguments = node.call_expr.function, list(node.call_expr.args)
+        self.uses_optionals |= tree.makes_optional(name)
         if name in ("_&&_", "_||_", "!_", "@not_strictly_false"):
             for argument in arguments:
                 self.condition(argument)
@@ -181,20 +184,18 @@ class Analysis:
             return self._arithmetic(node, name, *arguments)
         if name == "-_":
             return self.shape_of(arguments[0])
-        return self._function(node, call, name, arguments)
+        return self._function(node, name, arguments)
 
-    def _index(self, owner: Message, key: Message) -> Shape:
-        constant = tree.constant_of(key)
-        if constant and constant[0] == "string":
-            return self._field(owner, constant[1])
+    def _index(self, owner: Node, key: Node) -> Shape:
+        if (name := tree.text_of(key)) is not None:
+            return self._field(owner, name)
         self.shape_of(key)
         shape = self.shape_of(owner)
         return shape.items if shape.only("array") else ANY
 
-    def _membership(self, item: Message, group: Message) -> Shape:
-        constant = tree.constant_of(item)
-        if constant and constant[0] == "string" and tree.path_of(group) == "args":
-            self._field(group, constant[1])
+    def _membership(self, item: Node, group: Node) -> Shape:
+        if (name := tree.text_of(item)) is not None and tree.path_of(group) == "args":
+            self._field(group, name)
             return BOOLEAN
         item_shape, group_shape = self.shape_of(item), self.shape_of(group)
         if group_shape.types is not None and not group_shape.types & {"array", "object"}:
@@ -205,14 +206,14 @@ class Analysis:
         if group_shape.only("array"):
             _check_comparable(item, item_shape, None, group_shape.items)
             _check_choice(group, group_shape.items, item)
-        if tree.kind_of(group) == tree.LIST:
-            for member in group.child(tree.LIST).children(1):
-                _check_choice(item, item_shape, member)
+        for member in group.list_expr.elements:
+            _check_choice(item, item_shape, member)
         return BOOLEAN
 
-    def _comparison(self, whole: Message, name: str, left: Message, right: Message) -> Shape:
+    def _comparison(self, whole: Node, name: str, left: Node, right: Node) -> Shape:
         sides = [(left, self.shape_of(left)), (right, self.shape_of(right))]
         _check_comparable(*sides[0], *sides[1])
+        nullable = []
         for (node, shape), (other, other_shape) in (sides, sides[::-1]):
             if name in _ORDERINGS:
                 if shape.only("array", "object"):
@@ -222,19 +223,18 @@ class Analysis:
                     raise ExpressionFault(message, "Put timestamp(…) round both sides.")
                 continue
             _check_choice(node, shape, other)
-            if other_shape.describe() == "null" and tree.kind_of(node) == tree.SELECT:
-                # A field that is absent counts as null here.
-                has = Message.of(
-                    {tree.SELECT: [Message.of(node.child(tree.SELECT).fields | {3: [1]})]}
-                )
-                absent = tree.literal(name == "_==_")
-                whole.fields = tree.call("_?_:_", has, Message.of(whole.fields), absent).fields
-            # `f() == true` would be false, in silence, if f answered "maybe".
-            if other_shape.only("boolean") and _is_host_call(node):
-                tree.wrap(node, "_?_:_", tree.literal(True), tree.literal(False))
+            if other_shape.describe() == "null" and node.HasField("select_expr"):
+                nullable.append(node)
+            # If f answered "maybe", `f() == true` would be false. The wrapper makes it an error.
+            if other_shape.only("boolean") and node.call_expr.function.startswith(HOST):
+                tree.wrap(node, "_?_:_", tree.boolean(True), tree.boolean(False))
+        for node in nullable:  # in a comparison with null, an absent field counts as null
+            has = tree.Expr(select_expr=node.select_expr)
+            has.select_expr.test_only = True
+            whole.CopyFrom(tree.call("_?_:_", has, whole, tree.boolean(name == "_==_")))
         return BOOLEAN
 
-    def _arithmetic(self, node: Message, name: str, left: Message, right: Message) -> Shape:
+    def _arithmetic(self, node: Node, name: str, left: Node, right: Node) -> Shape:
         sides = [(left, self.shape_of(left)), (right, self.shape_of(right))]
         shapes = [shape for _, shape in sides]
         if name in ("_+_", "_-_") and not any(shape.only(*NUMBERS) for shape in shapes):
@@ -242,8 +242,9 @@ class Analysis:
                 return ANY
             _check_comparable(*sides[0], *sides[1])
             types = shapes[0].types or shapes[1].types
-            if not types:  # they may yet turn out to be 1 and 1.5
-                node.fields = tree.call(ADD if name == "_+_" else SUBTRACT, left, right).fields
+            if not types:  # at run time the operands may be an integer and a double
+                _refuse_optionals([left, right])
+                node.call_expr.function = ADD if name == "_+_" else SUBTRACT
                 self.computes = True
             return Shape.typed(*types) if types else ANY
         self.computes = True
@@ -262,43 +263,70 @@ class Analysis:
         tree.wrap(node, FINITE)
         return NUMBER
 
-    def _function(self, node: Message, call: Message, name: str, arguments: list[Message]) -> Shape:
-        target = None
-        if call.fields.get(1):
-            space = tree.path_of(call.child(1))
+    def _function(self, node: Node, name: str, arguments: list[Node]) -> Shape:
+        call, target = node.call_expr, None
+        if call.HasField("target"):
+            space = tree.path_of(call.target)
             if space in _NAMESPACES and space not in self._locals:
-                name = f"{space}.{name}"
-                call.fields = {2: [name.encode()], 3: arguments}
+                name = call.function = f"{space}.{name}"
+                call.ClearField("target")
+                self.uses_optionals |= tree.makes_optional(name)
             else:
-                target = self.shape_of(call.child(1))
+                target = self.shape_of(call.target)
         shapes = [self.shape_of(argument) for argument in arguments]
         literals = [(tree.constant_of(argument) or (None, None))[1] for argument in arguments]
         result = self._signatures.result_of(name, target, shapes, literals)
         if target is None and self._signatures.is_host_function(name):
-            call.fields[2] = [(HOST + name).encode()]
+            _refuse_optionals(arguments)
+            call.function = HOST + name
             self.host_calls.append((name, tuple(literals)))
-        else:
+        elif name in cost.MAX_PRODUCTS:
+            _refuse_optionals(arguments)
             cost.bound_call(node, name)
         if name in ("double", "math.sqrt"):
             tree.wrap(node, FINITE)
         return result
 
 
-def _is_host_call(node: Message) -> bool:
-    return tree.kind_of(node) == tree.CALL and node.child(tree.CALL).text(2).startswith(HOST)
+def path_test(node: Node) -> PathTest | None:
+    """Return a checked condition's tests on `args.path`, as data that a worker can apply.
+
+    Only `named` and `inside` with literal arguments are kept. Other operands are left out.
+    """
+    name, operands = node.call_expr.function, node.call_expr.args
+    if name in _CONNECTIVES:
+        parts = tuple(filter(None, map(path_test, operands)))
+        return (_CONNECTIVES[name], parts) if parts else None
+    if name not in (f"{HOST}named", f"{HOST}inside") or len(operands) != 2:
+        return None
+    subject, against = operands
+    members = against.list_expr.elements if against.HasField("list_expr") else [against]
+    texts = tuple(map(tree.text_of, members))
+    if tree.path_of(subject) != "args.path" or None in texts:
+        return None
+    return name.removeprefix(HOST), texts
 
 
-def _label(node: Message | None, shape: Shape) -> str:
-    constant = node and tree.constant_of(node)
-    text = node and (repr(constant[1]) if constant else tree.path_of(node))
+def _refuse_optionals(arguments: Sequence[Node]) -> None:
+    """The CEL library crashes the process if it passes an optional value to a Python function."""
+    if any(map(tree.holds_optional, arguments)):
+        raise ExpressionFault("An optional value can't be used here.", "Add .orValue(…) to it.")
+
+
+def _label(node: Node | None, shape: Shape) -> str:
+    """Name a value in an error message."""
+    text = None
+    if node is not None:
+        constant = tree.constant_of(node)
+        text = repr(constant[1]) if constant else tree.path_of(node)
     return f"`{text}` ({shape.describe()})" if text else f"a value of type {shape.describe()}"
 
 
-def _check_comparable(left: Message, one: Shape, right: Message | None, other: Shape) -> None:
+def _check_comparable(left: Node, one: Shape, right: Node | None, other: Shape) -> None:
     if one.types is None or other.types is None:
         return
     first, second = (t | NUMBERS if t & NUMBERS else t for t in (one.types, other.types))
-    # Null may stand for a default, and says nothing about whether the real values can match.
+    # Null may be only a default, so it does not show that the other types can match.
     if "null" in (one.describe(), other.describe()) or (first & second) - {"null"}:
         return
     fix = "Text goes in quotes, and numbers, true and false without."
@@ -309,7 +337,7 @@ def _check_comparable(left: Message, one: Shape, right: Message | None, other: S
     raise ExpressionFault(f"{_label(left, one)} can never match {_label(right, other)}.", fix)
 
 
-def _check_choice(node: Message, shape: Shape, other: Message) -> None:
+def _check_choice(node: Node, shape: Shape, other: Node) -> None:
     constant = tree.constant_of(other)
     if constant and constant[1] is not None and shape.choices and constant[1] not in shape.choices:
         choices = [one if isinstance(one, str) else dump_text(one) for one in shape.choices]

@@ -1,4 +1,4 @@
-"""From an expression's text to something that can be evaluated."""
+"""Compiles and evaluates CEL expressions."""
 
 from __future__ import annotations
 
@@ -12,22 +12,32 @@ from typing import Any, Protocol
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
+from google.protobuf.message import Error as ProtobufError
 
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import checked_copy
 from gateway.base.text import nearest, shorten
 from gateway.policy.cel import cost, tree
-from gateway.policy.cel.analysis import ADD, FINITE, HOST, SUBTRACT, Analysis, ExpressionFault
-from gateway.policy.cel.path_tests import path_test
+from gateway.policy.cel.analysis import (
+    ADD,
+    FINITE,
+    HOST,
+    SUBTRACT,
+    Analysis,
+    ExpressionFault,
+    path_test,
+)
 from gateway.policy.cel.syntax import refuse_misreadings, syntax_fault, too_deep
 from gateway.policy.library import RuleFunction
 from gateway.policy.library.paths import PathTest
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
 
+# For each variable that is used, the fields that are read. None means the whole variable.
 Reads = Mapping[str, frozenset[str] | None]
 
 _MAX_LENGTH = 10_000
+_TOO_DEEP = (ProtobufError, RuntimeError, ValueError)  # what a tree with too many levels raises
 _SAMPLES = {
     "string": "''",
     "boolean": "true",
@@ -51,8 +61,9 @@ _COMMON_FUNCTIONS = (
 )
 _PYTHON_NAMES = {"len": "size", "str": "string", "float": "double", "lower": "lowerAscii"}
 
-# For functions: `.values` is what the expression is evaluated on. `.failure` is kept here because
-# CEL lets `error || true` be true, but a function that failed must deny whatever surrounds it.
+# CEL gives a Python function only its arguments, so the current `Values` are in `.values`.
+# `.failure` holds a function's first error. In CEL, `error || true` is true, but a function that
+# failed must deny the call whatever surrounds the function.
 evaluating = threading.local()
 
 
@@ -61,7 +72,7 @@ class RuleError(Exception):
 
 
 class Unmet(RuleError):
-    """It needs something that the model can supply. The message says what."""
+    """An expression needs a fact that the model can look up. The message says how."""
 
 
 class Values(Protocol):
@@ -79,9 +90,10 @@ class Expression:
     shape: Shape
     reads: Reads
     computes: bool  # does arithmetic, so a float result may carry rounding noise
-    host_calls: tuple[tuple[str, tuple[Any, ...]], ...]
-    is_timed: bool = False
-    path_test: PathTest | None = None
+    host_calls: tuple[tuple[str, tuple[Any, ...]], ...]  # Python functions and literal arguments
+    is_timed: bool
+    uses_optionals: bool
+    path_test: PathTest | None
 
     def evaluate(self, values: Values) -> Any:
         return values.evaluated[self] if self in values.evaluated else self._run(values)
@@ -106,7 +118,7 @@ class Expression:
         try:
             result = self.program.eval(activation)
             failed = result.type() == cel.Type.ERROR
-            value = result.value() if failed else result.plain_value()
+            value = _convert(result) if self.uses_optionals else result.plain_value()
         except RuntimeError as error:
             raise RuleError(_explain(str(error))) from None
         except MemoryError:
@@ -151,8 +163,8 @@ class Compiler:
             _declare(FINITE, {1: _finite}),
             _declare(cost.IN_TIME, {1: cost.in_time}),
             _declare(cost.AFFORDABLE, {3: cost.affordable}),
-            _declare(ADD, {2: _mixing(operator.add)}),
-            _declare(SUBTRACT, {2: _mixing(operator.sub)}),
+            _declare(ADD, {2: _mixed_arithmetic(operator.add)}),
+            _declare(SUBTRACT, {2: _mixed_arithmetic(operator.sub)}),
         ] + [
             _declare(HOST + name, {count: _guarded(one) for count, one in overloads.items()})
             for name, overloads in self._functions.items()
@@ -175,48 +187,63 @@ class Compiler:
         variables: Mapping[str, Shape],
         *,
         condition: bool = False,
-        maybe: frozenset[str] = frozenset(),
+        testable: frozenset[str] = frozenset(),
     ) -> Expression:
+        """Check and compile an expression, or raise ExpressionFault.
+
+        `testable` names the arguments that `has` may test even if this tool lacks them.
+        """
         if len(text) > _MAX_LENGTH:
             raise ExpressionFault(f"It is over {_MAX_LENGTH:,} characters long.", "Split it.")
         try:
-            parsed = tree.Message(self._env.compile(text, disable_check=True).serialize())
+            parsed = self._env.compile(text, disable_check=True).serialize()
         except RuntimeError as error:
             raise syntax_fault(text, str(error)) from None
         refuse_misreadings(text)
-        analysis = Analysis(variables, self, maybe)
-        root, shape = tree.root_of(parsed), ANY
+        analysis = Analysis(variables, self, testable)
+        shape = ANY
         try:
+            root = tree.decode(parsed)
             if condition:
                 analysis.condition(root)
             else:
                 shape = analysis.shape_of(root)
-            program = self._env.deserialize(parsed.encode())
-        except (RuntimeError, ValueError):
+            program = self._env.deserialize(tree.encode(root))
+        except _TOO_DEEP:
             raise too_deep() from None
         reads = {
             name: None if fields is None else frozenset(fields)
             for name, fields in analysis.reads.items()
         }
-        traits = (analysis.computes, tuple(analysis.host_calls))
-        on_path = path_test(root) if analysis.host_calls else None
-        return Expression(text, program, shape, reads, *traits, analysis.is_timed, on_path)
+        return Expression(
+            text=text,
+            program=program,
+            shape=shape,
+            reads=reads,
+            computes=analysis.computes,
+            host_calls=tuple(analysis.host_calls),
+            is_timed=analysis.is_timed,
+            uses_optionals=analysis.uses_optionals,
+            path_test=path_test(root) if analysis.host_calls else None,
+        )
 
     def batch(self, expressions: Iterable[Expression]) -> Batch:
         """Compile, as one list, the expressions that are safe to evaluate a second time.
 
         An expression that calls a function, or has a timed loop, is left out. It may have a side
-        effect or take long, and it has its own error and its own time limit.
+        effect or take long, and it has its own error and its own time limit. An expression
+        that uses optional values is left out too, because its result needs `_convert`.
         """
-        members = tuple(one for one in expressions if not (one.host_calls or one.is_timed))
+        members = tuple(
+            one for one in expressions if not (one.host_calls or one.is_timed or one.uses_optionals)
+        )
         if len(members) < 2:
             return Batch()
-        parsed = [tree.Message(member.program.serialize()) for member in members]
-        items = [tree.Message.of(tree.root_of(one).fields) for one in parsed]
-        tree.root_of(parsed[0]).fields = {tree.LIST: [tree.Message.of({1: items})]}
         try:
-            return Batch(members, self._env.deserialize(parsed[0].encode()))
-        except (RuntimeError, ValueError):  # the list takes a member past CEL's limit on depth
+            elements = [tree.decode(member.program.serialize()) for member in members]
+            root = tree.Expr(list_expr={"elements": elements})
+            return Batch(members, self._env.deserialize(tree.encode(root)))
+        except _TOO_DEEP:  # the list adds a level to its deepest member
             return Batch()
 
     def is_host_function(self, name: str) -> bool:
@@ -227,11 +254,12 @@ class Compiler:
     ) -> Shape:
         if target is None and name in self._functions:
             return self._host_result(name, arguments)
-        # CEL's own checker knows its functions: ask it about this call, with sample values.
-        tried = name in ("matches", "duration", "timestamp") or name.startswith("get")
-        tried = tried and bool(literals) and isinstance(literals[-1], str)
+        # Ask CEL's type checker about this call, with sample values. A literal pattern, time or
+        # time zone is also evaluated, so that a mistake in the literal is found at load.
+        evaluated = name in ("matches", "duration", "timestamp") or name.startswith("get")
+        evaluated = evaluated and bool(literals) and isinstance(literals[-1], str)
         samples = [_sample(shape) for shape in arguments]
-        if tried:
+        if evaluated:
             samples[-1] = '"' + "".join(f"\\U{ord(char):08x}" for char in literals[-1]) + '"'
             stand_in = "timestamp" if name.startswith("get") else "string"
             samples[:-1] = ["''"] * (len(samples) - 1)
@@ -244,7 +272,7 @@ class Compiler:
                 program = self._env.compile(probe)
             except RuntimeError as error:
                 raise self._call_fault(name, target, arguments, str(error)) from None
-            if tried and (result := program.eval()).type() == cel.Type.ERROR:
+            if evaluated and (result := program.eval()).type() == cel.Type.ERROR:
                 raise ExpressionFault(f"{name}({literals[-1]!r}): {_explain(result.value())}.")
             kind = _RESULT_TYPES.get(program.return_type().name().partition("<")[0])
             self._results[probe] = Shape.typed(kind) if kind else ANY
@@ -278,6 +306,14 @@ class Compiler:
         return ExpressionFault(f"There is no {called}.", "Check the types of the values.")
 
 
+def _convert(result: cel.Value) -> Any:
+    """Like `plain_value`, which crashes the process on a map that holds an optional value."""
+    value = result.value()
+    if type(value) is dict:
+        return {key: _convert(member) for key, member in value.items()}
+    return list(map(_convert, value)) if type(value) is list else value
+
+
 def _sample(shape: Shape) -> str:
     return _SAMPLES.get(shape.describe(), "dyn(1)")
 
@@ -304,7 +340,9 @@ def _finite(number: float) -> float:
     return number
 
 
-def _mixing(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _mixed_arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Wrap an operator that, unlike CEL's own, accepts an integer together with a double."""
+
     def call(left: Any, right: Any) -> Any:
         if bool in (type(left), type(right)):
             raise TypeError("true and false are not numbers")
@@ -315,6 +353,8 @@ def _mixing(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 def _guarded(function: RuleFunction) -> Callable[..., Any]:
+    """Wrap a function so that its result is checked and its failure is recorded."""
+
     def call(*arguments: Any) -> Any:
         try:
             value = checked_copy(json_form(function.call(*arguments)))
@@ -333,6 +373,7 @@ def _guarded(function: RuleFunction) -> Callable[..., Any]:
 
 
 def _explain(error: str) -> str:
+    """Put an error from the CEL library in words that a model can act on."""
     if missing := re.search(r'Key not found in map : "?([^"]*)', error):
         return f"it needs `{shorten(missing[1], 80)}`, which was not given"
     if overload := re.search(r"No matching overloads found(?: : (.*))?", error):
