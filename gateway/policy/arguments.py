@@ -56,7 +56,6 @@ class ArgumentChecker:
         self._overlay = validator_for(overlay, formats=True) if overlay else None
         self.shape = Shape.of(tool.schema)
         self._signature = tool.signature
-        self._strictly = tool.signature.strictly if tool.signature and not overlay else None
         self.generated = tool.signature.generated if tool.signature else frozenset()
         self._bound = frozenset(bound)
         self._hidden = self._bound.union(tool.signature.preset if tool.signature else ())
@@ -98,12 +97,6 @@ class ArgumentChecker:
         if not (self._flat and sent.keys() <= self._named):
             self._refuse_unfit(sent)
         arguments = sent | bound
-        if self._strictly:
-            try:
-                if (typed := self._strictly(arguments)) == arguments:
-                    return Frozen(typed, typed, ())
-            except ValidationError:
-                pass  # the schema says why, or shows the repair
         repairs: tuple[str, ...] = ()
         if not self._own.is_valid(arguments):
             arguments, repairs = self._repaired(arguments)
@@ -202,7 +195,10 @@ class ArgumentChecker:
         assert self._signature is not None
         try:
             typed = self._signature.convert(arguments)
-            form = {name: self._form(name, value, arguments) for name, value in typed.items()}
+            if _SCALARS.issuperset(map(type, typed.values())) and typed == arguments:
+                form = typed
+            else:
+                form = {name: self._form(name, value, arguments) for name, value in typed.items()}
             if self._signature.aliases:
                 form = _as_declared(form, self.shape, self._signature.aliases)
         except ValidationError as error:

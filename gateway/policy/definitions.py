@@ -28,9 +28,10 @@ def checker_for(draft: Draft, tool: Tool, shape: Shape) -> ArgumentChecker | Non
         checker = ArgumentChecker(tool, entry.schema_, entry.bind, secret_names(draft, tool), depth)
     except schemas.BadSchema as error:
         own = not entry.schema_ or not is_valid_schema(tool.schema)
-        message = f"The {'' if own else 'added '}schema of `{tool.name}` is faulty: {error}."
-        fix = "Correct or flatten it. A `$ref` may point only inside the schema."
-        draft.problem(place if own else overlay_place, message, fix)
+        inside, why, fix = error.explain()
+        where = f" (at {'/'.join(map(str, inside))})" if inside else ""
+        message = f"The {'' if own else 'added '}schema of `{tool.name}` is faulty: {why}{where}."
+        draft.problem(place if own else (*overlay_place, *inside), message, fix)
         return None
     if shape.types is not None and "object" not in shape.types:
         draft.problem(place, f"The schema of `{tool.name}` is not for an object.", None)

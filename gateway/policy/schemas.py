@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,10 +17,10 @@ from gateway.tooling.shape import ANY, NUMBERS, Shape
 PLACEHOLDER = "\0"  # stands for the value in a validator's messages
 
 # For one value, with each `$ref` followed. A few dozen lines can stand for billions.
-_MOST_BRANCHES = 10_000
-_DEEPEST_BRANCH = 100
+_MAX_BRANCHES = 10_000
+_MAX_BRANCH_DEPTH = 100
+_MAX_EXPLAINED_BYTES = 64 * 1024  # `jsonschema` is slow, and a schema may come from an MCP server
 
-_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 _KEYWORDS_BY_TYPE = {
     "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
     "string": "minLength maxLength pattern format",
@@ -33,10 +34,47 @@ _APPLIES_TO = {word: kind for kind, words in _KEYWORDS_BY_TYPE.items() for word 
 
 
 class BadSchema(ValueError):
-    pass
+    """No validator can be built from a schema."""
+
+    def __init__(self, schema: Any, why: str, place: Place) -> None:
+        super().__init__(shorten(why.replace(PLACEHOLDER, "the value"), 200))
+        self._schema, self._place = schema, place
+
+    def explain(self) -> tuple[Place, str, str]:
+        """Return where in the schema the mistake is, what it is, and the fix."""
+        error = _metaschema_error(self._schema)
+        if error is None:  # it is well formed, but has a bad pattern or reference, or is too large
+            fix = "Correct or flatten it. A `$ref` may point only inside the schema."
+            return self._place, str(self), fix
+        place = tuple(error.absolute_path)
+        given = shorten(dump_text(error.instance), 60)
+        message = shorten(error.message.replace(repr(error.instance), given, 1), 200)
+        fix = "Correct it to follow the JSON Schema standard."
+        if error.validator == "enum":
+            fix = suggest(str(error.instance), error.validator_value)
+        elif place[-1:] == ("required",) and isinstance(error.instance, bool):
+            fix = "List the required names beside `properties`, as in `required: [name]`."
+        return place, message, fix
+
+
+def _metaschema_error(schema: Any) -> Any:
+    """Return the first way in which a schema breaks its draft of the standard, or None."""
+    # The import is slow, so only a faulty schema pays for it.
+    from jsonschema import Draft202012Validator, validators
+
+    # An unreadable `$schema` or very deep nesting leaves the validator's own message.
+    with contextlib.suppress(AttributeError, RecursionError, TypeError, ValueError):
+        if len(dump(schema)) <= _MAX_EXPLAINED_BYTES:
+            draft = validators.validator_for(schema, default=Draft202012Validator)
+            error = next(draft(draft.META_SCHEMA).iter_errors(schema), None)
+            while error and error.context:  # of several allowed forms, take one of the right type
+                error = min(error.context, key=lambda one: (not one.path, one.validator == "type"))
+            return error
+    return None
 
 
 def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Validator:
+    """Build a validator, or raise BadSchema."""
     try:
         text = dump(schema)
         if b'"$ref"' in text:
@@ -53,13 +91,8 @@ def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Valida
             keywords=schema_keywords.replacements(text) or None,
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
-        where = "/".join(map(str, getattr(error, "instance_path", ())))
-        message = shorten(getattr(error, "message", None) or str(error), 200)
-        if isinstance(error, jsonschema_rs.ValidationError):
-            if error.instance_path[-1:] == ["type"]:
-                message = f"{PLACEHOLDER} is not one of {', '.join(_TYPES)}"
-            message = message.replace(PLACEHOLDER, shorten(dump_text(error.instance), 60))
-        raise BadSchema(f"{message}{f' (at {where})' if where else ''}") from None
+        why = getattr(error, "message", None) or str(error)
+        raise BadSchema(schema, why, tuple(getattr(error, "instance_path", ()))) from None
 
 
 def _limit_branches(root: Any) -> None:
@@ -71,7 +104,7 @@ def _limit_branches(root: Any) -> None:
         """How many schemas apply to the same value through this one, and how deep they go."""
         if not isinstance(schema, dict):
             return 1, 0
-        if id(schema) not in known and depth <= _DEEPEST_BRANCH:
+        if id(schema) not in known and depth <= _MAX_BRANCH_DEPTH:
             known[id(schema)] = (1, 0)  # for a loop
             branches = [schema[key] for key in ("not", "if", "then", "else") if key in schema]
             for key in ("allOf", "anyOf", "oneOf", "dependentSchemas"):
@@ -82,10 +115,10 @@ def _limit_branches(root: Any) -> None:
             levels = max((below + 1 for _, below in sizes), default=0)
             known[id(schema)] = (1 + sum(count for count, _ in sizes), levels)
         count, levels = known.get(id(schema), (1, 0))
-        if count > _MOST_BRANCHES or depth + levels > _DEEPEST_BRANCH:
+        if count > _MAX_BRANCHES or depth + levels > _MAX_BRANCH_DEPTH:
             raise ValueError(
-                f"with each `$ref` followed, one value has over {_MOST_BRANCHES:,} branches or "
-                f"{_DEEPEST_BRANCH} levels of them"
+                f"with each `$ref` followed, one value has over {_MAX_BRANCHES:,} branches or "
+                f"{_MAX_BRANCH_DEPTH} levels of them"
             )
         return count, levels
 

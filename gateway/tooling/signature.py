@@ -63,11 +63,6 @@ class Signature:
         validator = adapter.validator
         # JSON mode is what lets a strict model take a date as text. Plain parameters don't need it.
         plain = config["extra"] == "forbid" and all(hints.get(k) in _PLAIN for k in fields)
-        # Then pydantic's strict mode passes only what the schema passes, and one check will do.
-        simple = plain and not any(isinstance(p.default, FieldInfo) for p in parameters)
-        self.strictly = (
-            functools.partial(validator.validate_python, strict=True) if simple else None
-        )
         self.convert: Callable[[dict[str, Any]], dict[str, Any]] = (
             validator.validate_python
             if plain

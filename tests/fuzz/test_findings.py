@@ -57,8 +57,11 @@ def test_a_schema_that_is_no_object_is_refused():
 @pytest.mark.parametrize(
     ("field", "why"),
     [
-        ({"type": "String"}, '"String" is not one of array, boolean'),
-        ({"maximum": "5"}, '"5" is not of type "number"'),
+        (
+            {"type": "String"},
+            r'(?s)"String" is not one of .*properties/x/type.*Did you mean `string`',
+        ),
+        ({"maximum": "5"}, '"5" is not of type .number.'),
         ({"pattern": "(?=a)("}, "regex"),
     ],
 )
