@@ -1,31 +1,56 @@
-"""The processes that serve tools with the same grants."""
+"""The worker pool: the supervisor and the workers that serve tools with the same permissions."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from gateway.base.caller import Caller
+from gateway.base import threads
+from gateway.base.caller import Caller, run_blocking
+from gateway.base.forks import on_fork
 from gateway.sandbox import wire
 from gateway.sandbox.config import SandboxConfig
 from gateway.sandbox.denials import DenialExplainer
-from gateway.sandbox.startup import DiedWhileLoading, NotReady, await_ready
+from gateway.sandbox.semaphore import Semaphore
+from gateway.sandbox.startup import GAVE_UP, DiedWhileLoading, NotReady, wait_until_ready
 from gateway.sandbox.supervisor_client import SupervisorClient
 from gateway.sandbox.worker_client import WorkerClient
 
 _SPARES = 2
-_SLICE = 0.05
-_MIN_START_ALLOWANCE = 10.0
-_SETTLED_PATIENCE = 2.0
+_MIN_START_TIMEOUT = 10.0
+_MEMORY_CHECK_TIMEOUT = 2.0
+_CLOSED = "the gateway was closed"
+_DID_NOT_START = "its sandbox did not start"
+
+
+@functools.cache
+def _process_slots() -> Semaphore:
+    """Return the limit on running fresh workers, which all pools of this process share.
+
+    A worker needs three descriptors, so workers use at most three quarters of those allowed.
+    """
+    import resource  # Windows has no such module
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    slots = Semaphore(2**20 if limit == resource.RLIM_INFINITY else limit // 4)
+    on_fork(slots, Semaphore.reset)
+    return slots
 
 
 class WorkerPool:
+    """Lends workers to calls. Any number of threads and event loops may use one pool.
+
+    The pool starts its processes when a call needs them, and then calls `on_start`. If `on_start`
+    returns False, the next call tries it again.
+    """
+
     def __init__(
-        self, config: SandboxConfig, explainer: DenialExplainer, on_start: Callable[[], None]
+        self, config: SandboxConfig, explainer: DenialExplainer, on_start: Callable[[], bool]
     ) -> None:
         self.config = config
         self.explainer = explainer
@@ -33,70 +58,108 @@ class WorkerPool:
         self.imported_values: dict[str, Any] = {}
         self._on_start = on_start
         self._warm = config.permissions.mode == "warm"
-        self._start_allowance = _MIN_START_ALLOWANCE
+        self._start_timeout = _MIN_START_TIMEOUT
         self._closed = False
-        self._begin_empty()
+        self._reset()
+        on_fork(self, WorkerPool._reset_after_fork)
 
-    def _begin_empty(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._starting = threading.Lock()
-        self._supervisor: SupervisorClient | None = None
-        self._fork_server: WorkerClient | None = None
-        self._granted_inodes: list[Any] = []
-        self._superseded: list[SupervisorClient] = []
+    def _reset(self) -> None:
+        # One tool's slow calls must leave some of the process's slots for other tools.
+        size = self.config.permissions.workers if self._warm else _process_slots().size * 2 // 3
+        self._slots = Semaphore(size)
+        self._limits = [self._slots] if self._warm else [self._slots, _process_slots()]
+        self._starting = Semaphore(1)
+        self._lock = threading.RLock()  # a finalizer may close the pool on a thread that holds it
+        self._supervisor: SupervisorClient | None = None  # the one that new workers come from
+        self._supervisors: list[SupervisorClient] = []  # all that have not been stopped
+        self._start_is_unreported = False
         self._idle: list[WorkerClient] = []
-        self._busy = 0
-        self._holds_memory = False  # found unfit for reaping, and not used since
+        self._must_keep_memory = False  # `reap` found changed memory, and no call has run since
         self.last_used = time.monotonic()
-        self.lost_memory = ""  # why a warm worker went, until a call has said so
+        self.lost_memory = ""  # why a warm worker ended, until a call's result has reported it
+
+    def _reset_after_fork(self) -> None:
+        had_memory = self.has_memory
+        self._reset()
+        if had_memory:
+            self.lost_memory = "the host process was forked"
 
     @property
     def is_running(self) -> bool:
-        return self._supervisor is not None
+        return bool(self._supervisors)
 
     @property
     def has_memory(self) -> bool:
-        return bool(self._warm and (self._busy or any(worker.calls for worker in self._idle)))
+        """Whether a warm worker may hold variables from earlier calls."""
+        return self._warm and bool(self._slots.in_use or any(idle.calls for idle in self._idle))
 
     def test_load(self, timeout: float) -> None:
-        """Load the tools in a real worker. Raises NotReady."""
+        """Load the tools in a real worker, and block until that is done. Raises NotReady."""
         began = time.monotonic()
-        self._start_allowance = timeout
-        try:
-            worker, _ = self.acquire(began + timeout, Caller())
-        except BaseException:
-            self.stop()
-            raise
-        self._start_allowance = max(_MIN_START_ALLOWANCE, 5 * (time.monotonic() - began))
+        self._start_timeout = timeout
+        worker, _ = run_blocking(self.acquire(began + timeout, Caller()))
+        self._start_timeout = max(_MIN_START_TIMEOUT, 5 * (time.monotonic() - began))
         self.release(worker, reusable=self._warm)
 
-    def acquire(self, deadline: float, caller: Caller) -> tuple[WorkerClient, float]:
-        """A ready worker, and the seconds spent starting it, which are not the tool's to pay."""
-        worker = self._take_place(deadline, caller)
-        began = time.monotonic()
+    async def acquire(self, deadline: float, caller: Caller) -> tuple[WorkerClient, float]:
+        """Return a ready worker, and the seconds that starting it took. Raises NotReady.
+
+        The wait for a free slot counts against `deadline`, but the time to start a worker does not.
+        """
+        held: list[Semaphore] = []
         try:
-            if worker and worker.is_gone():
-                worker.end()
-                self._discard(worker, worker.cause_of_death())
-                worker = None
-            if worker is None:
-                worker = self._new_worker(began + self._start_allowance, caller)
-        except BaseException:
-            if worker:
-                self._discard(worker, "it was interrupted")
-            self._leave_place(None)
+            for limit in self._limits:
+                if await limit.acquire(deadline, caller):
+                    held.append(limit)
+                self._check_still_wanted(deadline, caller)
+            began = time.monotonic()
+            worker = await self._idle_worker(caller) if self._warm else None
+            worker = worker or await self._new_worker(began + self._start_timeout, caller)
+        except BaseException as error:
+            self._release_slots(held)
+            if isinstance(error, OSError):
+                raise NotReady(f"{_DID_NOT_START} ({error})") from None
             raise
         return worker, time.monotonic() - began
 
     def release(self, worker: WorkerClient, *, reusable: bool, why: str = "") -> None:
-        if reusable and not self._closed:
-            worker.reset()
-            self._leave_place(worker)
-            return
-        self._discard(worker, why)
-        self._leave_place(None)
+        """Take a worker back. If it is not reusable, `why` explains the loss of its memory."""
+        with self._lock:
+            if reusable and not self._closed:
+                worker.reset()
+                self._idle.append(worker)
+            else:
+                self._discard(worker, why)
         if not self._warm and (supervisor := self._supervisor):
-            supervisor.stock(_SPARES)
+            supervisor.request_workers(_SPARES)
+        self._release_slots(self._limits)
+
+    def _check_still_wanted(self, deadline: float, caller: Caller) -> None:
+        if self._closed:
+            raise NotReady(_CLOSED)
+        if caller.cancelled:
+            raise NotReady(GAVE_UP)
+        if time.monotonic() >= deadline:
+            raise NotReady("its deadline passed before a worker was free")
+
+    def _release_slots(self, held: list[Semaphore]) -> None:
+        self.last_used = time.monotonic()
+        for limit in held:
+            limit.release()
+        if self._start_is_unreported:
+            self._start_is_unreported = not self._on_start()
+        # A supervisor that has been replaced may still have calls, until the whole pool is idle.
+        with self._lock:
+            idle = not self._slots.in_use
+            replaced = [
+                old
+                for old in self._supervisors
+                if idle and old is not self._supervisor and not old.stopping
+            ]
+        if replaced:
+            for old in replaced:
+                old.ask_to_stop()
+            threads.start_or_run(functools.partial(self._stop, replaced), lambda *_: None)
 
     def _discard(self, worker: WorkerClient, why: str) -> None:
         worker.kill()
@@ -104,66 +167,47 @@ class WorkerPool:
         if self._warm and worker.calls:
             self.lost_memory = why
 
-    def _take_place(self, deadline: float, caller: Caller) -> WorkerClient | None:
-        with self._changed:
-            while True:
-                if self._closed:
-                    raise NotReady("the gateway was closed")
-                if caller.cancelled:
-                    raise NotReady("the caller gave up before it started")
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise NotReady("its deadline passed before a worker was free")
-                if not self._warm or self._busy < self.config.permissions.workers:
-                    self._busy += 1
-                    self._holds_memory = False
-                    return self._idle.pop() if self._idle else None
-                self._changed.wait(min(left, _SLICE))
+    async def _idle_worker(self, caller: Caller) -> WorkerClient | None:
+        with self._lock:
+            self._must_keep_memory = False
+            worker = self._idle.pop() if self._idle else None
+        if worker is None or not worker.is_gone():
+            return worker
+        try:
+            await worker.end(caller)
+        finally:
+            self._discard(worker, worker.cause_of_death())
+        return None
 
-    def _leave_place(self, worker: WorkerClient | None) -> None:
-        with self._changed:
-            self._busy -= 1
-            self.last_used = time.monotonic()
-            if worker:
-                self._idle.append(worker)
-            if self._warm:
-                self._changed.notify()
-            finished = self._superseded if not self._busy else []
-            if finished:
-                self._superseded = []
-        for supervisor in finished:
-            supervisor.stop()
-
-    def _new_worker(self, deadline: float, caller: Caller) -> WorkerClient:
-        # Spares can die while they wait, and so can their supervisor. No tool has begun yet.
-        failure: NotReady = NotReady("its sandbox did not start")
+    async def _new_worker(self, deadline: float, caller: Caller) -> WorkerClient:
+        # A spare worker or its supervisor may have died. No tool has run yet, so a retry is safe.
+        failure = NotReady(_DID_NOT_START)
         for _ in range(_SPARES + 2):
-            supervisor = self._running_supervisor(deadline, caller)
-            worker = supervisor.take(deadline, caller)
+            supervisor = await self._running_supervisor(deadline, caller)
+            worker = await supervisor.take_worker(deadline, caller)
             if worker is None:
                 if supervisor.alive:
                     break
                 continue
             try:
-                report = await_ready(worker, deadline, caller)
+                self._note_values(await wait_until_ready(worker, deadline, caller))
             except DiedWhileLoading as error:
                 failure = error
-                supervisor.alive = supervisor.is_running() and worker.status is not None
-                continue
-            if not worker.is_gone():
-                self._note_values(report)
+                if worker.status is None or not supervisor.is_running():
+                    supervisor.alive = False
+            else:
                 return worker
-            worker.close()
-        raise failure
+        raise NotReady(GAVE_UP) if caller.cancelled else failure
 
     def _note_values(self, report: dict[str, Any]) -> None:
         if isinstance(values := report.get("values"), dict):
             self.imported_values = values
 
-    def _inodes(self) -> list[Any]:
-        """A rule holds for a file, not a name: one that is saved anew needs a new rule."""
+    def _granted_inodes(self) -> list[int | None]:
+        """Landlock ties a rule to an inode, so a file that was replaced needs a new supervisor."""
         if self._warm:
             return []
-        found: list[Any] = []
+        found: list[int | None] = []
         for path in (*self.config.permissions.read, *self.config.permissions.write):
             try:
                 found.append(os.stat(path).st_ino)
@@ -171,115 +215,107 @@ class WorkerPool:
                 found.append(None)
         return found
 
-    def _running_supervisor(self, deadline: float, caller: Caller) -> SupervisorClient:
-        while not self._starting.acquire(timeout=_SLICE):
-            if caller.cancelled or time.monotonic() > deadline:
-                raise NotReady("its sandbox was still starting")
-        try:
-            inodes = self._inodes()
-            if self._supervisor and self._supervisor.alive and inodes == self._granted_inodes:
-                return self._supervisor
-            self._retire_supervisor()
-            if self._closed:
-                raise NotReady("the gateway was closed")
-            self._granted_inodes = inodes
-            supervisor = self._start(deadline, caller)
-        finally:
+    def _usable_supervisor(self) -> SupervisorClient | None:
+        current = self._supervisor
+        usable = current and current.alive and current.granted_inodes == self._granted_inodes()
+        return current if usable else None
+
+    async def _running_supervisor(self, deadline: float, caller: Caller) -> SupervisorClient:
+        """Return the supervisor. If there is none, one caller starts it and the others wait."""
+        if supervisor := self._usable_supervisor():
+            return supervisor
+        if not await self._starting.acquire(deadline, caller):
+            raise NotReady(GAVE_UP if caller.cancelled else "its sandbox was still starting")
+        if supervisor := self._usable_supervisor():
             self._starting.release()
-        self._on_start()
-        return supervisor
+            return supervisor
 
-    def _retire_supervisor(self) -> None:
-        """Other calls may still be running on it."""
-        with self._changed:
-            supervisor, self._supervisor = self._supervisor, None
-            if supervisor:
-                self._superseded.append(supervisor)
-            if self._fork_server:
-                self._fork_server.close()
+        def start(blocking: Caller) -> SupervisorClient:
+            try:
+                return run_blocking(self._start_supervisor(deadline, blocking))
+            finally:
+                self._starting.release()
 
-    def _start(self, deadline: float, caller: Caller) -> SupervisorClient:
+        return await caller.offload_blocking(start)
+
+    async def _start_supervisor(self, deadline: float, caller: Caller) -> SupervisorClient:
+        self._supervisor = None
+        self._check_still_wanted(deadline, caller)
+        supervisor = SupervisorClient(self.config, self.explainer, self._granted_inodes())
+        with self._lock:
+            self._supervisors.append(supervisor)
         try:
-            supervisor = SupervisorClient(self.config, self.explainer)
-        except OSError as error:
-            raise NotReady(f"its sandbox did not start ({error})") from None
-        try:
-            fork_server = supervisor.take(deadline, caller)
+            if self._closed:  # `close` ran too early to see this supervisor
+                raise NotReady(_CLOSED)
+            fork_server = await supervisor.take_worker(deadline, caller)
             if fork_server is None:
-                raise NotReady("its sandbox did not start")
-            report = await_ready(fork_server, deadline, caller)
+                raise NotReady(GAVE_UP if caller.cancelled else _DID_NOT_START)
+            report = await wait_until_ready(fork_server, deadline, caller, is_fork_server=True)
+            supervisor.keep_open(fork_server)
         except BaseException:
-            supervisor.stop()
+            self._stop([supervisor])
             raise
         self.brokered = fork_server.brokered
         self._note_values(report)
-        with self._changed:
-            self._supervisor, self._fork_server = supervisor, fork_server
-        if self._closed:
-            self.stop()
         if report.get("forkable") is False and not self.config.import_in_worker:
             self.config = dataclasses.replace(self.config, import_in_worker=True)
-            self._retire_supervisor()
-            return self._start(deadline, caller)
+            self._stop([supervisor])
+            return await self._start_supervisor(deadline, caller)
+        self._supervisor = supervisor
+        self._start_is_unreported = not self._on_start()
         return supervisor
 
     def reap(self, *, keep_memory: bool) -> bool:
-        """End its processes if no call is running. A later call starts them again."""
-        with self._changed:
-            if self._busy or (keep_memory and self._holds_memory):
-                return False
-            # Calls wait for a place meanwhile, so that none starts a second copy of the memory.
-            places = self.config.permissions.workers if self._warm else 0
-            self._busy += places
-            idle, self._idle = self._idle, []
-            supervisor, fork_server = self._supervisor, self._fork_server
-            if not self._warm:
-                self._supervisor = self._fork_server = None
-        reaped = not keep_memory or all(map(_is_unchanged, idle))
-        if reaped:
-            if self._warm:
-                self._supervisor = self._fork_server = None
-            for worker in idle:
-                self._discard(worker, "it had been idle")
-            if fork_server:
-                fork_server.close()
-        with self._changed:
-            self._busy -= places
-            if not reaped:
-                self._idle = idle
-                self._holds_memory = True
-            self._changed.notify_all()
-        if reaped and supervisor:
-            supervisor.stop()
-        return reaped
+        """End the pool's processes if no call is running. Returns whether they were ended.
 
-    def ask_to_close(self) -> None:
+        With `keep_memory`, the processes stay if a warm worker has state that would be lost.
+        """
+        # Calls wait meanwhile, so that none starts a second copy of a warm worker's memory.
+        if (keep_memory and self._must_keep_memory) or not self._slots.acquire_all():
+            return False
+        try:
+            with self._lock:
+                idle, self._idle = self._idle, []
+            if keep_memory and not all(map(_has_nothing_to_lose, idle)):
+                self._idle, self._must_keep_memory = idle, True
+                return False
+            for worker in idle:
+                run_blocking(worker.end(Caller()))
+                self._discard(worker, "it had been idle")
+            self._supervisor, supervisors = None, self._supervisors[:]
+        finally:
+            self._slots.release(self._slots.size)
+        self._stop(supervisors)
+        return True
+
+    def begin_close(self) -> None:
+        """Refuse new calls, and tell the supervisors to end every process. Does not wait."""
         self._closed = True
-        if supervisor := self._supervisor:
+        for supervisor in self._supervisors[:]:
             supervisor.ask_to_stop()
 
-    def stop(self) -> None:
-        self._retire_supervisor()
-        with self._changed:
+    def close(self) -> None:
+        """End every process, and wait until all are gone.
+
+        A call that is running ends as crashed, and closes its own worker's descriptors.
+        """
+        self.begin_close()
+        with self._lock:
             idle, self._idle = self._idle, []
-            supervisors, self._superseded = self._superseded, []
         for worker in idle:
             worker.close()
+        self._stop(self._supervisors[:])
+
+    def _stop(self, supervisors: list[SupervisorClient]) -> None:
         for supervisor in supervisors:
             supervisor.stop()
-
-    def reset_after_fork(self) -> None:
-        """In a fork of the host, which starts processes of its own when it needs them."""
-        had_memory = self.has_memory
-        for supervisor in filter(None, (self._supervisor, *self._superseded)):
-            supervisor.reset_after_fork()
-        self._begin_empty()
-        if had_memory:
-            self.lost_memory = "the host process was forked"
+        with self._lock:
+            self._supervisors = [other for other in self._supervisors if other not in supervisors]
 
 
-def _is_unchanged(worker: WorkerClient) -> bool:
+def _has_nothing_to_lose(worker: WorkerClient) -> bool:
+    """Return whether a new worker could replace this idle one without any loss of state."""
     if not worker.calls or worker.is_gone() or not worker.send(wire.frame(wire.IS_UNCHANGED)):
         return True
-    kind, body = worker.wait(time.monotonic() + _SETTLED_PATIENCE, Caller())
+    kind, body = run_blocking(worker.receive(time.monotonic() + _MEMORY_CHECK_TIMEOUT, Caller()))
     return kind == wire.IS_UNCHANGED and bool(body) and not worker.forked

@@ -1,4 +1,4 @@
-"""A long-lived program in the sandbox, such as an MCP server. A warm worker turns into it."""
+"""A long-lived program in the sandbox, such as an MCP server. A warm worker executes it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import SandboxError
 from gateway.base.running import Blocked
 from gateway.sandbox import wire
@@ -18,13 +18,16 @@ from gateway.sandbox.denials import DENIED
 from gateway.sandbox.pool import WorkerPool
 from gateway.sandbox.startup import NotReady
 
-_GRACE = 0.5  # for it to exit by itself once its input has closed
+_GRACE = 0.5  # seconds that a program has to exit by itself, once its stdin is closed
 _END_TIMEOUT = 10.0
 _NODE_DENIAL = re.compile(r"EACCES: permission denied, \w+ ")
 
 
 class Program:
-    """`stream` is its stdin and stdout. `on_output` gets its stderr, and at last no bytes."""
+    """A running program. `stream` is its stdin and stdout, and the user of `stream` closes it.
+
+    A thread passes the program's stderr to `on_output`, and passes empty bytes at the end.
+    """
 
     def __init__(
         self, pool: WorkerPool, timeout: float, on_output: Callable[[bytes], object]
@@ -32,46 +35,72 @@ class Program:
         self.isolation = ""
         self._pool, self._on_output = pool, on_output
         try:
-            self._worker, _ = pool.acquire(time.monotonic() + timeout, Caller())
+            self._worker, _ = run_blocking(pool.acquire(time.monotonic() + timeout, Caller()))
         except BaseException as error:
-            pool.stop()
+            pool.close()
             if isinstance(error, NotReady):
                 raise SandboxError(f"{error}. {CHOICES}") from None
             raise
-        self._quiet, self._ending = threading.Event(), threading.Lock()
-        self.stream = self._worker.give_up_line(self._take_output)
-        self._attendant = threading.Thread(
-            target=self._worker.attend, name="gateway-sandbox-program", daemon=True
+        self._output_ended = threading.Event()
+        self._lock = threading.RLock()  # keeps `kill` away from a descriptor that is being closed
+        self.stream = self._worker.detach_channel(self._take_output)
+        self._reader = threading.Thread(
+            target=self._read, name="gateway-sandbox-program", daemon=True
         )
-        self._attendant.start()
-        with contextlib.suppress(OSError):  # whoever reads the stream learns of its death
+        try:
+            self._reader.start()
+        except RuntimeError as error:
+            pool.close()
+            self._worker.close()
+            self.stream.close()
+            raise SandboxError(
+                f"the system refused a thread to read its output ({error})"
+            ) from None
+        with contextlib.suppress(OSError):  # if the worker has died, reading `stream` shows that
             self.stream.send(wire.CALL)
 
+    @property
+    def is_running(self) -> bool:
+        """Whether any of its processes, the supervisor included, has yet to be stopped."""
+        return self._pool.is_running
+
     def end(self) -> bool:
-        """Whether it and all that it started are certainly gone. May be called again."""
-        with self._ending:
-            if not self._worker.closed:
-                with contextlib.suppress(OSError):
-                    self.stream.shutdown(socket.SHUT_WR)
-                self._quiet.wait(_GRACE)
+        """End the program. Returns whether it and all its children are certainly gone.
+
+        It is safe to call this again. In a forked child it does nothing.
+        """
+        if threading.current_thread() is self._reader:
+            self._pool.close()  # a finalizer has interrupted the reader, which can't join itself
+            return False
+        if not self._worker.closed:
+            with contextlib.suppress(OSError):
+                self.stream.shutdown(socket.SHUT_WR)
+            self._output_ended.wait(_GRACE)
+            with self._lock:
                 self._worker.kill()
-                self._attendant.join(_END_TIMEOUT)
-                self._pool.stop()
-                self._attendant.join()
-                self._worker.close()
+            self._reader.join(_END_TIMEOUT)
+        self._pool.close()
+        self._reader.join()
         return not self._worker.survivors
 
     def cause_of_death(self) -> str:
         return self._worker.cause_of_death()
 
     def refusals(self, text: str) -> list[Blocked]:
-        """What was refused since it was last asked, or as this text of the program's shows."""
+        """Return the denials reported since the last call, and those that `text` mentions."""
         found, self._worker.blocked = self._worker.blocked, []
         if self._pool.config.permissions.confine:
             found += self._pool.explainer.mentioned_in(_NODE_DENIAL.sub(f"{DENIED}: ", text))
         return list(dict.fromkeys(found))
 
+    def _read(self) -> None:
+        try:
+            self._worker.follow_program()
+        finally:
+            with self._lock:
+                self._worker.close()
+
     def _take_output(self, data: bytes) -> None:
         self._on_output(data)
         if not data:
-            self._quiet.set()
+            self._output_ended.set()

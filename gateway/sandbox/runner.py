@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from gateway.base.caller import Caller
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.failure import Failure
 from gateway.base.running import Blocked, CallInfo, Outcome, encode_result
 from gateway.base.text import shorten
@@ -23,11 +23,17 @@ from gateway.sandbox.denials import DENIED
 from gateway.sandbox.permissions import MIB
 from gateway.sandbox.pool import WorkerPool
 from gateway.sandbox.snapshot import Snapshot
-from gateway.sandbox.startup import NotReady
+from gateway.sandbox.startup import GAVE_UP, NotReady
 from gateway.sandbox.variables import Binding
-from gateway.sandbox.worker_client import CANCELLED, DIED, TIMED_OUT, WorkerClient, strings
+from gateway.sandbox.worker_client import (
+    CANCELLED,
+    DIED,
+    NOT_A_RESULT,
+    TIMED_OUT,
+    WorkerClient,
+    strings,
+)
 
-_NOT_A_RESULT = "its process sent something that is not a result"
 _WHY_ENDED = {
     "timeout": "a call ran past its deadline",
     "cancelled": "a call was cancelled",
@@ -76,34 +82,35 @@ class SandboxRunner:
         header = pickle.dumps((self.index, identity, rich, self._compare))
         request = wire.frame(wire.CALL, header + packed)
         try:
-            worker, start_up = self.pool.acquire(deadline, caller)
-        except (NotReady, OSError) as error:
+            worker, start_up = await self.pool.acquire(deadline, caller)
+        except NotReady as error:
             return Outcome("not_started", detail=str(error))
         reusable, why = False, "a call was interrupted"
         try:
-            outcome = self._attempt(worker, request, rich, deadline + start_up, caller)
+            outcome = await self._attempt(worker, request, rich, deadline + start_up, caller)
             why = _WHY_ENDED.get(outcome.kind, "it had stopped")
             reusable = self._warm and not worker.ended
             self._add_output_and_denials(outcome, worker)
             outcome.notes = tuple(self._notes(outcome, worker, call))
             return outcome
         except BaseException:
-            worker.end()
+            # An interrupted or dropped coroutine can't suspend again, so this wait blocks.
+            run_blocking(worker.end(Caller()))
             raise
         finally:
             self.pool.release(worker, reusable=reusable, why=why)
 
-    def _attempt(
+    async def _attempt(
         self, worker: WorkerClient, request: bytes, rich: bool, deadline: float, caller: Caller
     ) -> Outcome:
         if caller.cancelled:
-            return Outcome("not_started", detail="the caller gave up before it started")
+            return Outcome("not_started", detail=GAVE_UP)
         if not worker.send(request):
-            worker.end()
+            await worker.end(caller)
             return Outcome("not_started", detail=worker.cause_of_death())
         worker.calls += 1
         with caller.on_cancel(worker.kill):
-            kind, body = worker.wait(deadline, caller)
+            kind, body = await worker.receive(deadline, caller)
         outcome = None
         if kind not in (DIED, TIMED_OUT, CANCELLED):
             # Only loading rich arguments can fail, and then the worker says when it is past that.
@@ -111,8 +118,9 @@ class SandboxRunner:
         leaves_something = (
             worker.forked or worker.scratch_used or worker.unfinished or not self.pool.brokered
         )
-        if outcome is None or caller.cancelled or (leaves_something and not self._warm):
-            worker.end()
+        must_end = outcome is None or caller.cancelled or worker.orphaned
+        if must_end or (leaves_something and not self._warm):
+            await worker.end(caller)
         if outcome is not None:
             return outcome
         if kind == TIMED_OUT:
@@ -120,7 +128,7 @@ class SandboxRunner:
         elif kind == CANCELLED:
             outcome = Outcome("cancelled", detail="the caller gave up")
         else:
-            cause = worker.cause_of_death() if kind == DIED else _NOT_A_RESULT
+            cause = worker.cause_of_death() if kind == DIED else NOT_A_RESULT
             outcome = Outcome("crashed", detail=cause)
         outcome.still_running = worker.survivors
         return outcome
@@ -153,10 +161,12 @@ class SandboxRunner:
         withheld = name in os.environ and name not in self.pool.config.env
         if withheld and name not in self._warned_variables and not name.startswith("GATEWAY_"):
             self._warned_variables.add(name)
-            log(
-                "warning",
-                f"`{self.name}` looked for the variable {name}, which its sandbox does not get. "
-                f"If the tool needs it, give it `env: [{name}]`.",
+            diagnostics.warning(
+                "variable_not_granted",
+                "`{tool}` looked for the variable {variable}, which its sandbox does not get. "
+                "If the tool needs it, give it `env: [{variable}]`.",
+                tool=self.name,
+                variable=name,
             )
 
     def _notes(self, outcome: Outcome, worker: WorkerClient, call: CallInfo) -> list[str]:
@@ -177,14 +187,14 @@ class SandboxRunner:
         if worker.unfinished and not self._warm:
             notes.append(staleness.CUT_SHORT)
         if worker.changed:
-            notes += self._about_changes(worker.changed)
+            notes += self._notes_on_changes(worker.changed)
         for binding in self._shared:
             writers = filter(None, map(self.sharing.writers.get, binding.parts))
             if writer := next((name for where, name in writers if where is not pool), None):
                 notes.append(staleness.changed_elsewhere(binding, writer))
         return notes
 
-    def _about_changes(self, labels: list[str]) -> list[str]:
+    def _notes_on_changes(self, labels: list[str]) -> list[str]:
         # Notes are in the gateway's voice, so a worker's words are not repeated in them.
         changed = [binding for binding in self.host_variables.bindings if binding.label in labels]
         shown = changed or [Binding("a variable", {}, "")]

@@ -1,157 +1,64 @@
-"""The sandbox as the pipeline sees it: tools go in, runners come out."""
+"""The sandbox's entry point. It turns tools into runners, and launches programs."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gateway.base.errors import SandboxError
 from gateway.base.running import Runner
 from gateway.sandbox import config as sandbox_config
 from gateway.sandbox import layout
 from gateway.sandbox.backend import CHOICES, Backend, choose_backend
-from gateway.sandbox.config import SandboxConfig, Settings
+from gateway.sandbox.config import SandboxConfig
 from gateway.sandbox.denials import DenialExplainer
 from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 from gateway.sandbox.pool import WorkerPool
 from gateway.sandbox.program import Program
+from gateway.sandbox.registry import PoolEntry, PoolRegistry
 from gateway.sandbox.runner import SandboxRunner, SharedVariables
 from gateway.sandbox.snapshot import Snapshot, take_snapshot, unimportable
 from gateway.sandbox.staleness import HostVariables
 from gateway.sandbox.startup import NotReady
 
-if TYPE_CHECKING:
-    from gateway.sandbox.variables import Binding
-
-_ALWAYS_TRIED = 8
+# Beyond this many pools, one is test-loaded only if its imports or settings are new.
+_ALWAYS_TESTED = 8
 _NO_NETWORK_GRANTS = (
     "a `network` grant, which can't be enforced here: it needs a seccomp listener, and macOS, some "
     f"WSL2 kernels and some containers give none. Run the gateway on Linux itself. {CHOICES}"
 )
 
 
-@dataclass(eq=False)
-class _Entry:
-    """A group, and the tools that it was made for."""
-
-    tools: Sequence[ConfinedTool]
-    backend: Backend
-    snapshot: Snapshot
-    pool: WorkerPool
-    host_variables: list[HostVariables]
-    imported_differently: list[list[Binding]] = field(default_factory=list)
-    runners: weakref.WeakSet[SandboxRunner] = field(default_factory=weakref.WeakSet)
-
-    def serves(self, tools: Sequence[ConfinedTool]) -> bool:
-        if tools[0].permissions != self.tools[0].permissions:
-            return False
-        mine = {tool.name: tool.handler for tool in self.tools}
-        if any(mine.get(tool.name) != tool.handler for tool in tools):
-            return False
-        # With no memory to keep, a new snapshot brings the host's changes in.
-        return self.pool.has_memory or not any(copy.changed() for copy in self.host_variables)
-
-
-class _Registry:
-    """Every group of one Sandbox. It does not refer to the Sandbox, which can so be collected."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.entries: list[_Entry] = []
-        self.closed = False
-        self._settings = settings
-        self._begin()
-        _registries.add(self)
-
-    def _begin(self) -> None:
-        self.lock = threading.RLock()
-        self._wake = threading.Event()
-        self._reaper: threading.Thread | None = None
-        self._reaper_lock = threading.Lock()
-
-    def note_start(self) -> None:
-        with self._reaper_lock:
-            if self._reaper is None:
-                self._reaper = threading.Thread(
-                    target=self._reap_forever, name="gateway-sandbox-reaper", daemon=True
-                )
-                self._reaper.start()
-        self._wake.set()
-
-    def _reap_forever(self) -> None:
-        interval = min(self._settings.idle_fresh, self._settings.idle_warm) / 4
-        while not self.closed:
-            self._wake.wait(interval)
-            self._wake.clear()
-            self.reap()
-
-    def reap(self) -> None:
-        settings = self._settings
-        running = [entry for entry in self.entries if entry.pool.is_running]
-        surplus = len(running) - settings.idle_pools
-        for entry in sorted(running, key=lambda entry: entry.pool.last_used):
-            pool = entry.pool
-            idle_limit = settings.idle_warm if pool.has_memory else settings.idle_fresh
-            expired = time.monotonic() - pool.last_used > idle_limit
-            if not self.closed and (expired or (surplus > 0 and not pool.has_memory)):
-                surplus -= pool.reap(keep_memory=bool(entry.runners))
-        if self.lock.acquire(blocking=False):
-            self.entries = [e for e in self.entries if e.runners or e.pool.is_running]
-            self.lock.release()
-
-    def close(self) -> None:
-        self.closed = True
-        self._wake.set()
-        for entry in self.entries:
-            entry.pool.ask_to_close()
-        for entry in self.entries:
-            entry.pool.stop()
-        if self._reaper and self._reaper is not threading.current_thread():
-            self._reaper.join()
-
-    def reset_after_fork(self) -> None:
-        self._begin()
-        for entry in self.entries:
-            entry.pool.reset_after_fork()
-
-
-_registries: weakref.WeakSet[_Registry] = weakref.WeakSet()
-
-
-def _disown_all() -> None:
-    for registry in list(_registries):
-        registry.reset_after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
-
-
 class Sandbox:
-    """No worker can read or write `hidden`, and none can write `read_only`."""
+    """Owns all the confined processes of one gateway. It closes itself when it is dropped.
+
+    No worker can read or write the paths in `hidden`, and none can write those in `read_only`.
+    """
 
     def __init__(self, *, hidden: Sequence[Path], read_only: Sequence[Path]) -> None:
         self._hidden = [os.path.realpath(path) for path in hidden]
         self._read_only = [*map(os.path.realpath, read_only), *layout.python_paths()]
         self._working_folder = os.getcwd()
         self._settings = sandbox_config.settings
-        self._registry = _Registry(self._settings)
+        self._registry = PoolRegistry(self._settings)
         self._sharing = SharedVariables()
-        self._current: list[_Entry] = []
-        self._close = weakref.finalize(self, self._registry.close)
+        self._current: list[PoolEntry] = []
+        self._finalizer = weakref.finalize(self, self._registry.close)
 
     def close(self) -> None:
-        self._close()
+        """End every process, and close the descriptors. Any thread may call this, at any time.
+
+        In a forked child, only the processes that the child started are ended.
+        """
+        self._finalizer.detach()
+        self._registry.close()
 
     def prepare(self, tools: Sequence[ConfinedTool]) -> dict[str, Runner]:
-        """Snapshot the tools and try loading them. If this raises, earlier runners still work."""
+        """Return a runner for each tool, by name. If this raises, earlier runners still work."""
         by_permissions: dict[SandboxPermissions, list[ConfinedTool]] = {}
         for tool in tools:
             permissions = _resolved(tool.permissions)
@@ -159,24 +66,23 @@ class Sandbox:
                 dataclasses.replace(tool, permissions=permissions)
             )
         with self._registry.lock:
-            if self._registry.closed:
-                raise SandboxError("The sandbox has been closed.")
+            self._registry.check_open()
             kept = {
                 permissions: entry
                 for entry in self._registry.entries
-                if (permissions := entry.tools[0].permissions) in by_permissions
+                if (permissions := entry.permissions) in by_permissions
                 and entry.serves(by_permissions[permissions])
             }
-            made = self._make(
-                [pool for key, pool in by_permissions.items() if key not in kept], tools
+            created = self._create_pools(
+                [group for key, group in by_permissions.items() if key not in kept], tools
             )
-            self._note_replaced(made)
-            self._current = [*kept.values(), *made]
+            self._note_replaced(created)
+            self._current = [*kept.values(), *created]
             self._find_shared_variables()
             wanted = {
                 (tool.name, permissions)
-                for permissions, pool in by_permissions.items()
-                for tool in pool
+                for permissions, group in by_permissions.items()
+                for tool in group
             }
             return {
                 tool.name: self._runner(entry, index)
@@ -195,7 +101,8 @@ class Sandbox:
     ) -> Program:
         """Start a program in `folder`, with `search_first` at the head of its PATH.
 
-        Unlike a tool, it can't read the project's code. The caller must end it.
+        Unlike a tool, the program can't read the project's code. This method blocks. The program
+        runs until it is ended or the sandbox is closed.
         """
         permissions = dataclasses.replace(_resolved(permissions), mode="warm")
         backend = choose_backend(permissions, self._settings)
@@ -205,60 +112,60 @@ class Sandbox:
         env = {**config.env, "PATH": os.pathsep.join([*search_first, config.env["PATH"]])}
         config = dataclasses.replace(config, command=tuple(command), working_folder=folder, env=env)
         explainer = DenialExplainer(config.access, self._hidden, self._read_only, folder)
-        pool = WorkerPool(config, explainer, lambda: None)
+        pool = WorkerPool(config, explainer, lambda: True)
         program = Program(pool, self._settings.import_timeout, on_output)
+        self._registry.add_program(program)
         program.isolation = backend.isolation(permissions, pool.brokered)
         if permissions.network and backend.method != "none" and not pool.brokered:
             program.end()
             raise SandboxError(f"it has {_NO_NETWORK_GRANTS}")
         return program
 
-    def _make(
-        self, pools: Sequence[Sequence[ConfinedTool]], all_tools: Sequence[ConfinedTool]
-    ) -> list[_Entry]:
-        if not pools:
+    def _create_pools(
+        self, groups: Sequence[Sequence[ConfinedTool]], all_tools: Sequence[ConfinedTool]
+    ) -> list[PoolEntry]:
+        if not groups:
             return []
-        backends = [choose_backend(tools[0].permissions, self._settings) for tools in pools]
+        backends = [choose_backend(tools[0].permissions, self._settings) for tools in groups]
         scripts = unimportable(layout.users_modules())
-        snapshots = [take_snapshot(tools, tools[0].permissions, scripts) for tools in pools]
+        snapshots = [take_snapshot(tools, tools[0].permissions, scripts) for tools in groups]
         late = {name for snapshot in snapshots for name in snapshot.late_imports}
         files = layout.Layout(self._hidden, self._read_only, self._working_folder, late)
         granted = {
             path for tool in all_tools for path in (*tool.permissions.read, *tool.permissions.write)
         }
         scratch_parent = layout.scratch_parent(granted)
-        made = [
+        created = [
             self._entry(tools, backend, snapshot, files, scratch_parent)
-            for tools, backend, snapshot in zip(pools, backends, snapshots, strict=True)
+            for tools, backend, snapshot in zip(groups, backends, snapshots, strict=True)
         ]
-        self._registry.entries = [*self._registry.entries, *made]
-        tried: dict[object, WorkerPool] = {}
+        tested: dict[object, WorkerPool] = {}
         try:
-            for number, entry in enumerate(made):
-                permissions = entry.tools[0].permissions
-                # A long policy does not wait for the same imports to be tried again and again.
+            self._registry.add_pools(created)
+            for number, entry in enumerate(created):
+                permissions = entry.permissions
                 load_key = (
                     entry.snapshot.imports,
                     permissions.env,
                     permissions.setup,
                     permissions.confine,
                 )
-                if number < _ALWAYS_TRIED or load_key not in tried:
+                if number < _ALWAYS_TESTED or load_key not in tested:
                     self._test_load(entry)
-                    tried[load_key] = entry.pool
-                self._check_network(entry, tried[load_key])
-                values = tried[load_key].imported_values
+                    tested[load_key] = entry.pool
+                self._check_network(entry, tested[load_key])
+                values = tested[load_key].imported_values
                 entry.imported_differently = [
-                    copy.differing_from(values) for copy in entry.host_variables
+                    variables.differing_from(values) for variables in entry.host_variables
                 ]
         except BaseException:
             self._registry.entries = [
-                entry for entry in self._registry.entries if entry not in made
+                entry for entry in self._registry.entries if entry not in created
             ]
-            for entry in made:
-                entry.pool.stop()
+            for entry in created:
+                entry.pool.close()
             raise
-        return made
+        return created
 
     def _entry(
         self,
@@ -267,12 +174,12 @@ class Sandbox:
         snapshot: Snapshot,
         files: layout.Layout,
         scratch_parent: str,
-    ) -> _Entry:
+    ) -> PoolEntry:
         config = self._config(tools[0].permissions, backend, snapshot.data, files, scratch_parent)
         unwritable = (*self._read_only, *files.searched)
         explainer = DenialExplainer(config.access, self._hidden, unwritable, self._working_folder)
-        pool = WorkerPool(config, explainer, self._registry.note_start)
-        return _Entry(tools, backend, snapshot, pool, [*map(HostVariables, snapshot.bindings)])
+        pool = WorkerPool(config, explainer, self._registry.wake_reaper)
+        return PoolEntry(tools, backend, snapshot, pool, [*map(HostVariables, snapshot.bindings)])
 
     def _config(
         self,
@@ -298,7 +205,7 @@ class Sandbox:
             import_in_worker=permissions.mode == "warm",
         )
 
-    def _test_load(self, entry: _Entry) -> None:
+    def _test_load(self, entry: PoolEntry) -> None:
         try:
             entry.pool.test_load(self._settings.import_timeout)
         except NotReady as error:
@@ -306,24 +213,21 @@ class Sandbox:
             others = " and others" if len(entry.tools) > 5 else ""
             raise SandboxError(f"{names}{others} can't start: {error}. {CHOICES}") from None
 
-    def _check_network(self, entry: _Entry, tried: WorkerPool) -> None:
-        entry.pool.brokered = tried.brokered
-        if (
-            entry.tools[0].permissions.network
-            and entry.backend.method != "none"
-            and not tried.brokered
-        ):
+    def _check_network(self, entry: PoolEntry, tested: WorkerPool) -> None:
+        entry.pool.brokered = tested.brokered
+        if entry.permissions.network and entry.backend.method != "none" and not tested.brokered:
             raise SandboxError(f"`{entry.tools[0].name}` has {_NO_NETWORK_GRANTS}")
 
-    def _note_replaced(self, made: Sequence[_Entry]) -> None:
-        remembering = {
+    def _note_replaced(self, created: Sequence[PoolEntry]) -> None:
+        with_memory = {
             tool.name for entry in self._current if entry.pool.has_memory for tool in entry.tools
         }
-        for entry in made:
-            if remembering & _names(entry.tools):
+        for entry in created:
+            if any(tool.name in with_memory for tool in entry.tools):
                 entry.pool.lost_memory = "its code or its grants were changed"
 
     def _find_shared_variables(self) -> None:
+        """Find the variables of warm pools that another pool has its own copy of."""
         reached = [
             {part for tool in entry.snapshot.bindings for binding in tool for part in binding.parts}
             for entry in self._current
@@ -332,7 +236,7 @@ class Sandbox:
         self._sharing.parts = {
             part
             for entry, parts in zip(self._current, reached, strict=True)
-            if entry.tools[0].permissions.mode == "warm"
+            if entry.permissions.mode == "warm"
             for part in parts
             if pools[part] > 1
         }
@@ -340,7 +244,7 @@ class Sandbox:
         writers = list(self._sharing.writers.items())
         self._sharing.writers = {part: writer for part, writer in writers if writer[0] in current}
 
-    def _runner(self, entry: _Entry, index: int) -> SandboxRunner:
+    def _runner(self, entry: PoolEntry, index: int) -> SandboxRunner:
         tool = entry.tools[index]
         runner = SandboxRunner(
             name=tool.name,
@@ -357,11 +261,8 @@ class Sandbox:
         return runner
 
 
-def _names(tools: Sequence[ConfinedTool]) -> set[str]:
-    return {tool.name for tool in tools}
-
-
 def _resolved(permissions: SandboxPermissions) -> SandboxPermissions:
+    """Resolve links and sort the entries, so that equivalent permissions compare equal."""
     read, write = (
         tuple(sorted(set(map(os.path.realpath, paths))))
         for paths in (permissions.read, permissions.write)

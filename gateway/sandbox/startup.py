@@ -13,6 +13,7 @@ from gateway.sandbox.layout import library_roots
 from gateway.sandbox.variables import is_library_file
 from gateway.sandbox.worker_client import CANCELLED, TIMED_OUT, WorkerClient
 
+GAVE_UP = "the caller gave up before it started"
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b|(?<=^')[A-Z][A-Z0-9]+(?='$)")
 
 
@@ -24,20 +25,24 @@ class DiedWhileLoading(NotReady):
     """It ended without saying why, so another may do better."""
 
 
-def await_ready(worker: WorkerClient, deadline: float, caller: Caller) -> dict[str, Any]:
-    """What it says about its tools. If it does not get ready, it is ended."""
+async def wait_until_ready(
+    worker: WorkerClient, deadline: float, caller: Caller, *, is_fork_server: bool = False
+) -> dict[str, Any]:
+    """Return the worker's report on its tools. If it fails to load them, end it and raise."""
     try:
-        kind, body = worker.wait(deadline, caller)
-        if kind == wire.READY:
+        worker.poll()  # a spare worker is usually ready, and then there is no need to wait
+        kind, body = await worker.receive(deadline, caller)
+        # A fork server closes its channel once it is ready. For a worker, that means death.
+        if kind == wire.READY and (is_fork_server or not worker.is_gone()):
             report = _parsed(body) if body else {}
             return report if isinstance(report, dict) else {}
-        worker.end()
+        await worker.end(caller)
     except BaseException:
         worker.close()
         raise
     worker.close()
     if kind == CANCELLED:
-        raise NotReady("the caller gave up before it started")
+        raise NotReady(GAVE_UP)
     if kind == wire.FAILED:
         raise NotReady(_explain(_parsed(body)) + _denials(worker))
     if kind == TIMED_OUT:

@@ -1,8 +1,9 @@
-"""The host's end of one supervisor: starting it, taking the workers that it makes, stopping it."""
+"""The host's connection to a supervisor: it starts and stops it, and takes workers from it."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import select
@@ -14,14 +15,16 @@ import time
 import weakref
 
 from gateway.base.caller import Caller
+from gateway.base.forks import on_fork
 from gateway.sandbox import wire
 from gateway.sandbox.config import SandboxConfig
 from gateway.sandbox.denials import DenialExplainer
 from gateway.sandbox.layout import GATEWAY_FOLDER, dependency_folders
 from gateway.sandbox.scratch import remove_tree
-from gateway.sandbox.worker_client import WorkerClient
+from gateway.sandbox.semaphore import Semaphore
+from gateway.sandbox.worker_client import NO_SIGPIPE, WorkerClient
 
-# The supervisor is not confined, so it imports nothing from the project, where a tool may write.
+# The supervisor is not confined, so it must import nothing from the project: tools may write there.
 _BOOTSTRAP = """\
 import importlib.util, sys
 _, link, scratch, home, *folders = sys.argv
@@ -32,106 +35,119 @@ from gateway.sandbox.supervisor.main import main
 main(int(link), scratch)
 """
 _STOP_TIMEOUT = 10.0
-_SLICE = 0.05
+# Each new worker wakes every caller that waits on the link, so the other callers wait in a queue.
+# This also bounds the workers that are left over when many callers give up at once.
+_MAX_TAKERS = 16
 
 
 class SupervisorClient:
-    def __init__(self, config: SandboxConfig, explainer: DenialExplainer) -> None:
+    """Starts a supervisor process. The first "worker" that it sends is its fork server."""
+
+    def __init__(
+        self, config: SandboxConfig, explainer: DenialExplainer, granted_inodes: list[int | None]
+    ) -> None:
+        self.granted_inodes = granted_inodes
+        self.alive = True
+        self.stopping = False
         self._explainer = explainer
         self._output_limit = config.permissions.output
         self._scratch_root = f"{config.scratch_parent}/gateway-{os.urandom(8).hex()}"
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finalizer may call `stop` on a thread that holds it
         self._workers: weakref.WeakSet[WorkerClient] = weakref.WeakSet()
-        self._ordered = (
-            1  # workers on their way, or waiting in the link; the fork server comes first
-        )
-        self._claims = 0
-        self.alive = True
+        self._fork_server: WorkerClient | None = None
+        self._requested = 1  # workers that the supervisor has been asked for, and nobody has taken
+        self._takers = Semaphore(_MAX_TAKERS)
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
-        arguments = [str(theirs.fileno()), self._scratch_root, GATEWAY_FOLDER]
-        env = {
-            name: config.env[name]
-            for name in ("HOME", "PATH")
-            if name not in dict(config.permissions.env)
-        }
-        env |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-u", "-c", _BOOTSTRAP, *arguments, *dependency_folders()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env={"LANG": "C.UTF-8", **env},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the host, which decides what to end
-            )
+        try:
+            with theirs:
+                self._process = _spawn(config, theirs.fileno(), self._scratch_root)
+        except BaseException:
+            self._link.close()
+            raise
+        on_fork(self, SupervisorClient._detach)
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(pickle.dumps(config))
 
-    def stock(self, spares: int) -> None:
-        """Have this many workers forked ahead of time."""
+    def request_workers(self, spares: int = 0) -> None:
+        """Have a worker forked for each caller that waits for one, and `spares` more."""
         with self._lock:
-            self._order(self._claims + spares)
+            if (missing := self._takers.in_use + spares - self._requested) > 0:
+                self._requested += missing
+                try:
+                    self._link.send(wire.NEW_WORKER * missing, NO_SIGPIPE)
+                except OSError:
+                    self.alive = False
 
-    def _order(self, wanted: int) -> None:
-        if (missing := wanted - self._ordered) > 0:
-            self._ordered = wanted
-            try:
-                self._link.send(wire.NEW_WORKER * missing, getattr(socket, "MSG_NOSIGNAL", 0))
-            except OSError:
-                self.alive = False
-
-    def take(self, deadline: float, caller: Caller) -> WorkerClient | None:
-        """None if the supervisor has gone, or time or patience ran out."""
-        with self._lock:
-            self._claims += 1
-            self._order(self._claims)
+    async def take_worker(self, deadline: float, caller: Caller) -> WorkerClient | None:
+        """Return a new worker, or None after the deadline, cancellation or the supervisor's end."""
+        if not await self._takers.acquire(deadline, caller):
+            return None
         try:
+            self.request_workers()
             while self.alive:
                 if worker := self._receive():
                     return worker
-                if caller.cancelled or time.monotonic() >= deadline:
+                if caller.cancelled or (left := deadline - time.monotonic()) <= 0:
                     break
-                with contextlib.suppress(ValueError):  # another thread has closed the link
-                    waiter = select.poll()
-                    waiter.register(self._link, select.POLLIN)
-                    waiter.poll(_SLICE * 1000)
+                await self._wait_for_link(left, caller)
             return None
         finally:
-            with self._lock:
-                self._claims -= 1
+            self._takers.release()
+
+    async def _wait_for_link(self, timeout: float, caller: Caller) -> None:
+        # Each caller waits on a copy of the descriptor. An event loop allows only one reader for
+        # a descriptor, and another thread may close the original.
+        with self._lock:
+            if not self.alive:
+                return
+            copy = self._link.dup()
+        with copy:
+            await caller.wait_for_io({copy.fileno(): select.POLLIN}, timeout)
 
     def _receive(self) -> WorkerClient | None:
         with self._lock:
             try:
-                _, descriptors, _, _ = socket.recv_fds(self._link, 1, 3)
+                message, descriptors, _, _ = socket.recv_fds(self._link, 1, 3)
             except BlockingIOError:
                 return None
             except OSError:
-                descriptors = []
-            for descriptor in descriptors:
-                os.set_inheritable(descriptor, False)
-            if len(descriptors) < 3:
-                for descriptor in descriptors:
-                    os.close(descriptor)
+                message = b""
+            if not message:
                 self.alive = False
                 return None
-            self._ordered -= 1
+            self._requested -= 1
+            if len(descriptors) < 3:  # the kernel drops those that this process has no room for
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
             worker = WorkerClient(descriptors, self._explainer, self._output_limit)
             self._workers.add(worker)
             return worker
+
+    def keep_open(self, fork_server: WorkerClient) -> None:
+        """Keep the fork server's descriptors open until the supervisor stops."""
+        with self._lock:
+            self._fork_server = fork_server
+            if self.stopping:
+                fork_server.close()
 
     def is_running(self) -> bool:
         return self.alive and self._process.poll() is None
 
     def ask_to_stop(self) -> None:
+        """Close the link, which makes the supervisor end all its processes. Does not wait."""
         with self._lock, contextlib.suppress(OSError), self._link:
-            self.alive = False
+            self.alive, self.stopping = False, True
+            if self._fork_server:
+                self._fork_server.close()
             self._link.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> None:
+        """Block until the supervisor, its processes and its scratch folders are gone."""
         self.ask_to_stop()
         try:
             self._process.wait(_STOP_TIMEOUT)
@@ -140,10 +156,26 @@ class SupervisorClient:
             self._process.wait()
         remove_tree(self._scratch_root)
 
-    def reset_after_fork(self) -> None:
-        """In a fork of the host: let go of the parent's processes without touching them."""
+    def _detach(self) -> None:
+        """In a forked child, close the inherited descriptors. The parent's processes run on."""
         self.alive = False
         self._process.returncode = 0
         self._link.close()
         for worker in list(self._workers):
             worker.close()
+
+
+def _spawn(config: SandboxConfig, link: int, scratch_root: str) -> subprocess.Popen[bytes]:
+    granted = dict(config.permissions.env)
+    env = {name: config.env[name] for name in ("HOME", "PATH") if name not in granted}
+    env |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    arguments = [str(link), scratch_root, GATEWAY_FOLDER, *dependency_folders()]
+    return subprocess.Popen(
+        [sys.executable, "-I", "-u", "-c", _BOOTSTRAP, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        cwd="/",
+        env={"LANG": "C.UTF-8", **env},
+        pass_fds=[link],
+        start_new_session=True,  # only the host gets Ctrl-C, and it decides what to end
+    )

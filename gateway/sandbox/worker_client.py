@@ -1,4 +1,9 @@
-"""The host's end of one worker. All that arrives on its line or as its output is untrusted."""
+"""The host's connection to one worker.
+
+It has three descriptors. The channel carries calls and replies, and the output pipe carries stdout
+and stderr: both come from the worker, so neither is trusted. The control socket leads to the
+supervisor, and no tool can reach it.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +20,16 @@ from typing import Any
 from gateway.base.caller import Caller
 from gateway.base.running import MAX_RESULT_BYTES, Blocked
 from gateway.base.text import shorten, visible
+from gateway.base.threads import BoundedPool
 from gateway.sandbox import processes, wire
 from gateway.sandbox.denials import DenialExplainer
 
-_SLICE = (
-    0.05  # how often a wait looks at its caller, and when the supervisor starts to watch a call
-)
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+NOT_A_RESULT = "its process sent something that is not a result"
+_WATCH_AFTER = 0.05  # the supervisor checks the limits of a call that lasts longer than this
 _END_TIMEOUT = 5.0
 _MAX_BLOCKED = 20
+# Frames in which a worker reports something about its call, ahead of the reply.
 _SIDE_FRAMES = (
     wire.STARTED,
     wire.SCRATCH_USED,
@@ -34,44 +41,49 @@ _SIDE_FRAMES = (
 _MAX_SIDE_FRAMES = 200
 _MAX_SIDE_FRAME = 64 * 1024
 
-# What `wait` returns in place of a frame.
-DIED, TIMED_OUT, CANCELLED = b"gone", b"late", b"gave up"
+# What `receive` returns in place of a frame's kind.
+DIED, TIMED_OUT, CANCELLED = b"died", b"timed out", b"cancelled"
+
+_orphan_killers = BoundedPool(2)
 
 
 class WorkerClient:
+    """Only one caller at a time may use a client, except for its `kill` method."""
+
     def __init__(
         self, descriptors: list[int], explainer: DenialExplainer, output_limit: int
     ) -> None:
-        line, control, self._output = descriptors
-        self._line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, line)
+        channel, control, self._output = descriptors
+        self._channel = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, channel)
         self._control = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, control)
-        self._line.setblocking(False)
+        self._channel.setblocking(False)
         self._control.setblocking(False)
         self._explainer = explainer
         self._output_limit = output_limit
         self._poll = select.poll()
+        self._events: dict[int, int] = {}  # what `_poll` listens for, by descriptor
         for descriptor in descriptors:
-            self._poll.register(descriptor, select.POLLIN)
+            self._listen(descriptor, select.POLLIN)
         self._frames = wire.Frames(MAX_RESULT_BYTES)
-        self._notices = wire.Frames(_MAX_SIDE_FRAME)
+        self._control_frames = wire.Frames(_MAX_SIDE_FRAME)
         self._reply: tuple[bytes, bytes] | None = None
         self._unsent = memoryview(b"")
-        self._line_open = True
-        self._watched = False
+        self._channel_open = True
         self._on_output: Callable[[bytes], object] | None = None
         self.closed = False
         self.pid = 0
         self.brokered = True
         self.forked = False
         self.ended = False
-        self.survivors = False
+        self.orphaned = False  # its supervisor has died, so the host must end its processes
+        self.survivors = False  # some of its processes could not be killed
         self.status: int | None = None
-        self.fault = ""  # why the supervisor or the host gave up on it
+        self.fault = ""  # why the supervisor or the host ended the worker
         self.calls = 0
         self.reset()
 
     def reset(self) -> None:
-        """Forget what belongs to one call."""
+        """Clear what was collected during the last call."""
         self.blocked: list[Blocked] = []
         self.changed: list[str] = []
         self.missed_variables: list[str] = []
@@ -87,80 +99,92 @@ class WorkerClient:
         return f"{text}\n[{self._dropped:,} more bytes were not kept]" if self._dropped else text
 
     def is_gone(self) -> bool:
-        self._pump(0)
-        return self.ended or not self._line_open or self._reply is not None
+        """Return whether an idle worker has died, or has sent a reply that nobody asked for."""
+        self.poll()
+        return self._has_died() or self._reply is not None
+
+    def _has_died(self) -> bool:
+        return self.ended or self.orphaned or not self._channel_open
 
     def send(self, message: bytes) -> bool:
-        """False if the worker can't have received any of it."""
+        """Start to send a message. Returns False if the worker can't have received any of it."""
         try:
-            sent = self._line.send(message, getattr(socket, "MSG_NOSIGNAL", 0))
+            sent = self._channel.send(message, NO_SIGPIPE)
         except OSError:
             return False
         if sent < len(message):
             self._unsent = memoryview(message)[sent:]
-            self._poll.modify(self._line, select.POLLIN | select.POLLOUT)
+            self._listen(self._channel.fileno(), select.POLLIN | select.POLLOUT)
         return True
 
-    def wait(self, deadline: float, caller: Caller) -> tuple[bytes, bytes]:
-        """The next frame that needs an answer, or GONE, LATE or GAVE_UP."""
-        watch_from = time.monotonic() + _SLICE
+    async def receive(self, deadline: float, caller: Caller) -> tuple[bytes, bytes]:
+        """Wait for a reply, and return its kind and body, or DIED, TIMED_OUT or CANCELLED."""
+        watch_from = time.monotonic() + _WATCH_AFTER
+        watched = False
         while self._reply is None:
             now = time.monotonic()
             if caller.cancelled:
                 return CANCELLED, b""
-            if self.ended or not self._line_open:
+            if self._has_died():
                 return DIED, b""
             if now >= deadline:
-                self._pump(0)
+                self.poll()
                 if self._reply is None:
                     return TIMED_OUT, b""
                 break
-            if now >= watch_from and not self._watched:
-                self._watched = True
+            if now >= watch_from and not watched:
+                watched = True
                 self._command(wire.WATCH)
-            self._pump(min(_SLICE, deadline - now))
+            until = deadline if watched else min(deadline, watch_from)
+            await caller.wait_for_io(self._events, until - now)
+            self.poll()
         reply, self._reply = self._reply, None
-        # The supervisor's reports and the output were written before the reply was.
+        # The output and the supervisor's reports were written before the reply, so read them too.
         for _ in range(8):
-            if not self._pump(0):
+            if not self.poll():
                 break
-        if self._watched:
-            self._watched = False
+        if watched:
             self._command(wire.UNWATCH)
         return reply
 
-    def give_up_line(self, on_output: Callable[[bytes], object]) -> socket.socket:
-        """For a worker that becomes a program. Its output is passed on from now, and not kept."""
+    def detach_channel(self, on_output: Callable[[bytes], object]) -> socket.socket:
+        """Return the channel of a worker that becomes a program. Its output goes to `on_output`."""
         self._on_output = on_output
-        self._drop_line()
-        return socket.socket(fileno=self._line.detach())
+        self._drop_channel()
+        return socket.socket(fileno=self._channel.detach())
 
-    def attend(self) -> None:
-        """Take a program's output, and the supervisor's reports, until it has ended."""
-        while not self.ended:
-            self._pump(_END_TIMEOUT)
-        self._pump(0)
+    def follow_program(self) -> None:
+        """Block, and read a program's output and the supervisor's reports, until it has ended."""
+        while not (self.ended or self.orphaned):
+            self.poll(_END_TIMEOUT)
+        if not self.ended:
+            self._kill_from_host()
+        self.poll()
 
     def kill(self) -> None:
-        """Does not block, and may be called from any thread."""
+        """Ask the supervisor to end the worker. Does not wait, and any thread may call it."""
         self._command(wire.END)
 
-    def end(self) -> None:
-        """Kill it, and wait until all its processes and its scratch folder are gone."""
+    async def end(self, caller: Caller) -> None:
+        """Kill the worker, and wait until its processes and its scratch folder are gone.
+
+        Cancellation does not cut this wait short.
+        """
         self.kill()
-        self._drop_line()
+        self._drop_channel()
         give_up = time.monotonic() + _END_TIMEOUT
-        while not self.ended and time.monotonic() < give_up:
-            self._pump(_SLICE)
+        while not (self.ended or self.orphaned) and (left := give_up - time.monotonic()) > 0:
+            await caller.wait_for_io(self._events, left)
+            self.poll()
         if not self.ended:
-            self._sweep_without_supervisor()
-        self._pump(0)
+            await caller.offload(self._kill_from_host, _orphan_killers)
+        self.poll()
 
     def close(self) -> None:
-        """Unless a fork of the host is closing its copy, the supervisor then ends the worker."""
+        """Close the descriptors. The supervisor ends the worker once no process has them open."""
         if not self.closed:
             self.closed = True
-            self._line.close()
+            self._channel.close()
             self._control.close()
             os.close(self._output)
 
@@ -182,9 +206,18 @@ class WorkerClient:
 
     def _command(self, command: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._control.send(command, getattr(socket, "MSG_NOSIGNAL", 0))
+            self._control.send(command, NO_SIGPIPE)
 
-    def _pump(self, seconds: float) -> bool:
+    def _listen(self, descriptor: int, events: int) -> None:
+        self._events[descriptor] = events
+        self._poll.register(descriptor, events)
+
+    def _stop_listening(self, descriptor: int) -> None:
+        del self._events[descriptor]
+        self._poll.unregister(descriptor)
+
+    def poll(self, seconds: float = 0) -> bool:
+        """Read or write once on each descriptor that is ready. Returns whether any was."""
         ready = self._poll.poll(seconds * 1000)
         for descriptor, events in ready:
             if descriptor == self._output:
@@ -192,15 +225,15 @@ class WorkerClient:
             elif descriptor == self._control.fileno():
                 self._read_control()
             elif events == select.POLLOUT:
-                self._write_line()
+                self._write_channel()
             else:
-                self._read_line()
+                self._read_channel()
         return bool(ready)
 
     def _read_output(self) -> None:
         data = os.read(self._output, 65536)
         if not data:
-            self._poll.unregister(self._output)
+            self._stop_listening(self._output)
         if self._on_output:
             self._on_output(data)
             return
@@ -208,32 +241,32 @@ class WorkerClient:
         self._kept += data[:room]
         self._dropped += max(0, len(data) - room)
 
-    def _write_line(self) -> None:
+    def _write_channel(self) -> None:
         try:
-            sent = self._line.send(self._unsent, getattr(socket, "MSG_NOSIGNAL", 0))
+            sent = self._channel.send(self._unsent, NO_SIGPIPE)
         except BlockingIOError:
             return
         except OSError:
             sent = len(self._unsent)
         self._unsent = self._unsent[sent:]
         if not self._unsent:
-            self._poll.modify(self._line, select.POLLIN)
+            self._listen(self._channel.fileno(), select.POLLIN)
 
-    def _drop_line(self) -> None:
-        if self._line_open:
-            self._line_open = False
-            self._poll.unregister(self._line)
+    def _drop_channel(self) -> None:
+        if self._channel_open:
+            self._channel_open = False
+            self._stop_listening(self._channel.fileno())
 
-    def _read_line(self) -> None:
-        data = _receive(self._line)
+    def _read_channel(self) -> None:
+        data = _receive(self._channel)
         if data == b"":
-            self._drop_line()
+            self._drop_channel()
         try:
             for kind, body in self._frames.feed(data or b""):
                 self._accept(kind, body)
         except (ValueError, TypeError, RecursionError):
-            self.fault = "its process sent something that is not a result"
-            self._drop_line()
+            self.fault = NOT_A_RESULT
+            self._drop_channel()
 
     def _accept(self, kind: bytes, body: bytes) -> None:
         if kind not in _SIDE_FRAMES:
@@ -260,13 +293,12 @@ class WorkerClient:
     def _read_control(self) -> None:
         data = _receive(self._control)
         if data == b"":
-            self._poll.unregister(self._control)
-            if not self.ended:
-                self._sweep_without_supervisor()
-        for kind, body in self._notices.feed(data or b""):
-            self._note(kind, json.loads(body) if body else None)
+            self._stop_listening(self._control.fileno())
+            self.orphaned = not self.ended
+        for kind, body in self._control_frames.feed(data or b""):
+            self._accept_control(kind, json.loads(body) if body else None)
 
-    def _note(self, kind: bytes, value: Any) -> None:
+    def _accept_control(self, kind: bytes, value: Any) -> None:
         if kind == wire.PID:
             self.pid = value
         elif kind == wire.UNBROKERED:
@@ -284,13 +316,14 @@ class WorkerClient:
             if kind == wire.OVER_LIMIT:
                 self.fault = f"it was ended for trying to {tried}"
 
-    def _sweep_without_supervisor(self) -> None:
-        self.ended = True
+    def _kill_from_host(self) -> None:
         if self.pid:
             self.survivors = not processes.kill_all(lambda: processes.in_session(self.pid))
+        self.ended = True
 
 
 def _receive(connection: socket.socket) -> bytes | None:
+    """Return the bytes that have arrived: None if there are none yet, and empty at the end."""
     try:
         return connection.recv(65536)
     except BlockingIOError:
@@ -300,6 +333,7 @@ def _receive(connection: socket.socket) -> bytes | None:
 
 
 def strings(value: Any) -> list[str]:
+    """Check that a value from a worker is a list of strings."""
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise wire.BadFrame("not a list of strings")
     return value

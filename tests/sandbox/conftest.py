@@ -4,7 +4,8 @@ import dataclasses
 import pytest
 
 from gateway import Gateway
-from gateway.sandbox import config
+from gateway.sandbox import Sandbox, config
+from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 from tests.sandbox.kit import policy_for
 
 
@@ -32,3 +33,17 @@ def guard():
 def confined(guard):
     """A session with some functions."""
     return lambda *functions, **settings: guard(*functions, **settings).session()
+
+
+@pytest.fixture
+def sandbox():
+    with contextlib.closing(Sandbox(hidden=[], read_only=[])) as opened:
+        yield opened
+
+
+@pytest.fixture
+def runner_for(sandbox):
+    """Makes the runner of one tool, for tests that need no gateway."""
+    return lambda tool, **permissions: sandbox.prepare(
+        [ConfinedTool("t", tool, SandboxPermissions(**permissions))]
+    )["t"]

@@ -54,7 +54,7 @@ ATTEMPTS = {
     "host descriptors": "os.readlink(f'/proc/{host}/fd/1')",
     "host command line": "open(f'/proc/{host}/cmdline').read()",
 }
-# The fork server must be able to give each worker its own part of /proc, so it can read what ps can.
+# The fork server gives each worker its own part of /proc, so it can read what ps can.
 NOT_AT_IMPORT = ("host command line",)
 IMPORTING = """
 from containment import attempt_all

@@ -3,10 +3,15 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
+from gateway.base.async_caller import AsyncCaller
+from gateway.base.caller import Caller, run_blocking
+from gateway.base.running import CallInfo
 from gateway.sandbox import processes
+from tests.support import eventually
 
 NOBODY = 65534
 
@@ -47,3 +52,19 @@ def run_script(folder, name="main.py", **env):
 def value_of(result):
     assert result.status == "ok", result.content
     return result.value
+
+
+def run(runner, seconds=60, caller=None, **arguments):
+    call = CallInfo("call", "session", "key", 1)
+    return run_blocking(runner.run(arguments, call, time.monotonic() + seconds, caller or Caller()))
+
+
+async def arun(runner, seconds=60, **arguments):
+    call = CallInfo("call", "session", "key", 1)
+    with AsyncCaller() as caller:
+        return await runner.run(arguments, call, time.monotonic() + seconds, caller)
+
+
+def child_in(marker):
+    eventually(marker.exists)
+    return int(marker.read_text())

@@ -13,43 +13,12 @@ import pytest
 
 from benchmarks.leaks import measure_leaks
 from gateway import Gateway, Tool
-from gateway.base.caller import Caller, run_blocking
-from gateway.base.running import CallInfo
+from gateway.base.caller import Caller
 from gateway.sandbox import Sandbox, processes
 from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
-from tests.sandbox.kit import family, is_alive, value_of, write
+from tests.sandbox.kit import child_in, family, is_alive, run, value_of, write
+from tests.sandbox.tools import hang_with_child, own_pid
 from tests.support import eventually
-
-
-def hang_with_child(marker: str) -> None:
-    """The child leaves the session, loses its parent and holds stdout."""
-    script = (
-        f"(setsid sh -c 'echo $$ > {marker}.part; mv {marker}.part {marker}; exec sleep 100' &)"
-    )
-    subprocess.run(script, shell=True)
-    time.sleep(100)
-
-
-def own_pid() -> int:
-    return os.getpid()
-
-
-def child_in(marker):
-    eventually(marker.exists)
-    return int(marker.read_text())
-
-
-@pytest.fixture
-def runner_for():
-    with contextlib.closing(Sandbox(hidden=[], read_only=[])) as sandbox:
-        yield lambda tool, **grants: sandbox.prepare(
-            [ConfinedTool("t", tool, SandboxPermissions(**grants))]
-        )["t"]
-
-
-def run(runner, seconds=60, caller=None, **arguments):
-    call = CallInfo("call", "session", "key", 1)
-    return run_blocking(runner.run(arguments, call, time.monotonic() + seconds, caller or Caller()))
 
 
 @pytest.mark.parametrize("kind", ["fresh", "warm", "no broker", "nono", "unconfined"])

@@ -271,8 +271,12 @@ class Supervisor:
             )
 
             cleaner = Thread(target=finish, args=(True,))
-            cleaner.start()
-            self._cleaners = [cleaner, *(other for other in self._cleaners if other.is_alive())]
+            try:
+                cleaner.start()
+            except RuntimeError:  # the system refused a thread, so the other workers must wait
+                finish(True)
+            else:
+                self._cleaners = [cleaner, *(old for old in self._cleaners if old.is_alive())]
         else:
             finish(False)
 

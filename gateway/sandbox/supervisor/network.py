@@ -60,9 +60,14 @@ class Network:
         (port,) = struct.unpack_from("!H", raw, 2)
         if not self._thread_slots.acquire(blocking=False):
             raise fail(errno.EAGAIN)
-        threading.Thread(
-            target=self._serve, args=(notification, worker, address, port), daemon=True
-        ).start()
+        arguments = (notification, worker, address, port)
+        try:
+            threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+        except RuntimeError:
+            self._thread_slots.release()
+            target = hosts.endpoint(address, port)
+            worker.report(f"connect to {target} (the system refused a thread for the connection)")
+            raise fail(errno.EAGAIN) from None
 
     def _serve(
         self, notification: Notification, worker: WorkerState, address: Address, port: int

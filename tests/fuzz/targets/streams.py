@@ -7,7 +7,7 @@ import os
 import socket
 import time
 
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.jsonvalue import dump
 from gateway.base.running import encode_result
 from gateway.mcp import protocol
@@ -79,7 +79,7 @@ def replies(draw):
     with worker, supervisor, open(printer, "wb"):
         worker.sendall(stream)
         worker.shutdown(socket.SHUT_WR)
-        kind, body = client.wait(time.monotonic() + 60, Caller())
+        kind, body = run_blocking(client.receive(time.monotonic() + 60, Caller()))
         client.close()
     for blocked in client.blocked:
         assert f"{blocked.tried}{blocked.grant}".isprintable()
