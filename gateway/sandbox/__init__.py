@@ -1,4 +1,4 @@
-"""Running tools in confined processes."""
+"""Runs tools in confined processes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # Workers import this package too, and every module that they hold slows a fork.
+        # Import on first use. Workers import this package too, and each module makes a fork slower.
         if name != "Sandbox":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from gateway.sandbox.service import Sandbox

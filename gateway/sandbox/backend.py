@@ -1,4 +1,4 @@
-"""Which means of confinement this machine has."""
+"""Chooses the confinement mechanism that this machine supports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gateway.base.errors import SandboxError
 from gateway.sandbox.config import Filters, Method, Rights, Settings
 from gateway.sandbox.permissions import SandboxPermissions
 
-MIN_LANDLOCK_ABI = 3  # before it, a tool could truncate any file
+MIN_LANDLOCK_ABI = 3  # with an older ABI, a tool could truncate any file
 CHOICES = (
     "Or choose less, for a tool or under `defaults`: `sandbox: {confine: false}` gives a separate "
     "process with a clean environment and a real deadline, but no limits on files or network; "

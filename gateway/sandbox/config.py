@@ -1,4 +1,4 @@
-"""Everything that a supervisor and its fork server are told, worked out by the host."""
+"""The configuration that the host sends to a supervisor and its fork server."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Method = Literal["landlock", "nono", "none"]
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """An absolute path, then each folder above it."""
+    """Yield an absolute path, and then each folder above it."""
     while path != "/":
         yield path
         path = os.path.dirname(path)
@@ -26,11 +26,11 @@ def is_within(path: str, roots: Collection[str]) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    """Resolved paths, each with all that is beneath it."""
+    """The paths that a worker may use. Each is resolved, and includes everything beneath it."""
 
     read: frozenset[str]
     write: frozenset[str]
-    listed: frozenset[str]  # folders whose names can be seen, but not their files' contents
+    listed: frozenset[str]  # folders that may be listed, although their files may not be read
 
     def allows(self, action: str, path: str) -> bool:
         return (
@@ -52,15 +52,15 @@ class Filters:
 
 @dataclass(frozen=True)
 class Rights:
-    """Landlock's bit masks at one ABI. Plain numbers, so that a fork server needs no binding."""
+    """Landlock's bit masks for one ABI, as plain numbers, so the fork server needs no library."""
 
-    files: int  # all that is denied unless a rule allows it
+    files: int  # the file rights that are denied unless a rule allows them
     network: int
     scopes: int
     list: int
     read: int
     write: int
-    on_a_file: int  # those that a rule for something other than a folder may have
+    on_a_file: int  # the rights that are valid in a rule for a file, as opposed to a folder
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Imports:
 
     path: tuple[str, ...]
     project_folders: tuple[str, ...]  # entries of `path` that may not be listed
-    modules: Mapping[str, tuple[str | None, tuple[str, ...] | None]]  # file, package folders
+    # For each module's name: its file, and its folders if it is a package.
+    modules: Mapping[str, tuple[str | None, tuple[str, ...] | None]]
     library_roots: tuple[str, ...]
 
 
@@ -86,20 +87,21 @@ class SandboxConfig:
     scratch_parent: str
     working_folder: str
     addresses: Mapping[str, tuple[str, ...]]
-    # Each worker imports the tool itself, as threads and connections do not survive a fork.
+    # Whether each worker imports the tools itself, because threads and connections do not survive a
+    # fork.
     import_in_worker: bool
-    command: tuple[str, ...] = ()  # a program for the worker to become, in place of serving tools
+    command: tuple[str, ...] = ()  # if set, the worker executes this program and serves no tools
 
 
 @dataclass(frozen=True)
 class Settings:
-    landlock_abi: int | None = None  # use no more of Landlock than an older kernel would have
+    landlock_abi: int | None = None  # behave like an older kernel with this ABI
     backend: Literal["landlock", "nono"] | None = None  # None chooses by operating system
     broker: bool = True  # False behaves like a kernel that refuses a seccomp listener
-    addresses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # in place of DNS
+    addresses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # fixed DNS answers
     idle_fresh: float = 60.0  # seconds until unused processes are ended
     idle_warm: float = 900.0
-    idle_pools: int = 12  # how many unused sets of grants may keep their processes
+    idle_pools: int = 12  # how many idle pools may keep their processes
     import_timeout: float = 120.0
 
 
@@ -108,5 +110,5 @@ settings = Settings()
 
 
 def scratch_folder(root: str, number: int) -> str:
-    """Worker 0 is the fork server."""
+    """Return the path of a worker's scratch folder. Number 0 is the fork server."""
     return f"{root}/{number}"

@@ -1,4 +1,4 @@
-"""Saying what the sandbox refused, and which line of the policy would allow it."""
+"""Explains what the sandbox denied, and which line of the policy would allow it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _KEYS = {
     **dict.fromkeys(("write", "write beside", "create", "remove", "change"), "write"),
 }
 DENIED = "Permission denied"
-# As programs put it: `cat: /x: Permission denied`, `open '/x': ...`, `... denied: '/x'`.
+# Programs write `cat: /x: Permission denied`, `open '/x': ...` or `... denied: '/x'`.
 _NAMED_BEFORE = re.compile(r"([^\s:'\"‘’\\]+)['\"’]?: $")
 _NAMED_AFTER = re.compile(r": '([^']+)'")
 _WRITING = re.compile(r"cannot (create|touch|remove|move)|writ", re.IGNORECASE)
@@ -38,7 +38,10 @@ class DenialExplainer:
     since: float = field(default_factory=time.time)
 
     def denial(self, action: str, path: str) -> Blocked | None:
-        """The words come from a worker, so only those that are true of the grants are kept."""
+        """Explain a denial that a worker reported.
+
+        A worker is not trusted, so this returns None unless the permissions really deny the action.
+        """
         key = _KEYS.get(action)
         if key is None or not path.startswith("/") or len(path) > 4096:
             return None
@@ -51,7 +54,7 @@ class DenialExplainer:
         tried = f"{action} {visible(shorten(path, 300))}"
         changes_folder = action in ("create", "remove", "write beside")
         if changes_folder and not line and (own_line := self._line(key, path)):
-            # Its folder holds the policy, the program or the store.
+            # The folder can't be granted, because it holds the policy, the program or the store.
             line = own_line if action == "create" else None
             tried += _MAKE_IT_FIRST if line else _MOVE_IT
         return Blocked(tried, None if is_hidden(path, self.hidden) else line)
@@ -63,7 +66,7 @@ class DenialExplainer:
         return f"{key}: [{_as_yaml(target)}]"
 
     def mentioned_in(self, text: str, known: Sequence[Blocked] = ()) -> Iterator[Blocked]:
-        """Refusals that only an error message shows, as with a program that the tool ran."""
+        """Find denials in error messages. Those of a tool's child programs show nowhere else."""
         place = 0
         for _ in range(_MAX_MENTIONS):
             if (found := text.find(DENIED, place)) < 0:
@@ -78,7 +81,7 @@ class DenialExplainer:
     def _explain_mention(self, name: str, before: str, known: Sequence[Blocked]) -> Blocked | None:
         path = os.path.join(self.working_folder, name)
         if path.startswith(("/proc/", "/dev/fd/")):
-            return None  # here, these would name the host's own
+            return None  # in the host, these paths would lead to the host's own files
         path = os.path.realpath(path)
         shown = visible(shorten(path, 300))
         if any(_without_advice(blocked.tried).endswith(f" {shown}") for blocked in known):
@@ -90,7 +93,7 @@ class DenialExplainer:
         key = "write" if path in self.access.write else "read"
         by_itself = path in self.access.read or path in self.access.write
         if by_itself and (key == "write" or not writing) and os.stat(path).st_ctime > self.since:
-            # A rule holds for a file, not a name.
+            # Landlock ties a rule to an inode, so a file that was replaced has lost its grant.
             if path.endswith(".py"):
                 return Blocked(f"open {shown} (edited since the start: restart the program)", None)
             tried = f"open {shown} (saved anew since its sandbox started)"

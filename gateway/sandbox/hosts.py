@@ -1,4 +1,4 @@
-"""What a `network:` entry means. Pure: nothing here resolves a name or opens a socket."""
+"""Parses and matches `network:` entries. Nothing here resolves a name or opens a socket."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _FORMS = 'Write a host, as in api.example.com, "*.example.org", db.internal:5432
 _LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.IPv6Network("2000::/3")
-# Releases of Python differ on these, and the second is a cloud's own service on a public number.
+# Python releases disagree about the first range. The second is an internal service of a cloud
+# provider, although its address looks public.
 _NOT_PUBLIC = (ipaddress.IPv4Network("192.0.0.0/24"), ipaddress.IPv4Network("168.63.129.16/32"))
 
 
@@ -76,7 +77,7 @@ def _name_pattern(host: str, text: str) -> str:
             f"write `{host.partition('/')[0]}`."
         )
     if not name.isascii():
-        # The two IDNA standards spell some names differently, and those are different hosts.
+        # The two IDNA standards encode some names differently, which gives different hosts.
         raise ValueError(f"Write `{text}` in its ASCII form, which begins with xn--.")
     if not is_host_name(name):
         raise ValueError(f"`{text}` is not a host name or an address. {_FORMS}")
@@ -106,7 +107,7 @@ def is_public(address: Address) -> bool:
 
 
 def endpoint(host: str | Address, port: int) -> str:
-    """A host and port as a grant spells them."""
+    """Format a host and a port as they are written in a grant."""
     return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
 
 
@@ -127,7 +128,7 @@ class HostRules:
         return any(grant.covers_name(name) and grant.opens(port) for grant in self._grants)
 
     def may_connect(self, address: Address, port: int, names: Iterable[str] = ()) -> bool:
-        """`names` are those that the gateway itself resolved to `address`."""
+        """Check a connection. `names` are the names that the gateway resolved to `address`."""
         address = unmapped(address)
         naming = [grant for grant in self._grants if grant.covers_address(address)]
         if any(grant.opens(port) for grant in naming):

@@ -1,4 +1,4 @@
-"""What a worker gets with no grant: the system, Python, the project's code, a few variables."""
+"""What a worker gets without a grant: the system, Python, the project's code and some variables."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from gateway.sandbox.config import Access, Imports, ancestors, is_within
 from gateway.sandbox.permissions import SandboxPermissions
 from gateway.sandbox.variables import is_library_file, modules_named
 
-# Not a whole prefix: projects live in /usr/src, and settings in /usr/local/etc.
+# Only parts of a prefix are readable, since /usr/src holds projects and /usr/local/etc settings.
 _PREFIX_PARTS = (
     "bin sbin lib lib32 lib64 libexec share include ssl/cert.pem ssl/cacert.pem ssl/certs "
     "ssl/openssl.cnf pyvenv.cfg Python"
@@ -59,7 +59,7 @@ def _installed_folders() -> frozenset[str]:
     folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages(), GATEWAY_FOLDER]
     folders += [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
-    # Installed by `pip install --target`. If that was into the project, only code is readable.
+    # Add folders of `pip install --target`. If one holds the project, only its code is readable.
     project = [os.getcwd(), os.path.abspath(sys.argv[0] if sys.argv else ".")]
     folders += [
         folder
@@ -71,7 +71,7 @@ def _installed_folders() -> frozenset[str]:
 
 @functools.cache
 def dependency_folders() -> tuple[str, ...]:
-    """Where the packages are that a supervisor imports."""
+    """Return the folders of the packages that a supervisor imports."""
     origins = (spec.origin for name in _WORKERS_NEED if (spec := importlib.util.find_spec(name)))
     packages = (Path(origin) for origin in origins if origin and origin.endswith("__init__.py"))
     return tuple(dict.fromkeys(str(package.parents[1]) for package in packages))
@@ -79,7 +79,10 @@ def dependency_folders() -> tuple[str, ...]:
 
 @functools.cache
 def python_paths() -> tuple[str, ...]:
-    """What each new supervisor runs, unconfined: a tool that could change it would be out."""
+    """Return the paths of the code that a supervisor runs.
+
+    A supervisor is not confined, so a tool that could change this code could leave its sandbox.
+    """
     links = (os.path.split(step) for step in ancestors(sys.executable) if os.path.islink(step))
     swappable = [os.path.join(os.path.realpath(folder), name) for folder, name in links]
     places = (sys.executable, *_installed_folders(), *dependency_folders())
@@ -117,7 +120,7 @@ def _system_paths() -> frozenset[str]:
 
 
 def users_modules() -> dict[str, types.ModuleType]:
-    """Loaded modules that come from files or folders outside the installed libraries."""
+    """Return the loaded modules that do not belong to an installed library."""
     found = {}
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), types.ModuleType) and name not in ("__main__", "__mp_main__"):
@@ -129,7 +132,7 @@ def users_modules() -> dict[str, types.ModuleType]:
 
 
 def _location(module: types.ModuleType) -> tuple[str | None, tuple[str, ...] | None]:
-    namespace = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
+    namespace = object.__getattribute__(module, "__dict__")  # does not load a lazy module
     file, folders = namespace.get("__file__"), None
     with contextlib.suppress(Exception):
         folders = tuple(map(os.path.abspath, namespace["__path__"]))
@@ -137,7 +140,7 @@ def _location(module: types.ModuleType) -> tuple[str | None, tuple[str, ...] | N
 
 
 class Layout:
-    """The host's files as they are now."""
+    """Works out which paths a worker may use, from the host's current modules and files."""
 
     def __init__(
         self,
@@ -173,7 +176,7 @@ class Layout:
         if not project_code:
             code = _ProjectCode()
         secret = [*hidden, *_existing(f"{folder}/.env" for folder in (*project, working_folder))]
-        # Every rule is copied for each worker, so none is kept that another covers.
+        # Each rule costs time for every worker, so drop the rules that another one covers.
         system = _system_paths()
         files = {file for file in code.files if not is_within(file, system)}
         self._implicit = frozenset(_without(system | files, secret))
@@ -215,7 +218,7 @@ class Layout:
 
 
 class _ProjectCode:
-    """File by file, because Landlock can't leave a `.env` out of a granted folder."""
+    """Collects the project's code file by file, since Landlock can't exclude a folder's `.env`."""
 
     def __init__(self) -> None:
         self.files: set[str] = set()
@@ -223,7 +226,7 @@ class _ProjectCode:
         self._walked: set[str] = set()
 
     def add_file(self, path: str | None) -> None:
-        # The test is on the target: a link named x.py must not open something else.
+        # Check the link's target, so that a link named x.py can't expose another kind of file.
         if path and _CODE_FILE.fullmatch(real := os.path.realpath(path)) and os.path.isfile(real):
             self.files.add(real)
 
@@ -255,7 +258,11 @@ class _ProjectCode:
 
 
 def _imported_folders(names: Iterable[str], entries: Sequence[str]) -> set[str]:
-    """The folders that importing these modules leads into, below some entries of `sys.path`."""
+    """Return the folders below `entries` of `sys.path` that importing these modules would use.
+
+    A tool may import a module only when it is called. A folder with no `__init__.py` is importable
+    too, and only such an import shows that the folder holds code.
+    """
     folders: set[str] = set()
     seen: set[str] = set()
     pending = list(names)
@@ -276,7 +283,7 @@ def _imported_folders(names: Iterable[str], entries: Sequence[str]) -> set[str]:
 
 def _imports_of(file: str, package: str) -> Iterator[str]:
     if os.path.isfile(file):
-        # A faulty module is the tool's to report, if it ever imports it.
+        # Skip a faulty module. The tool gets the error if it ever imports the module.
         with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
             for node in ast.walk(ast.parse(Path(file).read_bytes(), file)):
                 if isinstance(node, ast.Import):
@@ -296,7 +303,7 @@ def is_hidden(path: str, hidden: Iterable[str]) -> bool:
 
 
 def _without(paths: Iterable[str], hidden: Collection[str]) -> Iterator[str]:
-    """A folder that holds something hidden gives way to its other entries."""
+    """Yield the paths, but replace a folder that holds a hidden file with its other entries."""
     holders = {step for file in hidden for step in ancestors(os.path.dirname(file))}
     beside = tuple(hidden)
     pending = list(paths)
@@ -315,14 +322,14 @@ def environment(permissions: SandboxPermissions, access: Access) -> dict[str, st
     search = os.environ.get("PATH", os.defpath).split(os.pathsep)
     if permissions.confine:
         search = [path for path in search if access.allows("read", os.path.realpath(path))]
-    # HOME is the real one: with a scratch folder in its place, writes to ~ would vanish unseen.
+    # HOME stays real. If it were a scratch folder, writes to ~ would be lost without an error.
     env = {"PATH": os.pathsep.join(search) or os.defpath, "HOME": home, "LANG": "C.UTF-8"}
     env |= {name: os.environ[name] for name in ("TZ", "LD_LIBRARY_PATH") if name in os.environ}
     if permissions.confine:
-        # The C library then asks for names over TCP, which the supervisor answers.
+        # These make the C library send DNS queries over TCP, which the supervisor answers.
         env |= {"RES_OPTIONS": "use-vc ndots:0", "LOCALDOMAIN": "."}
         if not access.allows("read", os.path.realpath(f"{home}/.gitconfig")):
-            env["GIT_CONFIG_GLOBAL"] = os.devnull  # git stops at a file that it can't read
+            env["GIT_CONFIG_GLOBAL"] = os.devnull  # git fails on a file that it can't read
     if (os.cpu_count() or 1) > _MAX_MATH_THREADS:
         # numpy reserves buffers for each core, which would use up the memory limit.
         env["OPENBLAS_NUM_THREADS"] = str(_MAX_MATH_THREADS)
@@ -330,7 +337,7 @@ def environment(permissions: SandboxPermissions, access: Access) -> dict[str, st
 
 
 def scratch_parent(granted: Collection[str]) -> str:
-    """A temporary folder that no tool has been granted, where there is one."""
+    """Choose where to make scratch folders. Prefer a place that no tool has been granted."""
     usual = os.path.realpath(tempfile.gettempdir())
     for folder in (usual, *map(os.path.realpath, ("/tmp", "/var/tmp", "/dev/shm"))):
         if not is_within(folder, granted) and os.access(folder, os.W_OK | os.X_OK):

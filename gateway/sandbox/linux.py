@@ -39,7 +39,10 @@ def _prctl(option: int, value: int) -> None:
 
 
 def die_with_parent() -> None:
-    """The parent must have one thread: the signal comes when the forking thread ends."""
+    """Have the kernel kill this process when its parent dies.
+
+    The parent must have only one thread, because the signal comes when the forking thread ends.
+    """
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -48,7 +51,7 @@ def adopt_orphans() -> None:
 
 
 def set_batch_scheduling(enabled: bool) -> None:
-    """While yielding, this thread does not take the core from one that is running, as the host."""
+    """Turn batch scheduling on or off. With it, this thread does not preempt the host."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             policy = os.SCHED_BATCH if enabled else os.SCHED_OTHER
@@ -56,7 +59,7 @@ def set_batch_scheduling(enabled: bool) -> None:
 
 
 def drop_privileges() -> None:
-    """Give up every capability, for good: not even root regains them by running a program."""
+    """Drop every capability permanently. Even root does not regain them by running a program."""
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if IS_LINUX:
         header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
@@ -64,7 +67,7 @@ def drop_privileges() -> None:
 
 
 def install_filter(seccomp_number: int, program: bytes, flags: int = 0) -> int:
-    """With NEW_LISTENER, returns the listener's descriptor."""
+    """Install a seccomp filter. With NEW_LISTENER, returns the listener's descriptor."""
     code = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
     return syscall(seccomp_number, _SET_MODE_FILTER, flags, header)

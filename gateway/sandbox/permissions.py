@@ -11,14 +11,14 @@ MIB = 1024 * 1024
 
 @dataclass(frozen=True)
 class SandboxPermissions:
-    """Tools with equal grants share a fork server process and, in warm mode, their workers."""
+    """Tools with equal permissions share a fork server. In warm mode they also share workers."""
 
     read: tuple[str, ...] = ()  # absolute, resolved paths
     write: tuple[str, ...] = ()
     network: tuple[str, ...] = ()  # "api.example.com", "*.example.org", "db.internal:5432"
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and values
     memory: int = 2048 * MIB
-    cpu: float | None = None  # seconds of processor time a call; None leaves it to the deadline
+    cpu: float | None = None  # CPU seconds for each call; with None, only the deadline applies
     file_size: int = 1024 * MIB
     processes: int = 64
     output: int = 64 * 1024  # bytes of stdout and stderr that are kept
@@ -33,5 +33,5 @@ class ConfinedTool:
     name: str
     handler: Callable[..., Any]
     permissions: SandboxPermissions
-    # Classes that its arguments may be instances of, whose modules a worker must be able to import.
+    # The classes of the tool's arguments. A worker must be able to import their modules.
     argument_types: tuple[type, ...] = ()

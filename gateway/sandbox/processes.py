@@ -1,4 +1,4 @@
-"""Finding, measuring and ending the processes of a session. Each worker leads its own."""
+"""Finds, measures and kills processes. Each worker is the leader of its own session."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _KILL_TIMEOUT = 2.0
 class Process(NamedTuple):
     alive: bool = True
     parent: int = 0
-    cpu: float = 0.0  # its own and that of the children it has waited for
+    cpu: float = 0.0  # seconds, including the children that it has waited for
     threads: int = 1
     resident: int = 0
 
@@ -34,7 +34,7 @@ def inspect(pid: int) -> Process | None:
         return None
     threads = int(fields[17])
     return Process(
-        # A process whose first thread has ended looks like a zombie, while the others run on.
+        # If the main thread has ended, the process looks like a zombie while others run.
         alive=fields[0] not in (b"Z", b"X") or threads > 1,
         parent=int(fields[1]),
         cpu=sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
@@ -44,7 +44,7 @@ def inspect(pid: int) -> Process | None:
 
 
 def proportional_memory(pid: int, process: Process) -> int:
-    """Resident bytes, with pages that forks share counted once among them."""
+    """Return the process's resident bytes, with each shared page divided among its users."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         for line in file:
             if line.startswith(b"Pss:"):
@@ -88,11 +88,11 @@ def kill_group(leader: int) -> None:
 
 
 def kill_all(find: Callable[[], list[int]]) -> bool:
-    """Kill what `find` lists until none of it is alive. False if something would not die."""
+    """Kill the processes that `find` lists until none is alive. Returns False if some survive."""
     give_up = time.monotonic() + _KILL_TIMEOUT
     clean_passes = 0
     pause = 0.0002
-    # One clean pass may have missed a child that was born while its parent was ending.
+    # Require two clean passes: one may miss a child that was forked while its parent was dying.
     while clean_passes < 2:
         living = [pid for pid in find() if (process := inspect(pid)) and process.alive]
         clean_passes = 0 if living else clean_passes + 1

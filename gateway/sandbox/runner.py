@@ -1,4 +1,4 @@
-"""Running one attempt of one tool in a worker."""
+"""Runs one attempt of one tool in a worker."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _WHY_ENDED = {
 
 @dataclass
 class SharedVariables:
-    """Variables that tools in different groups reach, and so each hold a copy of."""
+    """Variables that tools in different pools use. Each of those pools has its own copy."""
 
     parts: set[int] = field(default_factory=set)
     writers: dict[int, tuple[WorkerPool, str]] = field(default_factory=dict)
@@ -52,14 +52,14 @@ class SharedVariables:
 @dataclass(eq=False)
 class SandboxRunner:
     name: str
-    index: int  # among the snapshot's tools
+    index: int  # the tool's position in the snapshot
     isolation: str
     pool: WorkerPool
     snapshot: Snapshot
     host_variables: staleness.HostVariables
     imported_differently: list[Binding]
     sharing: SharedVariables
-    owner: object  # the Sandbox, which closes when nothing refers to it
+    owner: object  # keeps the Sandbox alive, because a dropped Sandbox closes itself
     _warned_session: str | None = None
     _warned_variables: set[str] = field(default_factory=set)
 
@@ -113,7 +113,8 @@ class SandboxRunner:
             kind, body = await worker.receive(deadline, caller)
         outcome = None
         if kind not in (DIED, TIMED_OUT, CANCELLED):
-            # Only loading rich arguments can fail, and then the worker says when it is past that.
+            # Only arguments of custom types can fail to load. Then the worker reports when it has
+            # loaded them, and can't later claim that the tool never started.
             outcome = _read_reply(kind, body, could_be_unstarted=rich and not worker.started)
         leaves_something = (
             worker.forked or worker.scratch_used or worker.unfinished or not self.pool.brokered
@@ -157,7 +158,7 @@ class SandboxRunner:
             self._warn_of_variable(name)
 
     def _warn_of_variable(self, name: str) -> None:
-        """Only the operator is told: which variables the host has is not for the model."""
+        """Warn the operator only. The model must not learn which variables the host has."""
         withheld = name in os.environ and name not in self.pool.config.env
         if withheld and name not in self._warned_variables and not name.startswith("GATEWAY_"):
             self._warned_variables.add(name)
@@ -195,7 +196,7 @@ class SandboxRunner:
         return notes
 
     def _notes_on_changes(self, labels: list[str]) -> list[str]:
-        # Notes are in the gateway's voice, so a worker's words are not repeated in them.
+        # The model trusts the gateway's notes, so they never repeat text from a worker.
         changed = [binding for binding in self.host_variables.bindings if binding.label in labels]
         shown = changed or [Binding("a variable", {}, "")]
         if not self._warm:
@@ -217,7 +218,7 @@ def _over(verb: str, limit: int, what: str, key: str) -> Blocked:
 
 
 def _read_reply(kind: bytes, body: bytes, could_be_unstarted: bool) -> Outcome | None:
-    """None if it is not a reply at all."""
+    """Parse a worker's reply. Returns None if the frame is not a valid reply."""
     try:
         if kind == wire.RETURNED:
             return _returned(body)
@@ -236,7 +237,7 @@ def _read_reply(kind: bytes, body: bytes, could_be_unstarted: bool) -> Outcome |
 
 def _returned(body: bytes) -> Outcome:
     try:
-        # Encoded again, as the parser reads 1e999 as a number that JSON does not have.
+        # Encode it again, because the parser reads 1e999 as infinity, which JSON does not have.
         return Outcome("returned", from_json(encode_result(from_json(body))))
     except ValueError as error:
         return Outcome("unreturnable", detail=f"its result can't be read as JSON ({error})")

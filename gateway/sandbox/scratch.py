@@ -1,4 +1,4 @@
-"""Removing scratch folders, whatever a tool has left in them."""
+"""Removes scratch folders, whatever a tool has left in them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def remove_tree(path: str) -> None:
-    """Unlike shutil.rmtree, copes with any depth and with folders that have no permissions."""
+    """Remove a folder. Unlike shutil.rmtree, this handles any depth and any file modes."""
     with contextlib.suppress(OSError):
         top = _open_folder(path, None)
         try:
@@ -20,7 +20,7 @@ def remove_tree(path: str) -> None:
                 name = folders.pop()
                 folder = _open_folder(name, top)
                 try:
-                    # Moving each folder's own folders to the top keeps the tree two levels deep.
+                    # Move subfolders to the top, so that the walk is never more than two deep.
                     for inner in _unlink_files(folder):
                         os.close(_open_folder(inner, folder))
                         folders.append(next(spare_names))
@@ -40,14 +40,14 @@ def _open_folder(name: str, parent: int | None) -> int:
         try:
             os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
         except (NotImplementedError, ValueError):
-            raise PermissionError(name) from None  # it has become a link
+            raise PermissionError(name) from None  # the folder was replaced by a link
         folder = os.open(name, _FOLDER, dir_fd=parent)
     os.fchmod(folder, 0o700)
     return folder
 
 
 def _unlink_files(folder: int) -> list[str]:
-    """Returns the names of the folders, which are left."""
+    """Remove the files in a folder, and return the names of its subfolders."""
     folders = []
     with os.scandir(folder) as entries:
         for entry in entries:

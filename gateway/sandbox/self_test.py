@@ -1,4 +1,4 @@
-"""What really holds on this machine: a real worker tries things on canaries of our own."""
+"""Tests what the sandbox enforces on this machine: a real worker tries to reach our canaries."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gateway.sandbox import processes
 from gateway.sandbox.permissions import MIB, ConfinedTool, SandboxPermissions
 from gateway.sandbox.service import Sandbox
 
-# Each is a statement that succeeds where nothing stops it.
+# Each statement succeeds unless the sandbox stops it.
 _ATTEMPTS = {
     "Reading a file outside the grants": "open(file).read()",
     "Writing a file outside the grants": "open(file, 'a').close()",
@@ -85,7 +85,7 @@ def _canaries() -> Iterator[dict[str, object]]:
 
 
 def check_machine() -> SelfTestResult:
-    """Raises SandboxError, with the cause and the choices, if no worker can be confined."""
+    """Run the self-test. Raises SandboxError, with the cause, if no worker can be confined."""
     attempts = dict(_ATTEMPTS)
     if sys.platform == "linux":
         attempts["Reading the gateway's environment"] = "open(f'/proc/{host}/environ').read()"

@@ -1,4 +1,4 @@
-"""Packing handlers and arguments for a worker. Pickles go from the host, and never come back."""
+"""Pickles handlers and arguments for a worker. The host never loads a pickle from a worker."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ _by_value_lock = threading.Lock()
 @dataclass(frozen=True)
 class Snapshot:
     data: bytes
-    classes: Sequence[type]  # those that travel inside it
-    imports: frozenset[str]  # modules that loading it imports
+    classes: Sequence[type]  # the classes that are pickled by value
+    imports: frozenset[str]  # the modules that unpickling imports
     bindings: Sequence[Sequence[variables.Binding]]  # for each tool
     late_imports: frozenset[str]  # modules that its functions import when they run
 
@@ -45,7 +45,7 @@ class Snapshot:
         return {id(kind): number for number, kind in enumerate(self.classes)}
 
     def pack_arguments(self, arguments: Mapping[str, Any]) -> tuple[bytes, bool]:
-        """The pickle, and whether it holds more than built-in values."""
+        """Return the pickled arguments, and whether they hold values of custom types."""
         buffer = io.BytesIO()
         try:
             _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(dict(arguments))
@@ -71,13 +71,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.imports: set[str] = set()
 
     def pack(self, value: Any) -> bytes:
-        """All that has been packed so far."""
+        """Pickle a value, and return everything that this pickler has written so far."""
         self.dump(value)
         return self._buffer.getvalue()
 
     def reducer_override(self, item: Any) -> Any:
         if item is os.environ:
-            return getattr, (os, "environ")  # the worker's own
+            return getattr, (os, "environ")  # use the worker's own environment
         reduced = super().reducer_override(item)
         if isinstance(item, types.ModuleType):
             self.imports.add(item.__name__)
@@ -105,7 +105,7 @@ class _ArgumentPickler(_Pickler):
 
 
 def unimportable(modules: Mapping[str, types.ModuleType]) -> list[types.ModuleType]:
-    """Modules that, like a script, must not be run again: their tools travel as values."""
+    """Return the modules that, like scripts, must not run again. They are pickled by value."""
 
     def is_script(name: str, module: types.ModuleType) -> bool:
         namespace = object.__getattribute__(module, "__dict__")
@@ -122,7 +122,7 @@ def unimportable(modules: Mapping[str, types.ModuleType]) -> list[types.ModuleTy
         and not any(map(vars(module).get, ("__file__", "__spec__", "__path__")))
     ]
     scripts = [module for name, module in modules.items() if is_script(name, module)]
-    # Registering a package would take all of its modules along.
+    # Leave packages out, because all their modules would be pickled by value too.
     return [module for module in scripts if not hasattr(module, "__path__")] + made_in_memory
 
 
@@ -162,7 +162,10 @@ def take_snapshot(
 
 
 def _setup_function(setup: str | None) -> Callable[[], Any] | str | None:
-    """The function if its module is loaded, so that it shares the handlers' globals."""
+    """Return the setup function, or its name if the host has not loaded its module.
+
+    A function that is pickled with the handlers shares their globals.
+    """
     if setup is None:
         return None
     module, _, name = setup.partition(":")
@@ -240,7 +243,7 @@ def _refuse_credentials(
 
 
 def _looks_random(value: str) -> bool:
-    """A password such as `postgres` also turns up in code that has never seen it."""
+    """Return whether a value is unusual enough to search for. `postgres`, for example, is not."""
     is_word = value.isalpha() and value.islower() and len(value) < 16
     return len(value) >= _MIN_SECRET_LENGTH and not is_word and not os.path.exists(value)
 

@@ -1,4 +1,4 @@
-"""A worker has its own copy of a tool's variables. This says so when the copies have parted."""
+"""Detects when a worker's copy of a variable differs from the host's, and words the notes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 from gateway.sandbox import variables
 from gateway.sandbox.variables import Binding
 
-# Comparing a variable in full takes time in step with its size, so large ones take turns.
+# Comparing a large variable is slow. If a comparison takes longer than the first figure, in
+# seconds, the next one is put off by that time multiplied by the second figure.
 _ALWAYS_UNDER = 0.001
 _REST_FACTOR = 20
 
@@ -19,7 +20,7 @@ def listed(bindings: Iterable[Binding]) -> str:
 
 
 class _Watched:
-    """One variable of the host, as it was at the snapshot."""
+    """One variable of the host, with its fingerprint from the time of the snapshot."""
 
     __slots__ = ("_differs", "_next_look", "_size", "_token", "_value", "binding")
 
@@ -58,7 +59,7 @@ class HostVariables:
         return [watched.binding for watched in self._watched if watched.differs()]
 
     def differing_from(self, imported: Mapping[str, Any]) -> list[Binding]:
-        """Globals to which importing their module anew gave another value."""
+        """Return the globals that got another value when the worker imported their module."""
         return [
             binding
             for binding in self.bindings

@@ -1,4 +1,4 @@
-"""Waiting for a fork server or a worker to load its tools, and explaining why it did not."""
+"""Waits for a fork server or a worker to load its tools, and explains a failure."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b|(?<=^')[A-Z][A-Z0-9]+
 
 
 class NotReady(Exception):
-    """No worker could be had. The message is a phrase that says why."""
+    """No worker is available for the call. The message is a phrase that says why."""
 
 
 class DiedWhileLoading(NotReady):
-    """It ended without saying why, so another may do better."""
+    """The process died without reporting an error, so another process may succeed."""
 
 
 async def wait_until_ready(

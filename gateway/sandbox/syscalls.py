@@ -1,4 +1,4 @@
-"""The seccomp filter: an allowlist, so that a system call added to Linux later is closed."""
+"""The seccomp filter. It is an allowlist, so a system call that Linux adds later is denied."""
 
 from __future__ import annotations
 
@@ -47,13 +47,13 @@ METADATA = (
     "futimesat",
     "utimensat",
 )
-# The first argument of each is a process, and 0 is the caller.
+# The first argument of each of these calls is a pid, where 0 means the calling process.
 _TAKE_A_PID = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler")
 _THREAD_SIGNALS = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 _XATTRS = [
     f"{prefix}{verb}xattr" for prefix in ("", "l", "f") for verb in ("get", "set", "list", "remove")
 ]
-# Not F_SETOWN, F_SETSIG, F_SETLEASE or F_NOTIFY: they signal or stall other processes.
+# F_SETOWN, F_SETSIG, F_SETLEASE and F_NOTIFY are left out: they signal or stall other processes.
 _FCNTLS = (0, 1, 2, 3, 4, 5, 6, 7, 9, 36, 37, 38, 1030, 1031, 1032, 1033, 1034)
 # Terminal queries, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX and FICLONE.
 _IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451, 0x40049409)
@@ -67,7 +67,7 @@ SCOPED_SIGNALS_ABI = 6
 
 @functools.cache
 def compile_filters(landlock_abi: int, broker: bool, architecture: int = 0) -> Filters:
-    """`architecture` is one of libseccomp's; 0 is this machine's."""
+    """Compile the filters. `architecture` is a libseccomp constant, or 0 for this machine."""
     import pyseccomp
 
     scoped = landlock_abi >= SCOPED_SIGNALS_ABI
@@ -103,7 +103,7 @@ def _compile(broker: bool, scoped_signals: bool, architecture: int) -> bytes:
     program.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
 
     def rule(action: int, name: str, *conditions: Any) -> None:
-        # A name that an older libseccomp lacks stays closed.
+        # A system call that an older libseccomp does not know stays denied.
         if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) != -1:
             program.add_rule(action, name, *conditions)
 
@@ -118,7 +118,7 @@ def _compile(broker: bool, scoped_signals: bool, architecture: int) -> bytes:
         rule(ALLOW, "fcntl", equals(1, command))
     for request in _IOCTLS:
         rule(ALLOW, "ioctl", equals(1, request))
-    rule(ALLOW, "fallocate", equals(1, 0))  # other modes pass the limit on file size
+    rule(ALLOW, "fallocate", equals(1, 0))  # other modes bypass the limit on file size
     for name in _XATTRS:
         rule(ERRNO(errno.EOPNOTSUPP), name)
     for name in (*METADATA, "connect", "listen"):

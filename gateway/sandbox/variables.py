@@ -1,6 +1,6 @@
-"""The variables that a handler's code can reach, and whether they have changed.
+"""Finds the variables that a handler's code uses, and detects changes to them.
 
-Only the user's own code is followed: a library's private state is not seen.
+Only the user's own code is followed, so a library's private state is not seen.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ _CODE = (types.FunctionType, types.ModuleType, type)
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _MAX_PARTS = 500
 
-snapshot_classes: list[type] = []  # in a worker
+snapshot_classes: list[type] = []  # filled in when a worker loads the snapshot
 
 
 def snapshot_class(index: int) -> type:
-    """Arguments name the snapshot's own classes this way, so that isinstance holds."""
+    """Return a class of the snapshot. Pickled arguments use this, so that isinstance works."""
     return snapshot_classes[index]
 
 
@@ -45,11 +45,11 @@ class Binding:
     owner: Any  # a namespace, or a closure's cell
     name: str
     module: str | None = None  # for a global
-    parts: set[int] = field(default_factory=set)  # ids of itself and the mutable objects in it
+    parts: set[int] = field(default_factory=set)  # ids of the variable and its mutable objects
 
     @property
     def shown(self) -> str:
-        label = self.label.rstrip("'")  # primes keep the labels of one handler apart
+        label = self.label.rstrip("'")  # trailing primes only make the labels unique
         return f"`{label}`" if self.name else label
 
     def value(self) -> Any:
@@ -74,7 +74,7 @@ def reachable(handler: Any, library_roots: tuple[str, ...]) -> list[Binding]:
 
 
 def modules_named(module: str, members: Iterable[str], level: int, package: Any) -> list[str]:
-    """The full names of the modules that one import statement may load."""
+    """Return the full names of the modules that one import statement may load."""
     try:
         module = importlib.util.resolve_name("." * level + module, package)
     except ImportError:
@@ -247,7 +247,7 @@ def _code_objects(code: types.CodeType) -> list[types.CodeType]:
 
 
 class _Fingerprinter(pickle.Pickler):
-    """Pickles anything: code stands for itself, and what has no pickle stands for its type."""
+    """Pickles any value. Code is replaced by its id, and an unpicklable object by its type's id."""
 
     opaque = False
 
@@ -279,12 +279,12 @@ def _changes_in_memory_database(item: Any) -> int:
 
 
 def fingerprint(value: Any) -> tuple[Any, bool]:
-    """A token that is equal while the value is, and whether all of the value could be seen.
+    """Return a token that changes when the value does, and whether it covers the whole value.
 
-    Tokens compare only within a process and its forks.
+    Tokens can be compared only within a process and its forks.
     """
     if type(value) in _SCALARS:
-        return (type(value), value), True  # a tuple, in which NaN equals itself
+        return (type(value), value), True  # inside a tuple, NaN equals itself
     if issubclass(type(value), _CODE):  # isinstance would run a lazy object's code
         return value, True
     buffer = io.BytesIO()
@@ -297,7 +297,7 @@ def fingerprint(value: Any) -> tuple[Any, bool]:
 
 
 class ChangeTracker:
-    """Some variables, and how they were."""
+    """Keeps the fingerprints of some variables, to tell later which of them have changed."""
 
     def __init__(self, bindings: Iterable[Binding]) -> None:
         self.tokens: dict[Binding, Any] = {}
@@ -309,13 +309,13 @@ class ChangeTracker:
     def changed(self) -> list[Binding]:
         return [
             binding
-            for binding, token in list(self.tokens.items())  # a thread's import may add some
+            for binding, token in list(self.tokens.items())  # another thread may add tokens
             if fingerprint(binding.value())[0] != token
         ]
 
 
 def plain_digest(value: Any) -> int | None:
-    """A checksum that is the same in any process, for plain data only."""
+    """Return a checksum that is the same in any process, or None if the value is not plain data."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, set | frozenset):

@@ -9,17 +9,17 @@ _HEADER = struct.Struct("!cQ")
 
 # Host to worker.
 CALL = b"c"
-IS_UNCHANGED = b"q"  # "is your memory as it was at the start?"; the answer has the same kind
+IS_UNCHANGED = b"q"  # asks whether the worker's variables are unchanged; also the answer's kind
 
 # Worker to host.
 READY = b"R"
-FAILED = b"F"  # to load
+FAILED = b"F"  # the tools did not load
 STARTED = b"S"
 DENIED_PATH = b"B"
-MISSED_VARIABLE = b"G"  # the tool looked for one that its environment lacks
+MISSED_VARIABLE = b"G"  # the tool looked for an environment variable that it does not have
 CHANGED = b"M"
 UNFINISHED = b"W"  # a thread or task of the call is still at work
-SCRATCH_USED = b"T"  # its scratch folder is not empty
+SCRATCH_USED = b"T"  # the worker's scratch folder is not empty
 RETURNED = b"V"
 RAISED = b"E"
 UNRETURNABLE = b"U"
@@ -31,7 +31,7 @@ WATCH = b"w"
 UNWATCH = b"u"
 END = b"e"
 
-# Keeper to host.
+# Supervisor to host.
 PID = b"P"
 UNBROKERED = b"I"
 FORKED = b"K"

@@ -272,15 +272,8 @@ class TestFailedThreadStart:
 
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
-            before = family()
             runner = runner_for(connect, network=(f"127.0.0.1:{port}",))
-            (supervisor,) = (
-                pid
-                for pid in family() - before
-                if processes.session_of(pid) == pid
-                and (process := processes.inspect(pid))
-                and process.parent == os.getpid()
-            )
+            supervisor = runner.pool._supervisor._process.pid
             with self.no_threads_in(supervisor):
                 outcome = run(runner, port=port)
             assert outcome.kind == "raised" and "refused a thread" in outcome.blocked[0].tried

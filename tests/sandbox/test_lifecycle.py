@@ -21,6 +21,7 @@ from tests.sandbox.tools import hang_with_child, own_pid
 from tests.support import eventually
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fresh", "warm", "no broker", "nono", "unconfined"])
 def test_a_deadline_ends_the_children_too(confined, configure, tmp_path, kind):
     configure(broker=kind != "no broker", backend="nono" if kind == "nono" else None)
@@ -195,6 +196,7 @@ def test_idle_processes_are_reaped_and_come_back(confined, configure):
     assert session.call("own_pid", {}).status == "ok"
 
 
+@pytest.mark.slow
 def test_a_thousand_tools_with_their_own_grants_are_few_processes(tmp_path):
     tools, entries, before = [], {}, family()
     for number in range(1000):
@@ -218,6 +220,7 @@ def test_a_forgotten_sandbox_is_closed():
     assert family() <= before
 
 
+@pytest.mark.slow
 def test_many_calls_leave_nothing():
     gc.collect()
     report = measure_leaks(250)

@@ -1,1 +1,1 @@
-"""Code that shares a process with tools. Nothing that it sends out is trusted."""
+"""Code that shares a process with tools. The host trusts nothing that this code sends."""

@@ -1,4 +1,4 @@
-"""Confining the fork server, and narrowing each of its workers further."""
+"""Confines the fork server, and then restricts each of its workers further."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import sys
 from gateway.sandbox import linux
 from gateway.sandbox.config import Filters, SandboxConfig, ancestors
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # alike on every architecture
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _PATH_BENEATH = 1
 _RULE = struct.Struct("=Qi")
 
@@ -29,12 +29,16 @@ def set_limits(config: SandboxConfig) -> None:
     set_limit(resource.RLIMIT_CORE, 0)
     set_limit(resource.RLIMIT_FSIZE, config.permissions.file_size)
     if linux.IS_LINUX:
-        # Not RLIMIT_AS, which counts address space that runtimes only reserve.
+        # RLIMIT_AS would also count address space that runtimes reserve but never use.
         set_limit(resource.RLIMIT_DATA, config.permissions.memory)
 
 
 class Landlock:
-    """Two layers. The fork server's holds the grants; a worker's shuts out its siblings."""
+    """Applies two layers of Landlock rules.
+
+    The constructor applies the first layer, which enforces the permissions, to the fork server.
+    `narrow` applies the second layer to a worker, to keep it away from the other workers.
+    """
 
     def __init__(self, config: SandboxConfig, scratch_root: str, fork_server_scratch: str) -> None:
         rights = config.rights
@@ -56,7 +60,7 @@ class Landlock:
         if rule := self._open_rule(fork_server_scratch, shared):
             self._worker_rules.append(rule)
 
-        # /proc is here only so that each worker's layer can keep its own part of it.
+        # The first layer allows /proc only so that the second can allow a worker's own part.
         rules += [(scratch_root, self._write), ("/proc", self._read)]
         attributes = struct.pack("QQQ", rights.files, rights.network, rights.scopes)
         ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
@@ -66,13 +70,13 @@ class Landlock:
         os.close(ruleset)
 
     def narrow(self, scratch: str) -> None:
-        """In a worker. It runs for every call, so all that can be prepared has been."""
+        """Apply a worker's layer. This runs for every call, so the rules were opened in advance."""
         attributes = self._worker_attributes
         ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
         for descriptor, rule in self._worker_rules:
             linux.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(descriptor)
-        # A rule is tied to an inode, and /proc makes a new one unless the old is held open.
+        # A rule is tied to an inode. /proc makes a new inode unless the old one is held open.
         for path, rights, keep in ((scratch, self._write, False), ("/proc/self", self._read, True)):
             descriptor = os.open(path, os.O_PATH)
             linux.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, _RULE.pack(rights, descriptor), 0)
@@ -99,7 +103,7 @@ class Landlock:
 
 
 def _outermost(paths: list[str], scratch_root: str) -> set[str]:
-    """Few paths that cover `paths`, yet neither /proc nor the scratch folders."""
+    """Return a small set of paths that covers `paths`, but not /proc or the scratch folders."""
     barred = {"/proc", *ancestors(scratch_root)}
     return {
         next((step for step in reversed(list(ancestors(path))) if step not in barred), path)
@@ -108,7 +112,7 @@ def _outermost(paths: list[str], scratch_root: str) -> set[str]:
 
 
 def install_seccomp(filters: Filters) -> int | None:
-    """Returns the broker's listener, or None where the kernel gives none."""
+    """Install the filter. Returns the broker's listener, or None if the kernel gives none."""
     if filters.brokered:
         for flags in (linux.NEW_LISTENER | linux.WAIT_KILLABLE, linux.NEW_LISTENER):
             try:
@@ -121,7 +125,7 @@ def install_seccomp(filters: Filters) -> int | None:
 
 
 def apply_nono(config: SandboxConfig, scratch_root: str) -> None:
-    """Seatbelt on macOS."""
+    """Confine this process with nono, which uses Seatbelt on macOS."""
     from nono_py import AccessMode, CapabilitySet, apply
 
     capabilities = CapabilitySet()

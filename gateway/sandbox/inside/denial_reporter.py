@@ -1,4 +1,4 @@
-"""Noticing what a tool is refused without a word: paths, by Landlock, and variables."""
+"""Reports what a tool is denied silently: paths that Landlock blocks, and missing variables."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from gateway.sandbox.config import Access, is_within
 from gateway.sandbox.variables import is_library_file
 
 _MAX_REPORTS = 20
-_MAX_PATH = 1024  # judging a path takes time that grows with the square of its depth
+_MAX_PATH = 1024  # the time to check a path grows with the square of its depth
 _CREDENTIALS = ("KEY", "TOKEN", "SECRET", "PASSWORD")
 _LOOK_UPS = ("os", "collections.abc", "_collections_abc")
 _SQLITE_FAULTS = (b"attempt to write a readonly database", b"unable to open database file")
-# For each audit event: the action, and the places of its path and its dir_fd among the arguments.
+# For each audit event: the action, and the indexes of the path and the dir_fd in its arguments.
 _EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
     "open": (("read", 0, None),),
     "os.listdir": (("list", 0, None),),
@@ -38,7 +38,7 @@ class DenialReporter:
         self.own_folders = own_folders
         self.report: Callable[[str, str], None] | None = None
         self.seen: set[tuple[str, str]] = set()
-        self._databases: set[str] = set()  # readable, but with no room for a journal
+        self._databases: set[str] = set()  # readable files whose journal can't be written
 
     def allows(self, action: str, path: str) -> bool:
         return is_within(path, self.own_folders) or self._access.allows(action, path)
@@ -52,12 +52,15 @@ class DenialReporter:
                 try:
                     self._check_event(event, arguments, self.report)
                 except (OSError, ValueError, TypeError, IndexError):
-                    return  # the call itself will fail, with a better message
+                    return  # the audited call will fail too, with a better message
 
         sys.addaudithook(hook)
 
     def explain_databases(self, reply: bytes) -> None:
-        """SQLite does not say which file it could not write, and only fails once it tries."""
+        """If the reply holds a SQLite write error, report the databases that may have caused it.
+
+        SQLite's message does not name the file, and the error comes only with the first write.
+        """
         if self._databases and self.report and any(words in reply for words in _SQLITE_FAULTS):
             for path in self._databases:
                 self.report("write beside", path)
@@ -101,7 +104,7 @@ class DenialReporter:
                 report(*refused)
 
     def _denial(self, action: str, path: str) -> tuple[str, str] | None:
-        """Only what would have worked outside the sandbox counts."""
+        """Return the denied action and path, if the action would work outside the sandbox."""
         if len(os.path.abspath(path)) > _MAX_PATH:
             return None
         if action == "remove":
@@ -120,7 +123,10 @@ class DenialReporter:
 
 
 def watch_variables(library_roots: tuple[str, ...]) -> set[str]:
-    """Fills with those that the user's code looks for in vain. Libraries try many for nothing."""
+    """Return a set that collects the environment variables that the user's code fails to find.
+
+    Libraries look for many optional variables, so their look-ups count only for credentials.
+    """
     environment = type(os.environ)
     look_up = environment.__getitem__
     missed: set[str] = set()

@@ -1,4 +1,4 @@
-"""The fork server: confines itself, imports the tools once, then only forks and reaps workers."""
+"""The fork server confines itself, imports the tools once, and then forks and reaps workers."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class ForkServer:
                 raise SystemExit from None
             os.close(channel.descriptor)
             _send_output_to(nowhere)
-            gc.freeze()  # a collection in a worker would otherwise copy every page
+            gc.freeze()  # otherwise a garbage collection in a worker would copy every page
             linux.set_batch_scheduling(True)
             self._fork_on_demand()
         finally:
@@ -91,8 +91,8 @@ class ForkServer:
             return
         before = _stateful_descriptors()
         self._tools = Tools(config)
-        unfinished.flush_files()  # or each worker would write its own copy of what is waiting
-        self._tools.warm_up()  # the first result sets up the encoder, with imports of its own
+        unfinished.flush_files()  # otherwise each worker would write the buffered data again
+        self._tools.warm_up()  # encoding the first result imports modules, so do that once
         forkable = _stateful_descriptors() <= before and _is_single_threaded_after_fork()
         channel.send_json(
             wire.READY, {"forkable": forkable, "values": self._tools.imported_values()}
@@ -103,7 +103,7 @@ class ForkServer:
             if name not in self._config.env:
                 os.environ[name] = folder
         if tempfile := sys.modules.get("tempfile"):
-            vars(tempfile)["tempdir"] = None  # it remembers the folder that it first found
+            vars(tempfile)["tempdir"] = None  # tempfile caches the first folder that it finds
 
     def _fork_on_demand(self) -> None:
         if self._reporter:
@@ -144,7 +144,7 @@ class ForkServer:
             _send_output_to(output)
             os.set_inheritable(channel_fd, False)
             channel = Channel(channel_fd)
-            # The host learns of a crash when the line closes, so no fork may hold it open.
+            # The host detects a crash when the channel closes, so no child may hold it open.
             os.register_at_fork(after_in_child=lambda: self._close_channel(channel))
             scratch = scratch_folder(self._scratch_root, worker)
             self._use_scratch(scratch)
@@ -157,7 +157,7 @@ class ForkServer:
             if config.permissions.cpu and config.permissions.mode == "fresh" and not linux.IS_LINUX:
                 confine.set_limit(resource.RLIMIT_CPU, math.ceil(config.permissions.cpu))
             if numpy_random := sys.modules.get("numpy.random"):
-                numpy_random.seed()  # or every call would draw the same numbers
+                numpy_random.seed()  # otherwise every call would draw the same numbers
             if config.command:
                 exec_program(config.command, channel)
             serve(config, self._tools, channel, self._reporter, scratch)
@@ -182,7 +182,7 @@ def _send_output_to(descriptor: int) -> None:
 
 
 def _stateful_descriptors() -> set[int]:
-    """Connections and open files, whose state forks would share. A log file does no harm."""
+    """Return the open connections and files, whose state forks would share. Logs do not count."""
     found = set()
     for descriptor in range(3, 256):
         with contextlib.suppress(OSError):
@@ -193,11 +193,14 @@ def _stateful_descriptors() -> set[int]:
 
 
 def _is_single_threaded_after_fork() -> bool:
-    """Libraries that can be forked, such as OpenBLAS, stop their threads when it happens."""
+    """Return whether this process has only one thread after a fork.
+
+    Fork-safe libraries, such as OpenBLAS, stop their threads when the process forks.
+    """
     if "threading" in sys.modules and sys.modules["threading"].active_count() > 1:
         return False
     if not linux.IS_LINUX:
-        return sys.platform != "darwin"  # whose system libraries do not survive a fork
+        return sys.platform != "darwin"  # macOS system libraries do not survive a fork
     if os.stat("/proc/self/task").st_nlink <= 3:
         return True
     if (child := os.fork()) == 0:

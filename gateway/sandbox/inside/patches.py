@@ -1,4 +1,4 @@
-"""Changes to the interpreter that let ordinary code run with few grants. None is a defence."""
+"""Patches the interpreter so that ordinary code runs with few grants. No patch is a defence."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _namespace(name: str, folders: Sequence[str]) -> ModuleSpec:
 
 
 class _HostModules:
-    """Finds a module in the file where the host found it, even under a made-up name."""
+    """Finds a module in the file where the host found it, even if the names do not match."""
 
     def __init__(self, imports: Imports) -> None:
         self._modules = imports.modules
@@ -80,7 +80,10 @@ def around_imports(
     watcher: Callable[[list[ModuleType]], AbstractContextManager[None]],
     library_roots: tuple[str, ...],
 ) -> None:
-    """Run each import of the user's code in `watcher`, whose list fills with the modules loaded."""
+    """Run each import of the user's code inside the context manager `watcher`.
+
+    `watcher` receives a list, to which each module is added as it is loaded.
+    """
     execute = SourceFileLoader.exec_module
     loading: list[ModuleType] = []
 
@@ -100,7 +103,7 @@ def around_imports(
 
 
 def hide_env_files(readable: Callable[[str], bool]) -> None:
-    """Make an unreadable `.env` look absent: loaders pass over a missing one, but raise at this."""
+    """Make an unreadable `.env` look absent. Loaders skip a missing file, but raise if denied."""
     real_stat = os.stat
 
     def stat(path: Any, **options: Any) -> os.stat_result:
@@ -119,7 +122,7 @@ def hide_env_files(readable: Callable[[str], bool]) -> None:
 
 
 def keep_semaphores_private() -> None:
-    """Put multiprocessing's locks in memory shared with forks, not in everyone's /dev/shm."""
+    """Keep multiprocessing's locks in anonymous shared memory, because /dev/shm is not granted."""
     native: Any = importlib.import_module("_multiprocessing")
     real: Any = native.SemLock
 
@@ -136,5 +139,5 @@ def keep_semaphores_private() -> None:
     if sys.version_info >= (3, 14):
         import multiprocessing
 
-        # The default there, a fork server, listens on a socket.
+        # The default start method of Python 3.14 listens on a socket, which the sandbox denies.
         multiprocessing.set_start_method("fork")

@@ -1,4 +1,7 @@
-"""What a call leaves unfinished. Workers are killed, so Python's own tidying at exit never runs."""
+"""Finds the files, threads and tasks that a call leaves unfinished.
+
+Workers are killed, so Python's own clean-up at exit never runs.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ _written: weakref.WeakValueDictionary[int, IO[Any]] = weakref.WeakValueDictionar
 
 
 class _Open:
-    """`open`, noting the files that it opens to write. Like a built-in, it is never a method."""
+    """Wraps `open` to record files that are opened for writing.
+
+    It is a class because, like the built-in, it must not become a method when a class holds it.
+    """
 
     def __init__(self) -> None:
         self._open = open
@@ -42,7 +48,7 @@ def watch_files() -> None:
 
 
 def flush_files() -> None:
-    """Raises OSError if what a tool wrote can't be saved."""
+    """Flush the files that tools have open. Raises OSError if their data can't be saved."""
     for reference in _written.valuerefs():
         if (file := reference()) is None:
             continue
@@ -50,7 +56,7 @@ def flush_files() -> None:
             try:
                 file.flush()
             except OSError:
-                del _written[id(file)]  # or every later call would fail too
+                del _written[id(file)]  # otherwise every later call would fail too
                 raise
 
 
@@ -60,7 +66,7 @@ def running_threads() -> set[Any]:
 
 
 def is_users_work(thread: Any, library_roots: tuple[str, ...]) -> bool:
-    """Whether it runs the user's code, or is about to. An idle thread of a pool does not."""
+    """Return whether a thread runs the user's code, or is about to. Idle pool threads do not."""
     frame = sys._current_frames().get(thread.ident)
     codes = [step.f_code for step, _ in traceback.walk_stack(frame)] if frame else []
     functions = (getattr(thread, name, None) for name in ("run", "_target", "function"))
@@ -69,7 +75,7 @@ def is_users_work(thread: Any, library_roots: tuple[str, ...]) -> bool:
 
 
 def await_threads(earlier: set[Any], library_roots: tuple[str, ...]) -> None:
-    """As Python does before it exits. The call's deadline still holds."""
+    """Wait for the call's threads, as Python does at exit. The call's deadline still applies."""
     while any(
         not thread.daemon and is_users_work(thread, library_roots)
         for thread in running_threads() - earlier

@@ -1,4 +1,4 @@
-"""Loading tools and serving their calls."""
+"""The worker: it loads the tools and serves their calls."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Channel:
-    """A worker's line to the host."""
+    """A worker's connection to the host."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -54,7 +54,7 @@ class Channel:
         self.send_json(wire.DENIED_PATH, [action, path])
 
     def report_failure(self, error: BaseException) -> None:
-        """Why the tools did not load, and the last line of the user's own that was running."""
+        """Tell the host why the tools did not load, with the traceback's files and lines."""
         frames = traceback.extract_tb(error.__traceback__)
         places = [[frame.filename, frame.lineno or 0] for frame in frames[-50:]]
         failure = describe(error)
@@ -62,7 +62,7 @@ class Channel:
 
 
 class Tools:
-    """The snapshot, loaded."""
+    """The tools of a snapshot, loaded into this process."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
@@ -74,7 +74,7 @@ class Tools:
         if isinstance(self._setup, str):
             module, _, name = self._setup.partition(":")
             self._setup = operator.attrgetter(name)(importlib.import_module(module))
-        # Too slow to import for each call, yet it would slow every fork if it were always there.
+        # Importing asyncio for each call is slow. Importing it always would slow every fork.
         if any(map(_is_async, (*self._handlers, self._setup))):
             importlib.import_module("asyncio")
         roots = config.imports.library_roots
@@ -85,7 +85,10 @@ class Tools:
 
     @contextlib.contextmanager
     def _importing(self, modules: list[ModuleType]) -> Iterator[None]:
-        """A module that a call imports has variables too. What importing changes is no loss."""
+        """Track the variables of modules that a call imports.
+
+        Changes made by the import itself are not reported, since the next worker makes them again.
+        """
         trackers = (*self._trackers, self._imported_late)
         untouched = [tracker.tokens.keys() - tracker.changed() for tracker in trackers]
         yield
@@ -96,7 +99,10 @@ class Tools:
             self._imported_late.watch(finder.run(module))
 
     def imported_values(self) -> dict[str, int]:
-        """For the host to compare with its own. What came from `env` is meant to differ."""
+        """Return digests of the tools' globals, for the host to compare with its own values.
+
+        Values that came from `env` are left out, because they are meant to differ.
+        """
         granted = [value for _, value in self._config.permissions.env]
         globals_ = {
             f"{binding.module}:{binding.name}": binding.value()
@@ -115,8 +121,8 @@ class Tools:
         if self._setup is None:
             return
         self._finish(self._setup())
-        # What setup builds is built again for the next worker. In a pool or a client, later
-        # changes are its own affair; in plain data, they are the tool's.
+        # Setup runs again in the next worker, so its changes are never lost. Keep tracking the
+        # plain data that it built, but not pools and clients, which change their own state.
         for tracker in (*self._trackers, self._imported_late):
             for binding in tracker.changed():
                 del tracker.tokens[binding]
@@ -124,7 +130,7 @@ class Tools:
                     tracker.watch([binding])
 
     def is_unchanged(self) -> bool:
-        """Whether a new worker would be just like this one."""
+        """Return whether a new worker would have the same variables as this one."""
         trackers = (*self._trackers, self._imported_late)
         return not any(tracker.changed() for tracker in trackers) and all(
             variables.fingerprint(binding.value())[1]
@@ -179,7 +185,7 @@ class Tools:
     def _finish(self, value: Any) -> Any:
         if not hasattr(type(value), "__await__"):
             return value
-        # One loop for the worker's life, as async clients are tied to the loop that made them.
+        # Keep one loop for the worker's life, because async clients are tied to their loop.
         if self._loop is None:
             import asyncio
 
@@ -188,7 +194,7 @@ class Tools:
         return self._loop.run_until_complete(_awaited(value))
 
     def warm_up(self) -> None:
-        """Touch the pages that a call will, so that a spare copies them while it waits."""
+        """Run a dummy call, so that a spare worker copies the memory pages before a real call."""
         arguments = pickle.load(io.BytesIO(pickle.dumps({"text": "a", "number": 1.5})))
         threads = unfinished.running_threads()
         self._call(dict, arguments, threads)
@@ -227,14 +233,14 @@ def serve(
     reporter: DenialReporter | None,
     scratch: str,
 ) -> None:
-    """A worker's life. `tools` is None if the fork server left the importing to it."""
+    """Serve calls until the channel closes. If `tools` is None, this worker loads them first."""
     pid = os.getpid()
     if reporter:
         reporter.report = channel.report_path
     try:
         values = None
         if tools is None or config.permissions.setup:
-            linux.set_batch_scheduling(False)  # threads that are started now would inherit it
+            linux.set_batch_scheduling(False)  # threads that start now would inherit the policy
         if tools is None:
             tools = Tools(config)
             values = tools.imported_values()
@@ -258,19 +264,19 @@ def serve(
             reporter.explain_databases(reply)
         _flush()
         if os.getpid() != pid:
-            return  # the tool forked, and its child came back here too
+            return  # the tool forked, and this is its child
         while missed:
             channel.send(wire.frame(wire.MISSED_VARIABLE, missed.pop().encode()))
         if config.permissions.mode == "fresh":
             channel.send(wire.frame(wire.SCRATCH_USED) + reply if _has_files(scratch) else reply)
-            # Wait to be killed: an exit now would hold the core that the host has been woken on.
+            # Wait to be killed. Exiting would occupy the core on which the host has just woken.
             channel.receive()
             return
         channel.send(reply)
 
 
 def exec_program(command: tuple[str, ...], channel: Channel) -> None:
-    """Turn into a program whose stdin and stdout are the line, once the host is ready for that."""
+    """Once the host is ready, execute a program with the channel as its stdin and stdout."""
     linux.set_batch_scheduling(False)
     channel.send(wire.frame(wire.READY))
     if not os.read(channel.descriptor, 1):

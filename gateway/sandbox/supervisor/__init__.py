@@ -1,1 +1,4 @@
-"""The supervisor: a trusted process that watches one fork server and its workers, and runs no tool."""
+"""The supervisor is a trusted process that watches a fork server and its workers.
+
+It never runs a tool's code.
+"""

@@ -1,4 +1,4 @@
-"""Deciding the system calls that neither Landlock nor a fixed filter can judge."""
+"""Decides the system calls that neither Landlock nor a static seccomp filter can check."""
 
 from __future__ import annotations
 
@@ -30,9 +30,7 @@ class Broker:
     ) -> None:
         assert config.filters
         self.listener = listener
-        self.expected_forks = (
-            0  # workers that were ordered, and that the fork server has yet to fork
-        )
+        self.expected_forks = 0  # requested workers that the fork server has yet to fork
         self._expected_sessions = 0
         self._permissions = config.permissions
         self._calls = config.filters.trapped
@@ -89,7 +87,11 @@ class Broker:
         notification.proceed()
 
     def _new_session(self, notification: Notification, worker: WorkerState) -> None:
-        """Only a new worker gets one. For the rest it is pretended, so that none can hide."""
+        """Allow setsid only for a new worker.
+
+        Any other process gets a faked success. It stays in its worker's session, where it can be
+        found and killed.
+        """
         if worker is self._fork_server and self._expected_sessions:
             self._expected_sessions -= 1
             notification.proceed()
@@ -131,7 +133,7 @@ class Broker:
                     return
         if processes.session_of(group) != worker.pid:
             raise fail(errno.ESRCH)
-        # The process believes that it leads a session, so its group is its family.
+        # The process's setsid was faked, so treat its descendants as its process group.
         for pid in (group, *processes.descendants(group)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, as_int(notification.arguments[1]))

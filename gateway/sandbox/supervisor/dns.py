@@ -1,4 +1,4 @@
-"""As much of DNS as a resolver needs to ask for a name's addresses."""
+"""The part of the DNS protocol that a resolver needs to look up a name's addresses."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Question(NamedTuple):
 
 
 def parse_question(message: bytes) -> Question:
-    """Raises ValueError if the message is not one plain question."""
+    """Parse a query. Raises ValueError unless the message is one plain question."""
     try:
         identifier, _, count, *_ = _HEADER.unpack_from(message)
         labels, place = [], _HEADER.size

@@ -1,4 +1,4 @@
-"""The supervisor's loop. It outlives the host just long enough to end every process under it."""
+"""The supervisor's main loop. When the host dies, it ends every process under it and exits."""
 
 from __future__ import annotations
 
@@ -89,7 +89,10 @@ class Supervisor:
         self._send_to_host(for_host)
 
     def _new_worker(self) -> tuple[WorkerState, int, int, list[int]]:
-        """The worker, the worker's line and output, and the host's three descriptors."""
+        """Create a worker's state and descriptors.
+
+        Returns the state, the worker's channel and output, and the host's three descriptors.
+        """
         number, self._count = self._count, self._count + 1
         scratch = scratch_folder(self._scratch_root, number)
         os.mkdir(scratch, 0o700)
@@ -120,7 +123,7 @@ class Supervisor:
             busy = any(worker.cpu_before_call is not None for worker in self._workers.values())
             interval = _WATCH_INTERVAL if busy else _IDLE_INTERVAL
             ready = dict(self._poll.poll(1000 * (0.002 if self._unsent else interval)))
-            # A worker announces itself before it makes a call that the broker must place.
+            # Read this first: the broker must know a new worker before its first system call.
             if ready.pop(link, None):
                 self._read_fork_server()
             if listener in ready and not ready[listener] & select.POLLIN:
@@ -134,7 +137,7 @@ class Supervisor:
                 last_round = time.monotonic()
 
     def _check_limits(self) -> None:
-        # A fork of the host could hold its socket open after the host has died.
+        # Check the parent too, since a fork of a dead host could hold the host's socket open.
         if os.getppid() != self._host_pid:
             raise _Stop
         self._reap_orphans()
@@ -143,7 +146,7 @@ class Supervisor:
             if worker.ending or (resting and worker is not self._fork_server):
                 continue
             if worker is self._fork_server and not worker.brokered:
-                continue  # its descendants are the workers, each with limits of its own
+                continue  # its descendants are the workers, which have their own limits
             if exceeded_limit := worker.exceeded_limit(self._config.permissions):
                 worker.notify_host(wire.OVER_LIMIT, exceeded_limit)
                 if worker is self._fork_server:
@@ -173,7 +176,7 @@ class Supervisor:
             self._send_to_host(for_host)
 
     def _flush_to_fork_server(self) -> None:
-        # The fork server waits for the broker when it forks, so the supervisor must not wait for it.
+        # Never block here. The fork server may be waiting for the broker to allow a fork.
         with contextlib.suppress(BlockingIOError):
             while self._unsent:
                 record, descriptors = self._unsent[0]
@@ -214,7 +217,7 @@ class Supervisor:
 
     def _register_worker(self, number: int, pid: int) -> None:
         worker = self._workers.get(number)
-        # The fork server has run the tool's code, so it must not be able to aim the supervisor elsewhere.
+        # The fork server has run tool code, so it could name another process to have it killed.
         process = processes.inspect(pid)
         if (
             not worker
@@ -238,10 +241,14 @@ class Supervisor:
                 self._kill(worker)
 
     def _kill(self, worker: WorkerState) -> None:
-        """The fork server reaps only when asked, so until then the worker's pid can't be reused."""
+        """Kill a worker's processes, and then ask the fork server to reap the worker.
+
+        Until the worker is reaped its pid can't be reused, so no other process is killed by
+        mistake.
+        """
         processes.kill_group(worker.pid)
         if worker.forked or not worker.brokered:
-            # No fork is answered meanwhile, so the processes can only grow fewer.
+            # The broker allows no fork meanwhile, so the number of processes can only fall.
             worker.survivors = not processes.kill_all(
                 lambda: worker.members() + self._escaped_processes()
             )
@@ -249,7 +256,7 @@ class Supervisor:
         self._unsent.append((wire.RECORD.pack(wire.REAP, worker.number, worker.pid), []))
 
     def _escaped_processes(self) -> list[int]:
-        """Processes that left their session and whose worker has died."""
+        """Return the processes that left their session and whose worker has died."""
         if self._broker:
             return []
         return processes.descendants(os.getpid(), but_not_under=[self._fork_server.pid])
@@ -267,7 +274,7 @@ class Supervisor:
             os.rmdir(worker.scratch)
         except OSError:
             from threading import (
-                Thread,  # not before the fork server is forked, which it would slow
+                Thread,  # imported late, to keep the fork server small
             )
 
             cleaner = Thread(target=finish, args=(True,))

@@ -1,4 +1,4 @@
-"""chmod, chown and utime, which Landlock does not judge. The supervisor does them for the tool."""
+"""Performs chmod, chown and utime for a tool, because Landlock does not check these calls."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _OWN_DESCRIPTOR = re.compile(r"/(?:proc/self|proc/thread-self|dev)/fd/(?=\d)")
 
 
 class OutsideWriteGrants(Exception):
-    """The file, which is the argument, lies in no write grant."""
+    """No write grant covers the file. The exception's argument is the path."""
 
 
 def change_metadata(notification: Notification, call: str, writable: Collection[str]) -> None:
     target, values = _open_target(notification, call)
     try:
         notification.confirm()
-        # From here on the file is named only by this descriptor, so no link can be swapped in.
+        # From here on only the descriptor names the file, so the tool can't swap in a link.
         proc_path = f"/proc/self/fd/{target}"
         path = os.readlink(proc_path)
         mode = os.fstat(target).st_mode
@@ -36,7 +36,7 @@ def change_metadata(notification: Notification, call: str, writable: Collection[
         if not is_within(path, writable):
             raise OutsideWriteGrants(path)
         if "chmod" in call:
-            # A set-id program would lend the gateway's user to whoever ran it.
+            # Clear set-id bits. Such a program would let anyone act as the gateway's user.
             os.chmod(proc_path, values[0] & (0o3777 if stat.S_ISDIR(mode) else 0o1777))
         elif "chown" in call:
             os.chown(proc_path, *(_identity(value) for value in values[:2]))
@@ -52,7 +52,7 @@ def _identity(register: int) -> int:
 
 
 def _open_target(notification: Notification, call: str) -> tuple[int, list[int]]:
-    """The file that the call names, and the arguments that follow its name."""
+    """Open the file that the call names. Returns its descriptor and the remaining arguments."""
     arguments = notification.arguments
     flags = 0
     if call in ("fchmod", "fchown"):
@@ -75,7 +75,7 @@ def _open_target(notification: Notification, call: str) -> tuple[int, list[int]]
 
 
 def _read_times(notification: Notification, call: str, address: int) -> bytes | None:
-    """As the two timespecs that utimensat takes."""
+    """Read the call's times, and return them as the two timespecs that utimensat takes."""
     if not address:
         return None
     if call == "utimensat":

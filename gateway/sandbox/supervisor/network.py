@@ -1,7 +1,8 @@
-"""The only way out. A tool's connect() never runs: the supervisor dials, and hands the socket in.
+"""A tool's only route to the network.
 
-Names are resolved here too, so the supervisor knows which granted name stands behind an address,
-and it dials exactly the address that it checked.
+A tool's connect() never runs. The supervisor connects, and puts the socket into the tool's process.
+The supervisor also resolves names, so it knows which granted name an address belongs to, and it
+connects to exactly the address that it checked.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from gateway.sandbox.supervisor.worker_state import WorkerState
 _DNS_PORT = 53
 _MAX_THREADS = 256
 _MAX_REMEMBERED = 4096
-# The C library tries these by itself, and does without them.
+# The C library tries these sockets by itself and works without them, so they are not reported.
 _OPTIONAL_SERVICES = ("/var/run/nscd/", "/run/nscd/", "/run/systemd/", "/var/lib/sss/", "/dev/log")
 
 
@@ -39,7 +40,7 @@ class Network:
         self._rules = HostRules(entries)
         self._pinned = pinned
         self._thread_slots = threading.Semaphore(_MAX_THREADS)
-        self.inherited: dict[Address, set[str]] = {}  # resolved while the module was imported
+        self.inherited: dict[Address, set[str]] = {}  # names that the fork server resolved
 
     def connect(self, notification: Notification, worker: WorkerState) -> None:
         raw = notification.read(
@@ -118,7 +119,7 @@ class Network:
         return list(dict.fromkeys(hosts.unmapped(ipaddress.ip_address(text)) for text in found))
 
     def _serve_dns(self, notification: Notification, worker: WorkerState) -> None:
-        """Whatever server the tool meant to ask, it gets this one."""
+        """Answer the tool's DNS queries here, whichever server it tried to connect to."""
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as stream:
             with theirs:
@@ -178,7 +179,7 @@ def _install_socket(notification: Notification, connection: socket.socket) -> No
 def _dial(notification: Notification, address: Address, port: int) -> None:
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     with socket.socket(family) as connection:
-        # Options set before connect() go with the old socket. Clients mostly want these two.
+        # Options set before connect() are lost with the old socket. Most clients want these two.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setblocking(False)

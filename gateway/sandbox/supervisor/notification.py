@@ -1,4 +1,4 @@
-"""One system call, held by the kernel until the supervisor answers it."""
+"""A seccomp notification: a system call that the kernel holds until the supervisor answers."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def fail(code: int) -> OSError:
 
 
 def as_int(register: int) -> int:
-    """A register as the kernel reads an `int` from it."""
+    """Convert a register to the signed 32-bit `int` that the kernel would read from it."""
     return (register + 2**31) % 2**32 - 2**31
 
 
 class Notification:
     def __init__(self, listener: int) -> None:
-        """Raises OSError if the caller has gone."""
+        """Receive the next notification. Raises OSError if the calling process has died."""
         buffer = bytearray(_NOTICE.size)
         fcntl.ioctl(listener, _RECEIVE, buffer)
         self._listener = listener
@@ -37,7 +37,11 @@ class Notification:
         self.arguments: list[int] = arguments
 
     def proceed(self) -> None:
-        """Only for decisions that rest on registers: memory can change after it was read."""
+        """Let the system call run.
+
+        Use this only if the decision was based on registers. The tool can change its memory after
+        the supervisor has read it.
+        """
         self._answer(0, 0, _CONTINUE)
 
     def succeed(self, value: int = 0) -> None:
@@ -47,11 +51,11 @@ class Notification:
         self._answer(0, -code, 0)
 
     def _answer(self, value: int, error: int, flags: int) -> None:
-        with contextlib.suppress(OSError):  # the caller has gone
+        with contextlib.suppress(OSError):  # the calling process has died
             fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, value, error, flags))
 
     def confirm(self) -> None:
-        """Raises OSError unless `pid` still is the waiting caller."""
+        """Raise OSError unless `pid` is still the process that waits for this answer."""
         fcntl.ioctl(self._listener, _IS_VALID, struct.pack("Q", self._id))
 
     def replace_descriptor(self, target: int, source: int, close_on_exec: bool) -> None:

@@ -1,4 +1,4 @@
-"""The supervisor's view of one worker and all that it has started."""
+"""The supervisor's state for one worker and the processes that the worker has started."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ class WorkerState:
     number: int
     control: socket.socket  # to the host; no tool can reach it
     scratch: str
-    pid: int = 0  # the worker's, and so the id of its session
+    pid: int = 0  # the worker's pid, which is also the id of its session
     brokered: bool = False
     forked: bool = False
-    process_bound: int = 1  # an upper bound, so that most forks need no count
+    process_bound: int = 1  # at least the number of its processes, so most forks need no count
     ending: bool = False
     survivors: bool = False
     cpu_before_call: float | None = None
-    names: dict[Any, set[str]] = field(default_factory=dict)  # by the address they resolved to
+    names: dict[Any, set[str]] = field(default_factory=dict)  # host names, by their address
 
     def notify_host(self, kind: bytes, value: Any = None) -> None:
-        # The host drains this during a call, and the supervisor must never wait for it.
+        # Never block on the host. The host reads this socket during a call.
         with contextlib.suppress(OSError):
             body = b"" if value is None else json.dumps(value).encode()
             self.control.send(wire.frame(kind, body), socket.MSG_DONTWAIT)
@@ -47,7 +47,7 @@ class WorkerState:
         return {pid: process for pid in self.members() if (process := processes.inspect(pid))}
 
     def exceeded_limit(self, permissions: SandboxPermissions) -> tuple[str, str | None] | None:
-        """The limit that its processes have passed together, and the grant that would raise it."""
+        """Return a limit that the processes together exceed, and the grant that would raise it."""
         members = self.measure()
         if sum(process.resident for process in members.values()) > permissions.memory and (
             sum(processes.proportional_memory(*member) for member in members.items())
