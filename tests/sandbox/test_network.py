@@ -28,7 +28,7 @@ def pinned(configure):
     configure(addresses=dict.fromkeys((*NAMES, "localhost"), ("127.0.0.1",)))
 
 
-class Hello(http.server.BaseHTTPRequestWorkerClientr):
+class Hello(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.send_header("Content-Length", "5")
