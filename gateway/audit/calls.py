@@ -23,12 +23,14 @@ def calls(
     newest_first: bool = False,
     progress: Progress | None = None,
 ) -> Iterator[Call]:
-    """Calls in the order in which they began, reading only as far as is asked for."""
-    found = stories(store, only, newest_first=newest_first, progress=progress, others=False)
+    """Yield calls in the order in which they began. The log is read only as far as needed."""
+    found = calls_with_records(
+        store, only, newest_first=newest_first, progress=progress, others=False
+    )
     return (call for call, _ in found if call)
 
 
-def stories(
+def calls_with_records(
     store: Store,
     only: Filter = _EVERYTHING,
     *,
@@ -36,16 +38,16 @@ def stories(
     progress: Progress | None = None,
     others: bool = True,
 ) -> Iterator[tuple[Call | None, list[Record]]]:
-    """Each call with its records and, with `others`, each record that belongs to no call."""
+    """Yield each call with its records. With `others`, also yield records that have no call."""
     with store.snapshot() as snapshot:
-        for records in Search(snapshot).stories(only, newest_first, others, progress):
+        for records in Search(snapshot).candidates(only, newest_first, others, progress):
             call = summary(store, records) if records[0].get("call") else None
             if only.admits(call or records[0], records):
                 yield call, records
 
 
 def summary(store: Store, records: Sequence[Record]) -> Call:
-    """One call as it stands: its latest decision and its outcome."""
+    """Merge a call's records into its current state: its latest decision and its outcome."""
     call: Call = dict.fromkeys(_ALWAYS)
     decision: Record = {}
     answered = False
@@ -63,7 +65,7 @@ def summary(store: Store, records: Sequence[Record]) -> Call:
             if record.get("edited"):
                 call["edited"] = True
         if ends_call(record):
-            break  # or a record that someone has added since could restate a signed call
+            break  # a record that was added later must not change a signed outcome
     for name in BOOKKEEPING:
         if name != "time":
             call.pop(name, None)

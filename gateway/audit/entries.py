@@ -25,9 +25,10 @@ _OPENING, _MIDDLE = b'{"hash":"', b'","record":'
 _HASH_END = len(_OPENING) + 64
 _BODY_START = _HASH_END + len(_MIDDLE)
 _REPORT_EVERY = 4096
-# A checkpoint that a later one confirms adds little, and its signature costs as much as 20 records.
-_SPARSEST = 200
-_LARGEST_KEPT = 1 << 26
+# Checking a signature costs as much as checking 20 records. So a checkpoint that agrees with the
+# log is skipped, unless it is the last or this many records would pass without a checkpoint.
+_CHECKPOINT_GAP = 200
+_MOST_BYTES = 1 << 26
 
 
 class Tampered(Exception):
@@ -36,11 +37,14 @@ class Tampered(Exception):
 
 @contextlib.contextmanager
 def stored(store: Store, progress: Progress | None = None) -> Iterator[Iterator[Entry]]:
-    with store.checkpoints.reading() as checkpoints, store.snapshot() as snapshot:
+    """Give the store's records and checkpoints as one stream."""
+    with store.snapshot() as snapshot, store.checkpoints.reading(snapshot) as checkpoints:
+        snapshot.extend()  # or a checkpoint signed a moment ago would cover records past the end
         yield _merged(snapshot, checkpoints, progress)
 
 
 def boundary_of(snapshot: Snapshot) -> Checkpoint | None:
+    """Return the signed boundary that the latest pruning left, if there is one."""
     for (text,) in snapshot.rows("SELECT value FROM meta WHERE name = 'boundary'"):
         try:
             return Checkpoint.of(load(text))
@@ -52,7 +56,7 @@ def boundary_of(snapshot: Snapshot) -> Checkpoint | None:
 def _merged(
     snapshot: Snapshot, checkpoints: Iterator[Checkpoint], progress: Progress | None
 ) -> Iterator[Entry]:
-    """Each checkpoint comes straight after the last record that it covers."""
+    """Yield the records, and each checkpoint straight after the last record that it covers."""
     heads: dict[bytes, tuple[Any, bytes]] = {}
     pruned = 0
     if boundary := boundary_of(snapshot):
@@ -61,12 +65,12 @@ def _merged(
     count = given_at = pruned
     pending = ((one.records, one) for one in checkpoints if one.records >= pruned)
     due, checkpoint = next(pending, (0, None))
-    rows = snapshot.stream(f"SELECT {snapshot.dialect.raw_records} FROM records ORDER BY position")
+    rows = snapshot.records()
     while True:
         while checkpoint is not None and due <= count:
             reached = checkpoint
             due, checkpoint = next(pending, (0, None))
-            matters = checkpoint is None or due - given_at > _SPARSEST
+            matters = checkpoint is None or due - given_at > _CHECKPOINT_GAP
             if matters or _as_stored(reached.heads) != heads:
                 given_at = count
                 yield reached
@@ -86,6 +90,7 @@ def _as_stored(heads: Heads) -> dict[bytes, tuple[Any, bytes]]:
 
 
 def as_lines(entries: Iterable[Entry]) -> Iterator[bytes]:
+    """Yield the lines of an export."""
     for entry in entries:
         if isinstance(entry, Checkpoint):
             yield entry.line
@@ -94,12 +99,13 @@ def as_lines(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 
 def exported(file: IO[bytes], progress: Progress | None = None) -> Iterator[Entry]:
+    """Parse the lines of an export."""
     size, done = os.fstat(file.fileno()).st_size, 0
-    for number, line in enumerate(iter(partial(file.readline, _LARGEST_KEPT), b""), 1):
-        if len(line) == _LARGEST_KEPT and not line.endswith(b"\n"):
+    for number, line in enumerate(iter(partial(file.readline, _MOST_BYTES), b""), 1):
+        if len(line) == _MOST_BYTES and not line.endswith(b"\n"):
             if not line.startswith(_OPENING):  # a record is as long as its policy allowed
                 raise Tampered(
-                    f"Line {number} is no record, and is over the limit of {_LARGEST_KEPT:,} "
+                    f"Line {number} is no record, and is over the limit of {_MOST_BYTES:,} "
                     "bytes. Export the log again."
                 )
             line += file.readline()
@@ -124,11 +130,11 @@ def exported(file: IO[bytes], progress: Progress | None = None) -> Iterator[Entr
 
 
 def kept_checkpoints(path: Path) -> list[Checkpoint]:
-    """Those in a file that someone has kept: one or several, however they are laid out."""
+    """Read the checkpoints in a file that was kept elsewhere, in any JSON layout."""
     with path.open("rb") as file:
-        data = file.read(_LARGEST_KEPT + 1)
-    if len(data) > _LARGEST_KEPT:
-        raise ValueError(f"{path} is over the limit of {_LARGEST_KEPT:,} bytes. Split it.")
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"{path} is over the limit of {_MOST_BYTES:,} bytes. Split it.")
     found: list[Checkpoint] = []
     decoder, at = json.JSONDecoder(), 0
     try:

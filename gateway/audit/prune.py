@@ -27,13 +27,13 @@ class Pruned:
 
 
 def prunable(store: Store, before: float) -> int:
-    """How many records `prune` would remove."""
+    """Return how many records `prune` would remove."""
     with store.snapshot() as snapshot:
         return _cut(snapshot, before) - snapshot.first + 1
 
 
 def prune(store: Store, before: float, by: str, progress: Progress | None = None) -> Pruned:
-    """The caller has verified the log: pruning would otherwise destroy the signs of tampering."""
+    """Remove older records. Verify the log first, because pruning destroys signs of tampering."""
     with store.database.erasing():
         return _prune(store, before, by, progress)
 
@@ -70,10 +70,10 @@ def _prune(store: Store, before: float, by: str, progress: Progress | None) -> P
 
 
 def _cut(snapshot: Snapshot, before: float) -> int:
-    """The last position to go: nothing newer, and nothing of a call that is still open."""
+    """Return the last position to remove. Newer records and the records of open calls stay."""
     sql = f"SELECT min(position) FROM records WHERE {snapshot.dialect.of_body('time')} >= ?"
     ((newer,),) = snapshot.rows(sql, (timestamp(before),))
-    stops = [snapshot.last + 1 if newer is None else newer]
+    stops = [snapshot.last + 1] + ([] if newer is None else [newer])
     search = Search(snapshot)
     sql = (
         "SELECT call FROM running "
@@ -97,7 +97,7 @@ def _remove(store: Store, heads: Heads, start: int, end: int) -> None:
 
 
 def _close_abandoned(store: Store, before: float) -> int:
-    """Requests that nobody came back for. Their calls keep a result, so that none runs later."""
+    """Close the requests that nobody resumed. Each call gets a result, so it can't run later."""
     sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND expires < ?"
     found = (store.requests.find(id) for (id,) in store.database.rows(sql, (before,)))
     return sum(
@@ -112,11 +112,11 @@ def _sessions(snapshot: Snapshot, first: int, last: int) -> set[str]:
         f"SELECT DISTINCT {snapshot.dialect.of_body('session')} FROM records "
         "WHERE position BETWEEN ? AND ?"
     )
-    return {session for (session,) in snapshot.stream(sql, (first, last)) if session}
+    return {session for (session,) in snapshot.rows(sql, (first, last)) if session}
 
 
 def _forget_sessions(store: Store, gone: set[str], active: set[str]) -> int:
-    """Contexts and trusted texts go. Rows and facts stay, since they make rules stricter."""
+    """Remove contexts and trusted texts. Sessions and facts stay, as they make rules stricter."""
     database, sessions, forgotten = store.database, store.sessions, 0
     rows = database.rows("SELECT policy, id, root FROM sessions")
     active_roots = {(policy, root) for policy, id, root in rows if id in active}

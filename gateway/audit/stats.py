@@ -82,7 +82,7 @@ class Tally:
                 answers["edited"] += bool(record.get("edited"))
 
     def totals(self) -> dict[str, Any]:
-        """Plain JSON. Each list starts with what matters most."""
+        """Return the totals as plain JSON. Each list has its most important row first."""
         people = sorted(self._answers.items(), key=lambda item: (-item[1].total(), item[0]))
         tools = sorted(self._timings.items(), key=lambda item: -item[1].total / item[1].calls)
         return {
@@ -122,7 +122,7 @@ class Tally:
 
 
 def spend_of(call: Call) -> dict[str, Decimal]:
-    """What was charged or, for a call that has not ended, what is held."""
+    """Return what a call was charged, or what is reserved for it if it has not ended."""
     spend = call.get("spend")
     return {name: amount(text) for name, text in spend.items()} if type(spend) is dict else {}
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gateway.base.errors import StoreError, needs_extra
+from gateway.store import background
 from gateway.store.checkpoints import Checkpoints
 from gateway.store.counters import Counters
 from gateway.store.database import Database, ProcessLiveness, no_store
@@ -122,6 +123,12 @@ class Store:
         return True
 
     def close(self) -> None:
+        """Sign the log, and free every connection and thread. Any thread may call this again."""
+        if self.maintenance.is_running_on_this_thread():
+            # A finalizer has interrupted maintenance, which can't be waited for from here.
+            background.start("gateway-close", self.close)
+            return
+        self.watch.close()
         self.retry_queue.close()
         self.maintenance.close()
         self.liveness.close()

@@ -1,7 +1,7 @@
-"""What each stretch of the log holds, so that a search can pass over most of them.
+"""The log's index: a summary of each block of records, so that a search can skip most blocks.
 
-A block with no row is always searched, and `gateway audit verify` works every row out again.
-The database does nearly all the work here, which leaves the interpreter to the calls.
+A block with no row is always searched, and `gateway audit verify` recomputes every row.
+The database does nearly all the work, so indexing leaves the interpreter free for calls.
 """
 
 from __future__ import annotations
@@ -19,14 +19,17 @@ SHORT_ID = 8
 
 
 def ends_call(dialect: Dialect, parsed: str) -> str:
-    """An outcome without a duration was written by another process. The real one may yet follow."""
+    """Return SQL that tests whether a record is a call's last.
+
+    An outcome without a duration was written by another process, so the real outcome may follow.
+    """
     duration, verdict = (dialect.member.format(parsed, one) for one in ("duration_ms", "verdict"))
     return f"CASE WHEN {duration} IS NOT NULL OR {verdict} = 'deny' THEN 1 ELSE 0 END"
 
 
 @functools.cache
-def _describing(dialect: Dialect) -> str:
-    """A call often ends in the block after its own, so that one is read too."""
+def _summary_query(dialect: Dialect) -> str:
+    """Return the SQL that summarizes a block. It reads the next block too, where calls may end."""
     member, joined = dialect.member.format, dialect.joined.format
     return f"""
 WITH own_and_next AS (
@@ -60,7 +63,7 @@ class Block(NamedTuple):
     latest: str
     lowest_call: str
     highest_call: str
-    outlines: str  # JSON: each principal, tool, status and rule. No status: any, and any rule.
+    outlines: str  # JSON rows of principal, tool, status and rule; an open call has no status
     sessions: str  # JSON
     calls: str  # the ends of their ids
 
@@ -70,18 +73,23 @@ def number_of(position: int) -> int:
 
 
 def span(number: int) -> tuple[int, int]:
-    """Its first and last positions."""
+    """Return a block's first and last positions."""
     return number * SIZE + 1, (number + 1) * SIZE
 
 
 def first_whole(first_position: int) -> int:
-    """The first block that pruning has not cut into. Rows before it count for nothing."""
+    """Return the first block that pruning has left whole. Earlier index rows are ignored."""
     return number_of(first_position - 1) + 1
+
+
+def last_final(last_position: int) -> int:
+    """Return the last block whose row can't change, because the block after it is full too."""
+    return last_position // SIZE - 2
 
 
 def describe(source: Database | Snapshot, number: int) -> Block:
     ((*bounds, calls_outlines, sessions, calls),) = source.rows(
-        _describing(source.dialect), (*span(number), span(number + 1)[1])
+        _summary_query(source.dialect), (*span(number), span(number + 1)[1])
     )
     outlines: set[tuple[str | None, ...]] = set()
     nothing: set[Any] = {None}
@@ -103,14 +111,14 @@ def describe(source: Database | Snapshot, number: int) -> Block:
 
 
 def catch_up(database: Database, most: int) -> int:
-    """Describe blocks that can no longer change. Returns how many there were."""
+    """Index up to `most` blocks that can't change any more, and return their number."""
     ((first, last, described),) = database.rows(
         "SELECT (SELECT min(position) FROM records), (SELECT max(position) FROM records), "
         "(SELECT coalesce(max(number), -1) FROM blocks)"
     )
     if first is None:
         return 0
-    numbers = range(max(first_whole(first), described + 1), last // SIZE - 1)[:most]
+    numbers = range(max(first_whole(first), described + 1), last_final(last) + 1)[:most]
     if blocks := [describe(database, number) for number in numbers]:
         with database.transaction():
             for block in blocks:

@@ -1,15 +1,15 @@
-"""Signed statements of how far every chain had got."""
+"""Checkpoints: signed statements of the newest record in each hash chain."""
 
 from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
-from gateway.base.jsonvalue import dump
-from gateway.store.database import Database
+from gateway.base.jsonvalue import dump, load
+from gateway.store.database import Database, Snapshot
 from gateway.store.keys import Keys, is_signature
 from gateway.store.log import RECORD_VERSION, timestamp
 
@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def of(cls, fields: Any) -> Checkpoint:
-        """Raises ValueError if this has not the shape of a checkpoint."""
+        """Build a checkpoint from parsed JSON. Raise ValueError if it has the wrong shape."""
         try:
             heads = {c: (int(h["seq"]), str(h["hash"])) for c, h in fields["heads"].items()}
             return cls(str(fields["kind"]), str(fields["key"]), str(fields["time"]), heads, fields)
@@ -45,7 +45,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def records(self) -> int:
-        """How many had ever been written. In a store, that is the position of the last."""
+        """The number of records ever written, which is also the position of the newest."""
         return sum(seq for seq, _ in self.heads.values())
 
     @property
@@ -57,13 +57,26 @@ class Checkpoint(NamedTuple):
         return is_signature(self.key, signature, _signed_bytes(self.fields))
 
 
+def parse_checkpoints(lines: Iterable[str | bytes]) -> Iterator[Checkpoint]:
+    """Parse stored lines, and skip damaged ones.
+
+    A crash can cut a line short. Someone who can damage a line could also remove it.
+    """
+    for line in lines:
+        try:
+            checkpoint = Checkpoint.of(load(line))
+        except ValueError:
+            continue
+        yield checkpoint
+
+
 def _signed_bytes(fields: dict[str, Any]) -> bytes:
     unsigned = {name: value for name, value in fields.items() if name != "signature"}
     return json.dumps(unsigned, sort_keys=True, separators=(",", ":")).encode()
 
 
 def heads_between(database: Database, after: int, last: int) -> Heads:
-    """Each chain's newest record among those at these positions."""
+    """Return each chain's newest record within this range of positions."""
     rows = database.rows(
         "SELECT chain, seq, hash FROM records WHERE position IN "
         "(SELECT max(position) FROM records WHERE position > ? AND position <= ? GROUP BY chain)",
@@ -73,22 +86,22 @@ def heads_between(database: Database, after: int, last: int) -> Heads:
 
 
 class Checkpoints(Protocol):
-    """Only ever added to, so that a later checkpoint can't bury one that the log contradicts."""
+    """An append-only list, so a new checkpoint can't hide one that the log contradicts."""
 
     name: str
-    if_missing: str  # what to do about it
+    if_missing: str  # advice for an operator who finds no checkpoints
 
     def exist(self) -> bool: ...
 
-    def reading(self) -> AbstractContextManager[Iterator[Checkpoint]]:
-        """Those written so far. A snapshot of the log that is taken afterwards holds them all."""
+    def reading(self, snapshot: Snapshot) -> AbstractContextManager[Iterator[Checkpoint]]:
+        """Give the checkpoints written so far, oldest first. Some may lie past `snapshot.last`."""
 
     def writing(self) -> AbstractContextManager[object]:
-        """Round each of the next three. One process at a time, so that they are in order."""
+        """Lock out other writers. `newest`, `add` and `drop_before` need this lock."""
 
     def newest(self) -> Checkpoint | None: ...
 
     def add(self, checkpoint: Checkpoint) -> None: ...
 
     def drop_before(self, records: int) -> None:
-        """For pruning, which has found the log to agree with them."""
+        """Remove older checkpoints. Pruning calls this after it has verified the log."""

@@ -16,8 +16,13 @@ from gateway.store.dialect import Dialect
 LOCK_WAIT = 10.0  # seconds
 BURST = 0.001
 CLOSED = "The gateway was closed. Create another to go on."
+BATCH = 512  # rows that a snapshot reads at a time
 
 Parameters = Sequence[Any]
+
+_OLDEST = "SELECT CAST(coalesce(min(position), 1) AS bigint) FROM records"
+_NEWEST = "SELECT CAST(coalesce(max(position), 0) AS bigint) FROM records"
+_NEXT = "SELECT CAST(min(position) AS bigint) FROM records"
 
 _last_write = [object()]  # replaced whenever any connection in this process has written
 
@@ -30,44 +35,77 @@ class InDoubt(StoreError):
         self.happened = happened
 
 
+class LogPruned(StoreError):
+    """Records that a reader still needed were pruned."""
+
+
 class Snapshot(ABC):
-    """A context manager: the store as it was at one moment. Writers carry on meanwhile."""
+    """A context manager for reading the log from position `first` to position `last`.
+
+    No transaction stays open between queries. A slow reader would otherwise make SQLite's
+    write-ahead log grow, and block PostgreSQL's vacuum. Records never change, so a query that keeps
+    within the range needs no transaction. Other tables are read as they are at each query.
+    """
 
     dialect: Dialect
-    first: int  # the positions of the oldest and the newest record
+    first: int
     last: int
+    needed_from: int  # a reader may raise this, to allow pruning of the records that it has passed
 
     def __enter__(self) -> Self:
-        self._begin()
+        self._open()
         try:
-            ((self.first, self.last),) = self.rows(
-                "SELECT (SELECT coalesce(min(position), 1) FROM records), "
-                "(SELECT coalesce(max(position), 0) FROM records)"
-            )
+            ((self.first, self.last),) = self.query(f"SELECT ({_OLDEST}), ({_NEWEST})")
         except BaseException:
             self.__exit__()
             raise
+        self.needed_from = self.first
         return self
 
     @abstractmethod
-    def _begin(self) -> None: ...
+    def _open(self) -> None: ...
 
     @abstractmethod
     def __exit__(self, *details: object) -> None: ...
 
     @abstractmethod
     def another(self) -> Snapshot:
-        """A later one, for another thread."""
+        """Return a new snapshot with its own connection, for another thread."""
 
     @abstractmethod
-    def stream(self, sql: str, parameters: Parameters = ()) -> Iterator[Any]: ...
-
-    def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
-        return list(self.stream(sql, parameters))
+    def query(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        """Run a query whose answer does not depend on pruning."""
 
     @abstractmethod
     def altered(self) -> str | None:
-        """A part of the store that is not as the gateway made it, and could change answers."""
+        """Name a table, trigger or other part of the schema that was changed from outside."""
+
+    def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        """Run a query. Raise LogPruned if pruning may have changed the answer."""
+        rows = self.query(sql, parameters)
+        self._check_not_pruned(self.needed_from)
+        return rows
+
+    def extend(self) -> None:
+        """Move `last` up to the newest record."""
+        ((self.last,),) = self.rows(_NEWEST)
+
+    def records(self) -> Iterator[Any]:
+        """Yield the dialect's `raw_records` in order. Raise LogPruned if pruning gets ahead."""
+        sql = f"SELECT {self.dialect.raw_records} FROM records WHERE position BETWEEN ? AND ?"
+        start = self.first
+        while start is not None and start <= self.last:
+            end = min(start + BATCH - 1, self.last)
+            rows = self.query(f"{sql} ORDER BY position", (start, end))
+            self._check_not_pruned(start)
+            yield from rows
+            start = end + 1
+            if not rows:  # tampering can leave a gap of any size
+                ((start,),) = self.query(f"{_NEXT} WHERE position > ?", (end,))
+
+    def _check_not_pruned(self, position: int) -> None:
+        if self.query(_OLDEST)[0][0] > position:
+            raise LogPruned("The log was pruned while it was being read. Try again.")
 
 
 class ProcessLiveness(Protocol):

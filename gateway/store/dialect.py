@@ -9,14 +9,14 @@ class Dialect(NamedTuple):
     """Pieces of SQL. Those with braces are filled in with `format`."""
 
     is_json: str  # whether `body` can be parsed
-    parsed: str  # `body`, ready for the next two
+    parsed: str  # `body`, as `member` and `outline` take it
     member: str  # {0} parsed, {1} the member's name: its text
     outline: str  # {0} parsed: its principal, tool, status and rule, as the text of a JSON array
     joined: str  # an aggregate: texts with commas between
     as_array: str  # an aggregate: the text of a JSON array
     find: str  # {1} within {0}: its place, or 0
     like: str  # {0} against a pattern, with ASCII letters in either case
-    once: str  # ends a subquery that must not be merged into the query round it
+    once: str  # ends a subquery that must not be merged into the query around it
     raw_records: str  # every record's hash, body, position, chain, number and call; text as bytes
 
     def of_body(self, name: str) -> str:
@@ -33,7 +33,7 @@ SQLITE = Dialect(
     find="instr({}, {})",
     like="{} LIKE ?",
     once="LIMIT -1",
-    # A search can't see into a value of the wrong type, so such a one counts as altered.
+    # A search can't see into a value of the wrong type, so such a value counts as altered.
     raw_records="CAST(hash AS BLOB), "
     "CAST(CASE typeof(body) WHEN 'text' THEN body ELSE '' END AS BLOB), position, "
     "CAST(chain AS BLOB), seq, CAST(CASE typeof(call) WHEN 'blob' THEN '?' ELSE call END AS BLOB)",
@@ -41,7 +41,7 @@ SQLITE = Dialect(
 
 POSTGRESQL = Dialect(
     is_json="true",  # or else parsing it fails the whole query
-    # Its JSON has no place for NUL. Backslashes go first, since text may only look like one.
+    # jsonb can't hold NUL. Escaped backslashes are replaced first, as text may only look like NUL.
     parsed=r"CAST(replace(replace(body, '\\', '\u005c'), '\u0000', '\ufffd') AS jsonb)",
     member="({} ->> '{}')",
     outline="CAST(jsonb_build_array("

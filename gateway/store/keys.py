@@ -1,4 +1,4 @@
-"""The store's key, which lives outside the database: it seals, digests and signs."""
+"""The store's key, which is kept outside the database. It encrypts, digests and signs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Keys:
         self.fingerprint = derived(b"fingerprint").hex()[:16]
 
     def digest(self, data: bytes) -> str:
-        """Tells whether two values are equal, and gives no way to guess at them."""
+        """Return a keyed hash, which shows whether two values are equal but allows no guessing."""
         digest = self._digest.copy()
         digest.update(data)
         return digest.hexdigest()
@@ -41,7 +41,7 @@ class Keys:
         return self._signer.sign(data).hex()
 
     def seal(self, value: Any, place: str) -> bytes:
-        """`place` names the row, so that a sealed value can't be moved to another."""
+        """Encrypt and authenticate a value. `place` names its row, so it can't be moved."""
         nonce = os.urandom(12)
         return _FORMAT + nonce + self._cipher.encrypt(nonce, dump(value), place.encode())
 
@@ -95,7 +95,10 @@ def load_keys(place: StoreLocation, *, create: bool) -> Keys:
 
 
 def key_source(place: StoreLocation) -> Path | str:
-    """A file or a variable. A shared store's key is never made up: a container would lose it."""
+    """Return the file or the environment variable that holds the key.
+
+    A PostgreSQL store's key is never generated, because a container would lose the file.
+    """
     if isinstance(place, Path):
         return place.with_name(f"{place.name}.key")
     return key_file() or KEY_VARIABLE
@@ -107,7 +110,7 @@ def _create(path: Path) -> None:
         draft.flush()
         os.fsync(draft.fileno())
         try:
-            os.link(draft.name, path)  # whole or not at all, and the first of a race wins
+            os.link(draft.name, path)  # atomic, and the first process in a race wins
         except FileExistsError:
             return
     sync_folder(path.parent)

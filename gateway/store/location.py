@@ -16,15 +16,15 @@ from gateway.base.errors import StoreError
 KEY_VARIABLE, KEY_FILE_VARIABLE = "GATEWAY_KEY", "GATEWAY_KEY_FILE"
 
 _URL = re.compile(r"(postgres(?:ql)?://)(?:([^:@/?]*)(?::[^@/]*)?@)?([^@?]*)(?:\?([^@]*))?")
-# Misspelt ones too, since the message about them shows the address.
+# This matches misspelt options too, because the error about them shows the address.
 _SECRET_OPTION = re.compile(r"[^=]*(?:pass(?!file)|pwd|secret|scram_)", re.IGNORECASE)
-# A shorter one may be an ordinary word, and masking that would spoil results and give it away.
+# A shorter password may be an ordinary word. Masking that word would spoil results and reveal it.
 _SHORTEST_MASKED = 12
 
 
 @dataclass(frozen=True)
 class Address:
-    """As text it has no password, so it can be shown."""
+    """A PostgreSQL URL. Its `str` and `repr` leave out the password."""
 
     url: str = field(repr=False)
     shown: str
@@ -37,7 +37,7 @@ class Address:
         return self.url != self.shown
 
     def given(self, option: str) -> list[str]:
-        """Its values in the URL."""
+        """Return the values that the URL gives for an option."""
         return list(map(unquote, re.findall(f"[?&]{option}=([^&]+)", self.url)))
 
 
@@ -50,7 +50,7 @@ def state_folder() -> Path:
 
 
 def locate(location: Location) -> StoreLocation:
-    """As given, else GATEWAY_STORE, else a file in the user's state folder."""
+    """Resolve a location. The default is GATEWAY_STORE, or a file in the user's state folder."""
     if isinstance(location, Address):
         return location
     text = os.fspath(location or os.environ.get("GATEWAY_STORE", ""))
@@ -81,13 +81,13 @@ def _address(url: str) -> Address:
 
 
 def key_file() -> Path | None:
-    """Where the key of a PostgreSQL store is, if it is in a file."""
+    """Return the file that holds a PostgreSQL store's key, if one is named."""
     named = os.environ.get(KEY_FILE_VARIABLE)
     return Path(os.path.realpath(os.path.expanduser(named))) if named else None
 
 
 def store_files(place: StoreLocation) -> list[Path]:
-    """All that a tool must never reach."""
+    """Return the store's files and credential files, which a tool must never reach."""
     if isinstance(place, Address):
         passwords = os.environ.get("PGPASSFILE") or os.path.expanduser("~/.pgpass")
         logins = filter(None, [passwords, os.environ.get("PGSSLKEY")])
@@ -98,7 +98,7 @@ def store_files(place: StoreLocation) -> list[Path]:
 
 
 def store_secrets(place: StoreLocation) -> list[str]:
-    """What opens the store, and might turn up in a result by way of the environment."""
+    """Return the store's key and passwords, which must be masked if a result holds them."""
     if not isinstance(place, Address):
         return []
     key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -110,17 +110,17 @@ def store_secrets(place: StoreLocation) -> list[str]:
 
 
 def home_of(place: StoreLocation) -> Path:
-    """The folder for what this machine keeps beside a store."""
+    """Return the folder for the local files that belong with a store."""
     return state_folder() if isinstance(place, Address) else place.parent
 
 
 def option_for(location: Location) -> str:
-    """For a command that is suggested to the user. Nothing, unless a store was named."""
+    """Return the `--store` option for a suggested command, or nothing for the default store."""
     return f" --store {shlex.quote(str(locate(location)))}" if location else ""
 
 
 def for_settings(place: StoreLocation) -> str:
-    """The store's name, to be written into another program's settings file."""
+    """Return the store's name, to be written into another program's settings file."""
     if isinstance(place, Address) and place.has_password:
         raise StoreError(
             "The store's password would be written into a settings file. Take it out of the URL, "

@@ -1,4 +1,4 @@
-"""What follows appending, on a thread of its own: checkpoints, the index, and old results."""
+"""Background work after records are appended: signing, indexing, and dropping old results."""
 
 from __future__ import annotations
 
@@ -8,95 +8,127 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
-from gateway.store import blocks, retention
+from gateway.store import background, blocks, retention
 from gateway.store.checkpoints import Checkpoint, Checkpoints, Heads, heads_between
 from gateway.store.database import LOCK_WAIT, Database
 from gateway.store.keys import Keys
 
 DELAY = 1.0  # seconds from a record to the checkpoint that covers it
 
+_CLOSE_POLL = 0.05
 _BLOCKS_AT_ONCE = 256
 _LAST_POSSIBLE = 2**62
 _all: weakref.WeakSet[Maintenance] = weakref.WeakSet()
+_this_thread = threading.local()
 
 
 class Maintenance:
-    def __init__(self, database: Database, kept: Checkpoints, keys: Callable[[], Keys]) -> None:
-        self._database, self._kept, self._keys = database, kept, keys
-        self.due = False  # records were added since the last round began
-        self._owed = False  # the last round failed
+    def __init__(
+        self, database: Database, checkpoints: Checkpoints, keys: Callable[[], Keys]
+    ) -> None:
+        self._database, self._checkpoints, self._keys = database, checkpoints, keys
+        self.due = False  # a thread is waiting to run, so a writer need not call `schedule`
+        self._unsigned = False  # records may need a checkpoint
         self._closed = False
-        self._warned = ""
-        self._round = threading.Lock()
+        self._last_warning: object = None
+        self._lock = threading.Lock()
         _all.add(self)
 
     def schedule(self) -> None:
-        """With the database's lock held."""
-        self.due = True
+        """Arrange a run after DELAY. The caller holds the database's mutex.
+
+        If the system refuses a thread, `due` stays false, so the next record tries again. Closing
+        the store and the exit of the process sign the log without a thread.
+        """
+        self.due = self._unsigned = True
+        background.start_postponed()
         # Not a daemon: Python waits for it, even in a child of multiprocessing, which skips atexit.
-        with contextlib.suppress(RuntimeError):  # Python is exiting, and atexit is left to do it
-            threading.Thread(
-                target=self._wait_and_run, name="gateway-maintenance", daemon=False
-            ).start()
+        if not background.try_start("gateway-maintenance", self._wait_and_run, daemon=False):
+            self.due = False
+            if threading.main_thread().is_alive():
+                self._warn(
+                    "signing_postponed",
+                    "The system refused a new thread. The newest records have no checkpoint until "
+                    "a thread can start or the gateway closes.",
+                )
 
     def close(self) -> None:
         self.run()
         self._closed = True
 
     def run(self) -> None:
-        """Never raises: the records are safe, and the next round covers them."""
-        with self._round:
+        """Do the work that is due. A failure is only a warning, because the records are safe."""
+        with self._running():
+            if self._closed or not (self.due or self._unsigned):
+                return
+            self.due = self._unsigned = False
             try:
-                if (keys := self._take_on()) is not None:
-                    with self._database.aside() as database:
-                        self._checkpoint(database, keys)
-                        self._owed = False
-                        blocks.catch_up(database, _BLOCKS_AT_ONCE)
-                        due = database.true_time() - retention.RESULTS_ARE_KEPT
-                        retention.drop_some_results(database, keys, due)
+                keys = self._wait_for_writer()
+                with self._database.aside() as database:
+                    self._checkpoint(database, keys)
+                    blocks.catch_up(database, _BLOCKS_AT_ONCE)
+                    cutoff = database.true_time() - retention.RESULTS_ARE_KEPT
+                    retention.drop_some_results(database, keys, cutoff)
             except StoreError as error:
+                self._unsigned = True
                 with contextlib.suppress(StoreError):
-                    self._database.check_present(at_once=True)  # nobody misses a deleted store
-                    self._warn(f"{error} New records may have no checkpoint until that is fixed.")
+                    self._database.check_present(at_once=True)  # a deleted store needs no warning
+                    self._warn(
+                        "checkpoint_failed",
+                        "{error} New records may have no checkpoint until that is fixed.",
+                        error=str(error),
+                    )
 
     def checkpoint(self) -> Checkpoint:
-        """One that covers all that is committed."""
+        """Return a checkpoint that covers every committed record."""
         keys = self._keys()
-        with self._round, self._database.aside() as database:
+        with self._running(), self._database.aside() as database:
             return self._checkpoint(database, keys)
 
+    @staticmethod
+    def is_running_on_this_thread() -> bool:
+        """Return whether this thread may hold the maintenance locks of any store."""
+        return getattr(_this_thread, "running", False)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        _this_thread.running = True
+        try:
+            with self._lock:
+                yield
+        finally:
+            _this_thread.running = False
+
     def _wait_and_run(self) -> None:
-        main = threading.main_thread()
-        if main.is_alive():
-            main.join(DELAY)  # returns as soon as the program ends
-        else:
+        main, until = threading.main_thread(), time.monotonic() + DELAY
+        if not main.is_alive():
             time.sleep(DELAY / 10)
+        while main.is_alive() and not self._closed and (left := until - time.monotonic()) > 0:
+            main.join(min(left, _CLOSE_POLL))  # returns as soon as the program ends
         self.run()
 
-    def _take_on(self) -> Keys | None:
-        # Taking the lock waits for the transaction that added the record.
-        wanted = (self.due or self._owed) and not self._closed
-        if not (wanted and self._database.mutex.acquire(timeout=2 * LOCK_WAIT)):
-            return None
+    def _wait_for_writer(self) -> Keys:
+        """Wait for the transaction that scheduled this run to end, and return the store's keys."""
+        if not self._database.mutex.acquire(timeout=2 * LOCK_WAIT):
+            raise StoreError(f"The store {self._database.name} is busy.")
         try:
-            self.due, self._owed = False, True
             return self._keys()
         finally:
             self._database.mutex.release()
 
     def _checkpoint(self, database: Database, keys: Keys) -> Checkpoint:
-        with self._kept.writing():
-            last = self._kept.newest()
+        with self._checkpoints.writing():
+            last = self._checkpoints.newest()
             heads = self._heads(database, last)
             if last is not None and last.heads == heads and last.key == keys.public_key:
                 return last
             database.sync()  # or a power cut could leave a checkpoint ahead of the log
             checkpoint = Checkpoint.sign(keys, "checkpoint", heads)
-            self._kept.add(checkpoint)
+            self._checkpoints.add(checkpoint)
             return checkpoint
 
     def _heads(self, database: Database, last: Checkpoint | None) -> Heads:
@@ -106,18 +138,25 @@ class Maintenance:
         if after and found != [True]:
             heads, after = {}, 0
             self._warn(
-                f"The log no longer matches {self._kept.name}, so `gateway audit verify` will "
-                "fail. If the log was replaced on purpose, move its old checkpoints away."
+                "log_differs_from_checkpoints",
+                "The log no longer matches {checkpoints}, so `gateway audit verify` will "
+                "fail. If the log was replaced on purpose, move its old checkpoints away.",
+                checkpoints=self._checkpoints.name,
             )
         heads |= heads_between(database, after, _LAST_POSSIBLE)
         if last is None and heads:
-            self._warn(f"{self._kept.name} was missing, so older records are signed only now.")
+            self._warn(
+                "checkpoints_missing",
+                "{checkpoints} was missing, so older records are signed only now.",
+                checkpoints=self._checkpoints.name,
+            )
         return heads
 
-    def _warn(self, message: str) -> None:
-        if message != self._warned:
-            self._warned = message
-            diagnostics.log("warning", message)
+    def _warn(self, event: str, message: str, **fields: str) -> None:
+        """Report a warning, unless it repeats the previous warning."""
+        if (event, fields) != self._last_warning:
+            self._last_warning = (event, fields)
+            diagnostics.warning(event, message, **fields)
 
 
 @atexit.register
@@ -126,22 +165,20 @@ def _finish() -> None:
         maintenance.run()
 
 
-_forking = threading.local()
-
-
 def _before_fork() -> None:
-    """A round holds a connection and a file lock, and neither may cross a fork."""
-    _forking.held = sorted(_all, key=id)
-    for maintenance in _forking.held:
-        maintenance._round.acquire()
+    """Wait for every run to end, because its connection and file lock must not cross a fork."""
+    _this_thread.running, _this_thread.held = True, sorted(_all, key=id)
+    for maintenance in _this_thread.held:
+        maintenance._lock.acquire()
 
 
 def _after_fork(*, in_child: bool = False) -> None:
-    while _forking.held:
-        maintenance = _forking.held.pop()
+    while _this_thread.held:
+        maintenance = _this_thread.held.pop()
         if in_child:
-            maintenance.due = maintenance._owed = False  # the parent's to do
-        maintenance._round.release()
+            maintenance.due = maintenance._unsigned = False  # the parent signs its own records
+        maintenance._lock.release()
+    _this_thread.running = False
 
 
 os.register_at_fork(

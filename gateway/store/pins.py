@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
     @property
     def id(self) -> str:
-        """Names this very change, so that accepting it can't accept a later one."""
+        """A digest of this exact change, so that accepting it can't accept a later change."""
         return hashlib.sha256(canonical(list(self))).hexdigest()[:16]
 
     def for_record(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class Pins:
         self._store, self._database = store, store.database
 
     def compare(self, policy: str, source: str, definitions: Mapping[str, Any]) -> list[Change]:
-        """Pin what is seen for the first time. Returns what differs from its pin."""
+        """Pin the definitions that are new, and return those that differ from their pins."""
         changes = []
         with self._store.transaction(("pins", policy)):
             sql = "SELECT tool, accepted, offered FROM pins WHERE policy = ? AND source = ?"
@@ -62,7 +62,11 @@ class Pins:
         return changes
 
     def _first_pin(self, policy: str, tool: str, text: str) -> str:
-        """A policy lists a name, so a server that takes one over has changed its definition."""
+        """Return the definition to pin when a server offers a tool for the first time.
+
+        A policy lists tools by name. A server that takes a name over from another server gets the
+        other's pin, so a different definition counts as a change.
+        """
         sql = "SELECT accepted FROM pins WHERE policy = ? AND tool = ? ORDER BY source"
         others: list[str] = [row[0] for row in self._database.rows(sql, (policy, tool))]
         return others[0] if others and text not in others and tool != INSTRUCTIONS else text
@@ -80,7 +84,7 @@ class Pins:
         return bool(self._database.rows(sql, (*change[:3], change.offered)))
 
     def accept(self, change: Change, by: str) -> bool:
-        """False if the server has offered something else since."""
+        """Accept a change. Return False if the server has since offered another definition."""
         with self._store.transaction(("pins", change.policy)):
             sql = f"UPDATE pins SET accepted = offered, offered = NULL {_WHERE} AND offered = ?"
             if not self._database.changed(sql, (*change[:3], change.offered)):

@@ -35,7 +35,7 @@ class Token(NamedTuple):
     may: tuple[Permission, ...] = ()
 
     def described(self) -> dict[str, Any]:
-        """For lists and records. The context's values may be private."""
+        """Return the fields for lists and records, without the context's private values."""
         fields = self._asdict() | {"context": sorted(self.context or ()), "may": list(self.may)}
         del fields["parent"]
         times = {"created": self.created, "expires": self.expires}
@@ -43,7 +43,7 @@ class Token(NamedTuple):
 
 
 class Tokens:
-    """Those of one policy, or of all."""
+    """The tokens of one policy, or of all policies."""
 
     def __init__(self, store: Store, policy: str | None = None) -> None:
         self._store, self._policy = store, policy
@@ -61,7 +61,7 @@ class Tokens:
         context: Mapping[str, Any] | None = None,
         may: Iterable[Permission] = (),
     ) -> tuple[str, Token]:
-        """The secret, and what it stands for."""
+        """Create a token, and return its secret with it."""
         assert self._policy is not None
         now = self._store.now()
         token = Token(
@@ -83,23 +83,23 @@ class Tokens:
         return secret, token
 
     def digest_if_genuine(self, secret: str) -> str | None:
-        """None unless it was made with this store's key. This needs no word from the database."""
+        """Return the secret's digest if this store's key made the secret. No query is needed."""
         parts = _SECRET.fullmatch(secret)
-        if parts is None or not hmac.compare_digest(parts[2], self._proof(parts[1])):
+        if parts is None or not hmac.compare_digest(parts[2], self._checksum(parts[1])):
             return None
         return self._keys.digest(secret.encode())
 
     def find(self, secret: str) -> Token | None:
-        """The token or sign-in with this secret, unless it was revoked or has expired."""
+        """Return the token or sign-in with this secret, unless it is revoked or expired."""
         digest = self.digest_if_genuine(secret)
-        return self._in_force("digest = ?", digest) if digest else None
+        return self._find_valid("digest = ?", digest) if digest else None
 
     def get(self, id: str) -> Token | None:
-        """The same, by id."""
-        return self._in_force("id = ?", id)
+        """Return the token or sign-in with this id, unless it is revoked or expired."""
+        return self._find_valid("id = ?", id)
 
     def all(self) -> list[Token]:
-        """Expired ones too, but no sign-ins."""
+        """Return all tokens, including expired tokens but not sign-ins."""
         return self._select("parent IS NULL", ())
 
     def revoke(self, token: Token, *, by: str) -> None:
@@ -111,7 +111,7 @@ class Tokens:
         self._database.sync()
 
     def sign_in(self, parent: Token, lifetime: float) -> tuple[str, Token]:
-        """A stand-in for a browser to keep, so that no cookie holds the token itself."""
+        """Create a short-lived token for a browser, so that no cookie holds the parent token."""
         assert parent.parent is None
         now = self._store.now()
         expires = min(now + lifetime, parent.expires or now + lifetime)
@@ -126,19 +126,19 @@ class Tokens:
             sql = "DELETE FROM tokens WHERE id = ? AND parent IS NOT NULL"
             self._database.change(sql, (child.id,))
 
-    def _in_force(self, where: str, value: str) -> Token | None:
+    def _find_valid(self, where: str, value: str) -> Token | None:
         for token in self._select(where, (value,)):
             in_time = token.expires is None or token.expires > self._store.now()
             if in_time and (token.parent is None or self.get(token.parent)):
                 return token
         return None
 
-    def _proof(self, start: str) -> str:
+    def _checksum(self, start: str) -> str:
         return self._keys.digest(f"proof {start}".encode())[:16]
 
     def _add(self, token: Token) -> str:
         start = f"gwt_{secrets.token_hex(20)}"
-        secret = start + self._proof(start)
+        secret = start + self._checksum(start)
         digest = self._keys.digest(secret.encode())
         sealed = self._keys.seal(token._asdict(), f"token {token.id} {digest}")
         self._database.change(
@@ -148,7 +148,7 @@ class Tokens:
         return secret
 
     def _select(self, where: str, parameters: tuple[str, ...]) -> list[Token]:
-        """Only what is sealed is believed: the other columns are there to search by."""
+        """Read tokens from their sealed values. The other columns are only for searching."""
         sql = f"SELECT id, digest, sealed FROM tokens WHERE {where} ORDER BY id"
         found = []
         for id, digest, sealed in self._database.rows(sql, parameters):

@@ -57,8 +57,7 @@ class Past:
 
     def records(self) -> Iterator[Record]:
         """Those of every policy, since an outcome does not name its own."""
-        sql = f"SELECT {self._snapshot.dialect.raw_records} FROM records ORDER BY position"
-        for stated, body, *_ in self._snapshot.stream(sql):
+        for stated, body, *_ in self._snapshot.records():
             try:
                 record = load(body)
                 whole = isinstance(record["time"], str) and isinstance(record["kind"], str)
@@ -91,9 +90,12 @@ class Past:
     def _texts(self) -> Iterator[Record]:
         if self._keys is None:
             return
-        sql = "SELECT session, id, sealed FROM texts WHERE policy = ? ORDER BY id"
-        for root, id, sealed in self._snapshot.stream(sql, (self.name,)):
-            source, text = self._keys.unseal(sealed, f"text {id}")
+        keys = "SELECT session, id FROM texts WHERE policy = ? ORDER BY id"
+        sql = "SELECT sealed FROM texts WHERE policy = ? AND session = ? AND id = ?"
+        for root, id in self._snapshot.rows(keys, (self.name,)):
+            if not (found := self._snapshot.rows(sql, (self.name, root, id))):
+                raise StoreError("A text was removed while the log was being read. Try again.")
+            source, text = self._keys.unseal(found[0][0], f"text {id}")
             time = timestamp(int(id[:13], 16) / 1e6)
             yield {"kind": "text", "time": time, "root": root, "source": source, "text": text}
 

@@ -31,7 +31,7 @@ CHOICES = {
 def tiny_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "SIZE", 4)
-        patch.setattr("gateway.audit.scanning._BLOCKS_AT_ONCE", 16)
+        patch.setattr("gateway.audit.text_search._BLOCKS_AT_ONCE", 16)
         yield
 
 

@@ -53,10 +53,13 @@ class Relay:
                 if inwards and self._trap and self._trap[0] in data:
                     (_, delivered, stay_down), self._trap = self._trap, None
                     sprung.append(stay_down)
-                    if delivered:
-                        sink.sendall(data)
-                        continue
-                if sprung and (inwards or data.endswith(b"Z\0\0\0\5I")):  # ready, and idle
+                    if not delivered:
+                        self.cut()
+                        self.down = stay_down
+                        break
+                if sprung and inwards:
+                    sink.sendall(data)  # a batch may come in several packets
+                elif sprung and data.endswith(b"Z\0\0\0\5I"):  # ready, and idle
                     self.cut()
                     self.down = sprung[0]
                 elif not (self.silent or sprung):

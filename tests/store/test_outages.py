@@ -8,8 +8,8 @@ import pytest
 
 from gateway import Gateway, StoreError, Tool
 from gateway.pipeline import recovery
-from gateway.store import Store, backlog
-from gateway.store.postgres import database, link, owners
+from gateway.store import Store, retry_queue
+from gateway.store.postgres import connection, database, liveness
 from tests.audit.logs import opened
 from tests.store.relay import Relay
 from tests.support import cli, eventually, logged_calls, policy, records
@@ -64,7 +64,7 @@ def test_nothing_runs_while_it_is_away(relay):
 def test_a_server_that_says_nothing_is_not_waited_for(relay, monkeypatch):
     till = Till(relay.url)
     assert till.pay(1).ok
-    monkeypatch.setattr(link, "SILENCE", 0.3)
+    monkeypatch.setattr(connection, "TIMEOUT", 0.3)
     monkeypatch.setitem(till.gateway._engine.store.database.target.options, "connect_timeout", 1)
     relay.silent = True
     assert (till.pay(2).rule, till.paid) == ("store", [1])
@@ -105,7 +105,7 @@ def test_an_outcome_in_doubt_is_written_exactly_once(relay, delivered, monkeypat
 
 
 def test_a_gateway_that_lost_its_connection_is_not_taken_for_dead(relay, monkeypatch):
-    monkeypatch.setattr(owners, "GRACE", 600)
+    monkeypatch.setattr(liveness, "GRACE", 600)
     started, finish = Event(), Event()
     till = Till(relay.url, lambda: (started.set(), finish.wait(60)))
     with opened() as other, ThreadPoolExecutor() as pool:
@@ -123,7 +123,7 @@ def test_a_gateway_that_lost_its_connection_is_not_taken_for_dead(relay, monkeyp
 
 
 def test_a_gateway_that_stays_away_has_its_call_settled_by_another(relay, store_path, monkeypatch):
-    monkeypatch.setattr(owners, "GRACE", 0.2)
+    monkeypatch.setattr(liveness, "GRACE", 0.2)
     other, cut_off = Till(store_path), Till(relay.url, relay.cut)
     assert cut_off.pay(5).ok  # but it can't say so
     with opened() as store:
@@ -155,7 +155,7 @@ def test_no_other_gateway_takes_a_session_for_untainted_after_it_was_told(relay,
 
 
 def test_a_call_that_another_settles_counts_as_unknown_once(relay, store_path, monkeypatch):
-    monkeypatch.setattr(owners, "GRACE", 0.2)
+    monkeypatch.setattr(liveness, "GRACE", 0.2)
     rules = [{"id": "once", "deny": "history('pay', 'order', args.order) > 0"}]
     rules.append({"id": "few", "deny": "history('pay') >= 2"})
 
@@ -174,7 +174,7 @@ def test_a_call_that_another_settles_counts_as_unknown_once(relay, store_path, m
 
 
 def test_what_is_owed_is_written_before_what_follows(relay, monkeypatch):
-    monkeypatch.setattr(backlog, "_RETRY_EVERY", 600)
+    monkeypatch.setattr(retry_queue, "_RETRY_EVERY", 600)
     store = Store(relay.url)
     relay.cut()
     store.write_eventually(lambda: store.log.append("first", None, {}))
@@ -185,15 +185,14 @@ def test_what_is_owed_is_written_before_what_follows(relay, monkeypatch):
 
 
 def test_callers_do_not_each_wait_in_turn_for_a_server_that_is_away(relay, monkeypatch):
-    monkeypatch.setattr(backlog, "_RETRY_EVERY", 600)
-    monkeypatch.setattr(backlog, "LOCK_WAIT", 0.1)
+    monkeypatch.setattr(retry_queue, "_RETRY_EVERY", 600)
+    monkeypatch.setattr(retry_queue, "LOCK_WAIT", 0.1)
     store, tries, line = Store(relay.url), [], Barrier(8)
     relay.cut()
     store.write_eventually(lambda: None)
 
-    def slow_failure(target):
-        tries.append(target)
-        time.sleep(0.5)
+    def slow_failure():
+        tries.append(time.sleep(0.5))
         raise StoreError("Away.")
 
     def catch_up(_):
@@ -201,7 +200,7 @@ def test_callers_do_not_each_wait_in_turn_for_a_server_that_is_away(relay, monke
         with pytest.raises(StoreError, match=r"Away|does not answer"):
             store.catch_up()
 
-    monkeypatch.setattr("gateway.store.postgres.pool.Link", slow_failure)
+    monkeypatch.setattr(store.database.pool, "take", slow_failure)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(catch_up, range(8)))
     assert len(tries) < 8

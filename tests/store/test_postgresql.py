@@ -16,8 +16,8 @@ from gateway.pipeline import budgets
 from gateway.pipeline.memory import SessionMemory
 from gateway.policy.afterwards import FactChange
 from gateway.store import Store, blocks, locate
+from gateway.store.postgres.connection import Connection
 from gateway.store.postgres.database import PostgresDatabase
-from gateway.store.postgres.link import Link
 from tests.audit.logs import keep_checkpoint, opened, verdicts
 from tests.audit.shop import audit, sql
 from tests.store.server import PASSWORD, connect
@@ -43,6 +43,7 @@ def write_on_two_chains(store):
 
 
 class TestStarting:
+    @pytest.mark.slow
     def test_many_gateways_start_at_once_on_an_empty_database(self):
         code = "import sys, gateway.store.postgres; print(flush=True); sys.stdin.read(); "
         code += "from gateway.store import Store; store = Store(); store.log.append('x', None, {})"
@@ -204,7 +205,7 @@ class TestWriters:
             with opened() as store:
                 write_on_two_chains(store)
             held = "SELECT 1 FROM pg_locks WHERE objsubid = 2 AND classid = CAST(? AS oid)"
-            number = store.database.target.number_for("chains", 4) % 2**32
+            number = store.database.target.lock_key("chains", 4) % 2**32
             eventually(lambda: not sql(store_path, held, (number,)))  # noqa: B023
         assert sorted(record["seq"] for record in records()) == [1, 1, 2, 2, 3, 3, 4, 4]
         assert verdicts(store_path) == (0, 0)
@@ -230,9 +231,9 @@ class TestWriters:
         assert logged_calls() == []
 
     def test_such_a_pooler_is_refused_at_the_start_and_no_other_is(self, monkeypatch):
-        monkeypatch.setattr(Link, "promised_process", 0)
+        monkeypatch.setattr(Connection, "announced_pid", 0)
         Store().close()
-        monkeypatch.setattr(Link, "rows", lambda *_, **__: [(4711,)])  # one process for all
+        monkeypatch.setattr(Connection, "rows", lambda *_, **__: [(4711,)])  # one process for all
         with pytest.raises(StoreError, match="mixes sessions"):
             Store()
 
@@ -252,11 +253,11 @@ class TestWriters:
             # As another's question is for a moment.
             target = store.database.target
             for name in (("asking", "dead"), ("owner", "dead")):
-                rival.execute("SELECT pg_advisory_lock(%s)", (target.number_for(name),))
+                rival.execute("SELECT pg_advisory_lock(%s)", (target.lock_key(name),))
             alive = pool.submit(store.liveness.is_alive, "dead")
             waits = "SELECT 1 FROM pg_locks WHERE NOT granted"
             eventually(lambda: alive.done() or rival.execute(waits).fetchall())
-            rival.execute("SELECT pg_advisory_unlock(%s)", (target.number_for(name),))
+            rival.execute("SELECT pg_advisory_unlock(%s)", (target.lock_key(name),))
             rival.execute("SELECT pg_advisory_unlock_all()")
             assert not alive.result()
 

@@ -1,4 +1,4 @@
-"""The report: one HTML file that holds its data, its style and its script, and asks for nothing."""
+"""The report: one HTML file that holds its data, style and script, and makes no requests."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 from string import Template
 from typing import IO, TYPE_CHECKING, Any
 
-from gateway.audit.calls import stories
+from gateway.audit.calls import calls_with_records
 from gateway.audit.report import views
 from gateway.audit.report.series import Series
 from gateway.audit.search import Filter, Progress
@@ -17,33 +17,37 @@ from gateway.store import Store
 from gateway.store.log import timestamp
 
 if TYPE_CHECKING:
-    from gateway.audit.verify import Verdict
+    from gateway.audit.verify import Verification
 
 MOST_CALLS = 100_000  # in the timeline; the totals and charts cover them all
 
-_MOST_OLDER_CONCERNS = 1000  # of each kind, kept even where the timeline has stopped
+_MOST_OLDER_FAILURES = 1000  # of each kind, listed even after the timeline is full
 
 
 def write_report(
-    store: Store, only: Filter, verdict: Verdict, file: IO[bytes], progress: Progress | None = None
+    store: Store,
+    only: Filter,
+    verification: Verification,
+    file: IO[bytes],
+    progress: Progress | None = None,
 ) -> int:
-    """Returns how many calls it covers."""
+    """Write the report, and return how many calls it covers."""
     script, style = views.asset("page.js"), views.asset("page.css")
     before, after = map(Template, views.asset("page.html").split("$data"))
     hashes = {"script_hash": views.source_hash(script), "style_hash": views.source_hash(style)}
     file.write(before.substitute(hashes, style=style).encode() + b'{"rows":[null')
     tally, series, listed, older = Tally(), Series(), 0, Counter[str]()
-    for call, records in stories(store, only, newest_first=True, progress=progress):
+    for call, records in calls_with_records(store, only, newest_first=True, progress=progress):
         tally.add(call, records)
         record = records[0]
         if call is not None:
             group = views.group_of(call["status"])
             series.add(call["time"], group, spend_of(call))
-            concern = "blocked" if "blocked" in call else group
+            kind = "blocked" if "blocked" in call else group
             if listed < MOST_CALLS:
                 listed += 1
-            elif concern != "ok" and older[concern] < _MOST_OLDER_CONCERNS:
-                older[concern] += 1
+            elif kind != "ok" and older[kind] < _MOST_OLDER_FAILURES:
+                older[kind] += 1
             else:
                 continue
             file.write(b",\n" + _embedded([*views.call_row(call)]))
@@ -56,7 +60,7 @@ def write_report(
         "made": timestamp(time.time()),
         "filter": {name: value for name, value in vars(only).items() if isinstance(value, str)},
         "verdict": {
-            name: getattr(verdict, name)
+            name: getattr(verification, name)
             for name in ("fault", "records", "uncovered", "pruned", "key")
         },
         "listed": listed,

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 _MOST_STEPS = 72
-# Each divides the next, so that steps can be merged as the span grows.
+# Factors by which the step grows. Each step is a multiple of the last, so counts can be merged.
 _WIDENINGS = (5, 3, 4, 5, 3, 2, 2, 3, 2, 4, 7)
 
 
@@ -20,7 +20,7 @@ class Series:
         self._amounts: defaultdict[tuple[str, str, int], float] = defaultdict(float)
 
     def add(self, time: Any, group: str | None, spend: Mapping[str, Decimal]) -> None:
-        """`spend` is by budget; the model's cost goes under the empty name."""
+        """Count one event. `spend` is keyed by budget, and the model's cost has the empty key."""
         try:
             second = int(datetime.fromisoformat(time).timestamp())
         except (TypeError, ValueError, OverflowError):

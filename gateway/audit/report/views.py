@@ -1,4 +1,4 @@
-"""What the report and the service's pages both show: a call's row, its story, and the totals.
+"""What the report and the service's pages both show: a call's row, its events, and the totals.
 
 Each function that ends in `_html` escapes all that it is given.
 """
@@ -19,7 +19,7 @@ from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten, visible
 
 IDENTITY = ("tool", "effect", "principal", "session", "policy")
-# The members of a Row that an opened one lists, before its `details`.
+# The fields that an expanded row lists before its `details`.
 LISTED = ("id", "time", "session", "principal", "tool", "arguments", "rule")
 
 _MOST_TABLE_ROWS = 50
@@ -47,11 +47,11 @@ _EVENTS = {
     "grant": "Granted for later calls too",
     "repeat": "Sent again",
 }
-_UNTOLD = {*BOOKKEEPING, "approved", "args_digest", "result_digest"}
+_HIDDEN = {*BOOKKEEPING, "approved", "args_digest", "result_digest"}
 
 
 class Row(NamedTuple):
-    """A call, or something that the model said. All is text that is safe to show, and cut short."""
+    """A call, or something that the model said. Every field is shortened and safe to show."""
 
     id: str = ""
     time: str = ""
@@ -61,7 +61,7 @@ class Row(NamedTuple):
     arguments: str = ""
     rule: str = ""
     status: str = ""
-    group: str = ""  # which colour it has
+    group: str = ""  # selects the colour
     details: Mapping[str, str] = {}
 
 
@@ -90,12 +90,12 @@ def turn_row(turn: Record) -> Row:
 
 
 def row_html(row: Row, session_link: str = "", story_link: str = "") -> str:
-    """The report's script fills in copies of an empty one."""
+    """Render a row. The report's script renders its rows by filling in copies of an empty row."""
     fields = {name: getattr(row, name) for name in LISTED} | dict(row.details)
     listed = "".join(
         f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in fields.items() if text
     )
-    # The report may not ask for any address, so there it is a button.
+    # The report must not link to any address, so its session is a button.
     tag, target = ("a", f' href="{escape(session_link)}"') if session_link else ("button", "")
     story = f'<p class="onward"><a href="{escape(story_link)}">The whole story</a></p>'
     return (
@@ -109,20 +109,20 @@ def row_html(row: Row, session_link: str = "", story_link: str = "") -> str:
 
 
 def events(call: Call, records: Iterable[Record]) -> Iterator[tuple[Record, str, Record]]:
-    """Each record, with what it means and those of its fields that are news."""
-    told = {key: call.get(key) for key in IDENTITY}
+    """Yield each record with a label, and the fields that earlier records have not shown."""
+    shown = {key: call.get(key) for key in IDENTITY}
     for record in records:
-        news = {
+        new_fields = {
             name: value
             for name, value in record.items()
-            if name not in _UNTOLD and (name not in told or told[name] != value)
+            if name not in _HIDDEN and (name not in shown or shown[name] != value)
         }
         kind = str(record.get("verdict") or record.get("kind"))
         if kind == "answer":
-            yield record, "Approved" if record.get("approved") else "Rejected", news
+            yield record, "Approved" if record.get("approved") else "Rejected", new_fields
         else:
-            told |= news
-            yield record, _EVENTS.get(kind, kind), news
+            shown |= new_fields
+            yield record, _EVENTS.get(kind, kind), new_fields
 
 
 def refusals(totals: Mapping[str, Any]) -> int:
@@ -174,7 +174,7 @@ def _line_html(tag: str, values: list[Any], numbers: int) -> str:
 
 
 def moment(time: Any) -> str:
-    """A record's time, to the second. It is in UTC."""
+    """Return a record's time in UTC, to the second."""
     return brief(time)[:19].replace("T", " ")
 
 
@@ -189,5 +189,5 @@ def asset(name: str, package: str = "gateway.audit.report") -> str:
 
 
 def source_hash(text: str) -> str:
-    """How a content security policy names an inline script or style."""
+    """Return the hash that allows an inline script or style in a content security policy."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from gateway.cli.audit import evidence, listing, outputs, stats, story
+from gateway.cli.audit import export, integrity, listing, show, stats
 from gateway.cli.audit.listing import print_calls
 
 __all__ = ["app", "print_calls"]
@@ -13,12 +13,12 @@ app = typer.Typer(
     help="Review, export and verify the audit log.", no_args_is_help=True, rich_markup_mode=None
 )
 app.command("list")(listing.list_command)
-app.command("show")(story.show_command)
+app.command("show")(show.show_command)
 app.command("tail")(listing.tail_command)
 app.command("stats")(stats.stats_command)
-app.command("policy")(story.policy_command)
-app.command("report")(outputs.report_command)
-app.command("export")(outputs.export_command)
-app.command("verify")(evidence.verify_command)
-app.command("checkpoint")(evidence.checkpoint_command)
-app.command("prune")(evidence.prune_command)
+app.command("policy")(show.policy_command)
+app.command("report")(export.report_command)
+app.command("export")(export.export_command)
+app.command("verify")(integrity.verify_command)
+app.command("checkpoint")(integrity.checkpoint_command)
+app.command("prune")(integrity.prune_command)

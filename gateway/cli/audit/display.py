@@ -24,7 +24,7 @@ def local(moment: Any, pattern: str) -> str:
 
 
 def as_typed(call: dict[str, Any]) -> str:
-    """A call on one line."""
+    """Format a call on one line, like a function call."""
     args = call["args"]
     if isinstance(args, dict):
         text = ", ".join(f"{name}={shorten(json_text(item), 200)}" for name, item in args.items())
@@ -40,7 +40,10 @@ def heading(text: str, style: str = "bold") -> None:
 def say(
     text: str, first: str = "", later: str | None = None, style: str = "", cut: bool = False
 ) -> None:
-    """Text from anywhere, wrapped on a terminal. Only its first line can reach the left margin."""
+    """Print untrusted text, wrapped on a terminal, after the prefix `first`.
+
+    Later lines are indented, so that the text can't imitate a line of the command's own.
+    """
     later = " " * len(first) if later is None else later
     lines = visible(text, keep="\n" if later else "").split("\n")
     if not sys.stdout.isatty():
@@ -62,7 +65,7 @@ def say(
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[Any]], numbers: int) -> None:
-    """The last `numbers` columns are set to the right. A terminal gets the others cut to fit."""
+    """Print a table. The last `numbers` columns align right; the others are cut to fit."""
     from rich.cells import cell_len, set_cell_size
 
     lines = [headings, *([f"{c:,}" if type(c) is int else visible(c) for c in row] for row in rows)]
@@ -84,7 +87,10 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[Any]], numbers: int) 
 
 @contextlib.contextmanager
 def progress(doing: str, *, printing: bool = False) -> Iterator[Callable[[int, int], None] | None]:
-    """A bar on a terminal, once the work has taken a while. It would spoil `printing` there."""
+    """Show a progress bar on a terminal once the work has taken a while.
+
+    Set `printing` if the work prints as it goes: the bar is then left out of the same terminal.
+    """
     if not sys.stderr.isatty() or (printing and sys.stdout.isatty()):
         yield None
         return

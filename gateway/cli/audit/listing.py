@@ -90,6 +90,7 @@ def tail_command(
     """Follow calls as they happen, until Ctrl-C."""
     from gateway.audit.calls import summary
     from gateway.audit.search import Search
+    from gateway.store.database import LogPruned
 
     opened = open_store(store)
     only = options.filter_of(
@@ -101,14 +102,17 @@ def tail_command(
         _print_row(_HEADINGS)
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            with opened.snapshot() as snapshot:
+            # After a pruning, the next pass reads the same records again.
+            with contextlib.suppress(LogPruned), opened.snapshot() as snapshot:
                 search = Search(snapshot)
-                stories = search.stories(only, True) if seen is None else search.changed(seen)
-                told = ((summary(opened, records), records) for records in stories)
-                news: Iterable[Any] = (call for call, records in told if only.admits(call, records))
+                found = search.candidates(only, True) if seen is None else search.changed(seen)
+                summaries = ((summary(opened, records), records) for records in found)
+                matches: Iterable[Any] = (
+                    call for call, records in summaries if only.admits(call, records)
+                )
                 if seen is None:
-                    news = reversed(list(itertools.islice(news, last)))
-                for call in news:
+                    matches = reversed(list(itertools.islice(matches, last)))
+                for call in list(matches):
                     print_json(call) if as_json else _print_row(_row(call))
                 seen = snapshot.last
             sys.stdout.flush()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gateway.audit.search import Filter
     from gateway.store import Store
 
-# The pipeline's, and one more. Importing them would double the time that a listing takes.
+# A result's statuses, and `running`. Importing them would double the time that a listing takes.
 STATUSES = (
     "ok",
     "error",
@@ -73,7 +73,7 @@ def filter_of(store: Store, since: str | None, until: str | None, **wanted: str 
 
 
 def typed(text: str) -> str:
-    """An argument that was not UTF-8, as the log would have spelt it."""
+    """Escape the bytes of an argument that are not UTF-8, in the same way as the log does."""
     return text.encode(errors="backslashreplace").decode()
 
 

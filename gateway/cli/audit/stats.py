@@ -23,13 +23,13 @@ def stats_command(
     as_json: JsonOption = False,
 ) -> None:
     """Sum up refusals, approvals, spend and speed."""
-    from gateway.audit.calls import stories
+    from gateway.audit.calls import calls_with_records
     from gateway.audit.stats import TABLES, Tally
 
     opened, tally = open_store(store), Tally()
     only = options.filter_of(opened, since, until, session=session, principal=principal, tool=tool)
     with progress("Counting") as shown:
-        for call, records in stories(opened, only, progress=shown):
+        for call, records in calls_with_records(opened, only, progress=shown):
             tally.add(call, records)
     totals = tally.totals()
     if as_json:

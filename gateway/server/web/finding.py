@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 from collections.abc import Generator
 
-from gateway.audit.calls import Call, stories
+from gateway.audit.calls import Call, calls_with_records
 from gateway.audit.search import Filter, Record
 from gateway.pipeline.engine import Engine
 
@@ -64,6 +64,6 @@ def place_of(call: Call) -> Place:
 def own_stories(
     engine: Engine, only: Filter, *, others: bool
 ) -> Generator[tuple[Call | None, list[Record]], None, None]:
-    for call, records in stories(engine.store, only, newest_first=True, others=others):
+    for call, records in calls_with_records(engine.store, only, newest_first=True, others=others):
         if (call or records[0]).get("policy") == engine.name:
             yield call, records

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from gateway.base.jsonvalue import load
-from gateway.store.checkpoints import Checkpoint
+from gateway.store.checkpoints import Checkpoint, parse_checkpoints
+from gateway.store.database import BATCH, Snapshot
 from gateway.store.postgres.database import PostgresDatabase
-from gateway.store.postgres.placing import placing
+from gateway.store.postgres.schema import assign_positions
 
 
 class CheckpointTable:
@@ -23,21 +22,21 @@ class CheckpointTable:
         return bool(self._database.rows("SELECT 1 FROM checkpoints LIMIT 1"))
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Iterator[Checkpoint]]:
-        with self._database.snapshot().another() as snapshot:
-            yield _parsed(snapshot.stream("SELECT line FROM checkpoints ORDER BY records"))
+    def reading(self, snapshot: Snapshot) -> Iterator[Iterator[Checkpoint]]:
+        newest = snapshot.rows("SELECT records, line FROM checkpoints ORDER BY 1 DESC LIMIT 1")
+        yield parse_checkpoints(_lines_up_to(snapshot, *newest[0]) if newest else ())
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         with self._database.transaction():
-            for statement in placing(self._database.target):
+            for statement in assign_positions(self._database.target):
                 self._database.change(*statement)
             yield
             newest = self._stored_newest()
         self._remembered = newest
 
     def newest(self) -> Checkpoint | None:
-        """If the table has been cut back, a running gateway puts back the last that it saw."""
+        """Return the newest checkpoint. If the table was cut back, restore the last one seen."""
         stored, remembered = self._stored_newest(), self._remembered
         if remembered and (stored is None or stored.records < remembered.records):
             self.add(remembered)
@@ -53,13 +52,13 @@ class CheckpointTable:
 
     def _stored_newest(self) -> Checkpoint | None:
         rows = self._database.rows("SELECT line FROM checkpoints ORDER BY records DESC LIMIT 1")
-        return next(_parsed(rows), None)
+        return next(parse_checkpoints(line for (line,) in rows), None)
 
 
-def _parsed(rows: Iterable[Any]) -> Iterator[Checkpoint]:
-    for (line,) in rows:
-        try:
-            checkpoint = Checkpoint.of(load(line))
-        except ValueError:
-            continue  # whoever could spoil it could as well remove it
-        yield checkpoint
+def _lines_up_to(snapshot: Snapshot, newest: int, newest_line: str) -> Iterator[str]:
+    sql = "SELECT records, line FROM checkpoints WHERE records > ? AND records < ? ORDER BY 1"
+    after = -1
+    while rows := snapshot.query(f"{sql} LIMIT {BATCH}", (after, newest)):
+        yield from (line for _, line in rows)
+        after = rows[-1][0]
+    yield newest_line

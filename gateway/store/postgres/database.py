@@ -1,4 +1,4 @@
-"""Transactions in PostgreSQL. They wait only for those that name the same things.
+"""Transactions in PostgreSQL. A transaction waits only for those that lock the same names.
 
 A transaction's writes are held back and sent with its next read, or with its commit.
 """
@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from psycopg import RawCursor
+
 from gateway.base import interrupts
 from gateway.base.errors import StoreError
 from gateway.base.forks import on_fork
@@ -19,22 +21,28 @@ from gateway.store.database import LOCK_WAIT, Database, InDoubt, Parameters
 from gateway.store.dialect import POSTGRESQL
 from gateway.store.location import Address
 from gateway.store.postgres import schema
-from gateway.store.postgres.link import Link, Refused, Statement, Target, refuse_shared_sessions
-from gateway.store.postgres.pool import Pool
+from gateway.store.postgres.connection import (
+    BEGIN,
+    COMMIT,
+    Connection,
+    Statement,
+    StatementFailed,
+    Target,
+    Unprepared,
+    rows_of,
+)
+from gateway.store.postgres.pool import PersistentConnection, Pool
 from gateway.store.postgres.snapshot import PostgresSnapshot
-from gateway.store.postgres.tether import Tether
 
 CLOCK = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
-_BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", ())
-_COMMIT: Statement = ("COMMIT", ())
-_COUNT_COMMIT = (
+_COUNT_COMMIT = Unprepared(
     "INSERT INTO writers VALUES (?1, CASE WHEN current_setting('gateway.writer', true) = ?1 "
     f"THEN CAST(?2 AS bigint) END, NULL, {CLOCK}) "
     "ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, used = excluded.used"
 )
 _UNSYNCED: Statement = ("SET LOCAL synchronous_commit = off", ())
-# Any commit that writes is synced with all that came before it.
+# Syncing a commit that writes also syncs every earlier commit.
 _SYNC = "UPDATE writers SET used = used WHERE id = ?"
 _FENCE = (
     f"INSERT INTO writers VALUES (?, 0, 0, {CLOCK}) "
@@ -46,18 +54,18 @@ _DOUBT_WAIT = LOCK_WAIT / 5
 
 
 class Transaction:
-    """One thread's, from the outermost `with` to its end."""
+    """The state of one thread's transaction, from the outermost `with` to its end."""
 
-    def __init__(self, link: Link) -> None:
-        self.link, self.head = link, link.head
-        self.unsent: list[Statement] = [_BEGIN]
-        self.excluded: set[object] = set()
-        self.afterwards: set[Callable[[], object]] = set()
-        self.has_written = self.has_begun = self.syncs_afterwards = False
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.head = connection, connection.head
+        self.unsent: list[Statement] = [BEGIN]
+        self.locked: set[object] = set()
+        self.after_commit: set[Callable[[], object]] = set()
+        self.has_written = self.has_begun = self.sync_after_unlock = False
 
-    def send(self, statement: Statement) -> Any:
+    def send(self, statement: Statement) -> RawCursor[Any]:
         statements, self.unsent, self.has_begun = [*self.unsent, statement], [], True
-        return self.link.send(statements)
+        return self.connection.send(statements)
 
 
 class _PerThread(threading.local):
@@ -66,19 +74,19 @@ class _PerThread(threading.local):
 
 class PostgresDatabase(Database):
     dialect, news_every = POSTGRESQL, 5.0
-    _clock: tuple[float, float, float]  # the server's, and this machine's two at that moment
+    _clock: tuple[float, float, float]  # the server's time; our monotonic and wall time then
 
     def __init__(self, address: Address, *, create: bool) -> None:
         super().__init__()
         self.target, self.name = Target(address), str(address)
         self.pool = Pool(self.target)
-        self._own = _PerThread()
-        self._channel = f"gateway_{self.target.number_for('news') % 2**64:x}"
+        self._local = _PerThread()
+        self._channel = f"gateway_{self.target.lock_key('news') % 2**64:x}"
+        self._listeners: list[threading.Event] = []
         on_fork(self, PostgresDatabase._after_fork)
         try:
-            refuse_shared_sessions(self.target)
-            with self._borrowed() as link:
-                schema.prepare(link, self.target, create=create)
+            with self._borrowed() as connection:
+                schema.prepare(connection, self.target, create=create)
             self._read_clock()
         except BaseException:
             self.close()
@@ -86,13 +94,13 @@ class PostgresDatabase(Database):
 
     @contextlib.contextmanager
     def transaction(self, *names: object) -> Iterator[Transaction]:
-        if (outer := self._own.transaction) is not None:
+        if (outer := self._local.transaction) is not None:
             self.lock(*names)
             yield outer
             return
         interrupts.hold()
         try:
-            current = self._own.transaction = Transaction(self.pool.take())
+            current = self._local.transaction = Transaction(self.pool.take())
             try:
                 self.lock(*names)
                 yield current
@@ -108,26 +116,26 @@ class PostgresDatabase(Database):
         return self.transaction()
 
     def lock(self, *names: object) -> None:
-        if (current := self._own.transaction) is not None:
-            new = {name for name in names if name is not None} - current.excluded
-            current.excluded |= new
-            for number in sorted(map(self.target.number_for, new)):
+        if (current := self._local.transaction) is not None:
+            new = {name for name in names if name is not None} - current.locked
+            current.locked |= new
+            for number in sorted(map(self.target.lock_key, new)):
                 current.unsent.append(("SELECT pg_advisory_xact_lock(?)", (number,)))
 
     def lock_contended(self, *names: object) -> None:
         self.lock(*names)
-        if names and (current := self._own.transaction) is not None:
-            current.syncs_afterwards = True
+        if names and (current := self._local.transaction) is not None:
+            current.sync_after_unlock = True
 
     @property
     def in_transaction(self) -> bool:
-        return self._own.transaction is not None
+        return self._local.transaction is not None
 
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
-        if (current := self._own.transaction) is not None:
-            return current.link.rows_of(current.send((sql, parameters)))
-        with self._borrowed() as link:
-            return link.rows((sql, parameters))
+        if (current := self._local.transaction) is not None:
+            return rows_of(current.send((sql, parameters)))
+        with self._borrowed() as connection:
+            return connection.rows((sql, parameters))
 
     def select_for_update(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         return self.rows(f"{sql} FOR UPDATE" if self.in_transaction else sql, parameters)
@@ -136,18 +144,18 @@ class PostgresDatabase(Database):
         self._writing().unsent.append((sql, parameters))
 
     def changed(self, sql: str, parameters: Parameters = ()) -> int:
-        return int(self._writing().send((sql, parameters)).command_tuples or 0)
+        return self._writing().send((sql, parameters)).rowcount
 
     def sync(self) -> None:
         """Every commit is synced already."""
 
     def check_present(self, *, at_once: bool = False) -> None:
-        """A server takes no write for tables that are gone."""
+        """Nothing needs checking: the server refuses a write to a table that is gone."""
 
     def true_time(self) -> float:
-        """Read once a second. If the server is away, its last reading is carried forward."""
+        """Return the server's time. It is read once a second, and estimated in between."""
         _, ticks, wall = self._clock
-        # The steady clock stops while a laptop sleeps, and the other may be set at any time.
+        # The monotonic clock stops while a laptop sleeps, and the wall clock may be set.
         if max(time.monotonic() - ticks, abs(time.time() - wall)) > _CLOCK_EVERY:
             self._clock = (self._estimate(), time.monotonic(), time.time())
             try:
@@ -174,101 +182,117 @@ class PostgresDatabase(Database):
 
     def notify(self) -> None:
         self.change(f"NOTIFY {self._channel}")
+        self._writing().after_commit.add(self._wake_listeners)
 
     @contextlib.contextmanager
     def listening(self, wake: threading.Event) -> Iterator[Callable[[], object]]:
-        tether = Tether(self.target, (f"LISTEN {self._channel}", ()), wake.set)
-        with contextlib.closing(tether):
-            tether.keep_up()
-            yield object
+        listener = PersistentConnection(self.target, (f"LISTEN {self._channel}", ()), wake.set)
+        self._listeners.append(wake)
+        try:
+            listener.start()
+            yield object  # a new value every time, so every wake-up counts as a change
+        finally:
+            self._listeners.remove(wake)
+            listener.close()
 
     def close(self) -> None:
         self.pool.close()
+
+    def _wake_listeners(self) -> None:
+        for wake in self._listeners[:]:
+            wake.set()
 
     def _estimate(self) -> float:
         reading, ticks, _ = self._clock
         return reading + time.monotonic() - ticks
 
     def _read_clock(self) -> None:
-        """The reading is as of its sending, so the estimate is never ahead."""
+        """Read the server's clock. The reading is old on arrival, so no estimate runs ahead."""
         ((reading,),) = self.rows(f"SELECT {CLOCK}")
         self._clock = (reading, time.monotonic(), time.time())
 
     def _writing(self) -> Transaction:
-        current = self._own.transaction
+        current = self._local.transaction
         assert current is not None, "a change needs a transaction"
         current.has_written = True
         return current
 
     @contextlib.contextmanager
-    def _borrowed(self) -> Iterator[Link]:
-        link = self.pool.take()
+    def _borrowed(self) -> Iterator[Connection]:
+        connection = self.pool.take()
         try:
-            yield link
+            yield connection
         except BaseException:
-            link.close()
+            connection.close()
             raise
         finally:
-            self.pool.give_back(link)
+            self.pool.give_back(connection)
 
     def _roll_back(self, current: Transaction) -> None:
         try:
-            if current.has_begun and not current.link.closed:
-                with contextlib.suppress(StoreError):  # the error in hand says why
-                    current.link.send([("ROLLBACK", ())])
+            if current.has_begun and not current.connection.closed:
+                with contextlib.suppress(StoreError):  # the original error gives the cause
+                    current.connection.send([("ROLLBACK", ())], prepare=False)
         finally:
             self._end(current)
 
     def _commit(self, current: Transaction) -> None:
-        link, sync_later = current.link, current.has_written and current.syncs_afterwards
-        in_doubt, committed = current.has_written and not link.closed, False
+        connection, sync_later = (
+            current.connection,
+            current.has_written and current.sync_after_unlock,
+        )
+        in_doubt, committed = current.has_written and not connection.closed, False
         if current.has_written:
-            link.commits += 1
-            current.unsent.append((_COUNT_COMMIT, (link.id, link.commits)))
+            connection.commits += 1
+            current.unsent.append((_COUNT_COMMIT, (connection.id, connection.commits)))
         if sync_later:
             current.unsent.append(_UNSYNCED)
         try:
             try:
                 if current.has_written or current.has_begun:
-                    current.send(_COMMIT)
-                link.head, committed = current.head, True
+                    current.send(COMMIT)
+                connection.head, committed = current.head, True
                 if sync_later:
-                    link.send([_BEGIN, (_SYNC, (link.id,)), _COMMIT])
+                    connection.send([BEGIN, (_SYNC, (connection.id,)), COMMIT])
             finally:
                 self._end(current)
         except StoreError as error:
-            if not in_doubt or (isinstance(error, Refused) and not committed):
+            if not in_doubt or (isinstance(error, StatementFailed) and not committed):
                 raise
-            self._resolve(link, error)
+            self._resolve(connection, error)
         finally:
-            for follow_up in current.afterwards:
-                follow_up()
+            for callback in current.after_commit:
+                callback()
 
     def _end(self, current: Transaction) -> None:
-        self._own.transaction = None
-        self.pool.give_back(current.link)
+        self._local.transaction = None
+        self.pool.give_back(current.connection)
 
-    def _resolve(self, lost: Link, error: StoreError) -> None:
-        """Returns if the commit that was cut off did happen."""
+    def _resolve(self, lost: Connection, error: StoreError) -> None:
+        """Find out whether a commit that was cut off took effect, and raise unless it did.
+
+        The question fences the lost connection, so its commit can't arrive after the answer.
+        """
 
         @functools.cache
         def happened() -> bool:
-            with self._borrowed() as link:
-                found = link.rows(_BEGIN, (_FENCE, (lost.id,)))
-                link.send([_COMMIT])
+            with self._borrowed() as connection:
+                found = connection.rows(BEGIN, (_FENCE, (lost.id,)))
+                connection.send([COMMIT])
             return bool(found[0][0] >= lost.commits)
 
         give_up = time.monotonic() + _DOUBT_WAIT
         while time.monotonic() < give_up:
             try:
-                did = happened()
+                committed = happened()
             except StoreError:
                 time.sleep(_RETRY_PAUSE)
             else:
-                if did:
+                if committed:
                     return
                 raise error
         raise InDoubt(str(error), happened)
 
     def _after_fork(self) -> None:
-        self._own, self.mutex = _PerThread(), threading.RLock()
+        self._local, self.mutex = _PerThread(), threading.RLock()
+        self._listeners = []

@@ -1,4 +1,4 @@
-"""Which gateways are alive. Each holds an advisory lock, which the server frees when it goes."""
+"""Which gateways are alive. Each holds an advisory lock, which is freed when it disconnects."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import threading
 import time
 import weakref
 
+from gateway.base.errors import StoreError
 from gateway.base.forks import on_fork
+from gateway.store.database import CLOSED
 from gateway.store.postgres.database import CLOCK, PostgresDatabase
-from gateway.store.postgres.tether import Tether
+from gateway.store.postgres.pool import PersistentConnection
 
 GRACE = 3.0  # seconds for a gateway to take its lock again, as after a restart of the server
 
 _FORGOTTEN_AFTER = 60.0
 _WRITERS_ARE_KEPT = 30 * 86400
-# Those who ask take turns by ?2, or one would take another's try for the owner's hold.
+# The test takes lock ?1 for a moment. Lock ?2 keeps two tests apart, so that one test does not
+# mistake the other for the living gateway.
 _IS_HELD = (
     "SELECT pg_advisory_lock(?2) IS NULL, "
     "CASE WHEN pg_try_advisory_lock(?1) THEN NOT pg_advisory_unlock(?1) ELSE true END, "
@@ -25,13 +28,13 @@ _IS_HELD = (
 
 class LockLiveness:
     def __init__(self, database: PostgresDatabase) -> None:
-        self._database = database
+        self._database, self._closed = database, False
         self._reset()
         on_fork(self, LockLiveness._reset)
 
     def _reset(self) -> None:
         self._name, self._lock = "", threading.Lock()
-        self._tether: Tether | None = None
+        self._connection: PersistentConnection | None = None
         self._missing: dict[str, tuple[float, int]] = {}
 
     def own_name(self) -> str:
@@ -40,14 +43,14 @@ class LockLiveness:
     def is_alive(self, name: str) -> bool:
         if name == self._name:
             return True
-        turn = self._database.target.number_for(("asking", name))
-        ((_, held, _),) = self._database.rows(_IS_HELD, (self._number(name), turn))
+        turn = self._database.target.lock_key(("asking", name))
+        ((_, held, _),) = self._database.rows(_IS_HELD, (self._lock_key(name), turn))
         if held:
             self._missing.pop(name, None)
         return bool(held)
 
     def is_dead(self, name: str) -> bool:
-        """Missing for some time, during which this gateway could reach the server."""
+        """Return whether the lock has been free for GRACE, while the server was reachable."""
         if self.is_alive(name):
             return False
         now, failures = time.monotonic(), self._database.pool.failures
@@ -66,21 +69,25 @@ class LockLiveness:
             self._database.change(sql)
 
     def close(self) -> None:
-        if self._tether is not None:
-            self._tether.close()
+        with self._lock:
+            self._closed = True
+            if self._connection is not None:
+                self._connection.close()
 
     def _register(self) -> str:
         with self._lock:
+            if self._closed:
+                raise StoreError(CLOSED)
             if not self._name:
                 name = f"{os.getpid()}-{os.urandom(6).hex()}"
-                # Shared, so that a connection of its own that lingers is not in the way.
-                hold = ("SELECT pg_advisory_lock_shared(?)", (self._number(name),))
-                tether = Tether(self._database.target, hold)
-                tether.connect()
-                tether.keep_up()
-                weakref.finalize(self, tether.close)
-                self._name, self._tether = name, tether
+                # The lock is shared, so a lost connection that lingers can't block the new one.
+                hold = ("SELECT pg_advisory_lock_shared(?)", (self._lock_key(name),))
+                connection = PersistentConnection(self._database.target, hold)
+                connection.connect()
+                connection.start()
+                weakref.finalize(self, connection.close).atexit = False
+                self._name, self._connection = name, connection
             return self._name
 
-    def _number(self, name: str) -> int:
-        return self._database.target.number_for(("owner", name))
+    def _lock_key(self, name: str) -> int:
+        return self._database.target.lock_key(("owner", name))

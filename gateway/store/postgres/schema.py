@@ -7,7 +7,14 @@ from collections.abc import Iterator
 
 from gateway.base.errors import StoreError
 from gateway.store.database import no_store, refuse_if_newer
-from gateway.store.postgres.link import Link, Statement, Target
+from gateway.store.postgres.connection import (
+    BEGIN,
+    COMMIT,
+    LONG_TIMEOUT,
+    Connection,
+    Statement,
+    Target,
+)
 from gateway.store.schema import MIGRATIONS, SET_META
 
 _VERSION_1 = """
@@ -42,29 +49,54 @@ _TYPES = {
     " BLOB": " bytea",
 }
 _FORMAT = "tool-gateway format"
-_MIGRATING = 120  # times the usual patience: another gateway may be rewriting a large table
+_ASSIGN_POSITIONS = """
+WITH moved AS (DELETE FROM arrivals RETURNING *),
+placed AS (
+    INSERT INTO records
+    SELECT greatest((SELECT max(position) FROM records), (SELECT sum(seq) FROM chains), 0)
+        + row_number() OVER (ORDER BY arrival), chain, seq, call, hash, body
+    FROM moved
+)
+INSERT INTO chains SELECT DISTINCT ON (chain) chain, seq, hash FROM moved ORDER BY chain, seq DESC
+ON CONFLICT (chain) DO UPDATE SET seq = excluded.seq, hash = excluded.hash
+"""
 
 
-def prepare(link: Link, target: Target, *, create: bool) -> None:
-    """Bring the store up to this release's format. Any number of gateways may start at once."""
-    version = _version(link, target)
+def assign_positions(target: Target) -> list[Statement]:
+    """Return statements that lock the end of the log and move records there from `arrivals`.
+
+    Writers never wait for this lock. A record that depends on another record arrived later, so it
+    also gets a later position.
+    """
+    lock = ("SELECT pg_advisory_xact_lock(?)", (target.lock_key("the log"),))
+    return [lock, (_ASSIGN_POSITIONS, ())]
+
+
+def prepare(connection: Connection, target: Target, *, create: bool) -> None:
+    """Bring the store up to this release's format. Any number of gateways may start at once.
+
+    Nothing here is prepared. After an ALTER in a pipeline, psycopg would deallocate the prepared
+    statements too late, and so lose one that it goes on using.
+    """
+    version = _version(connection, target)
     if not version and not create:
         raise no_store(target.name)
     if version == len(MIGRATIONS):
         return
     first = [
-        ("BEGIN ISOLATION LEVEL READ COMMITTED", ()),
+        BEGIN,
         ("SET LOCAL lock_timeout = 0", ()),
-        ("SELECT pg_advisory_xact_lock(?)", (target.number_for("migration"),)),
+        ("SELECT pg_advisory_xact_lock(?)", (target.lock_key("migration"),)),
     ]
-    link.send(first, prepare=False, patience=_MIGRATING)
-    steps = list(_steps(link, target, _version(link, target)))
-    link.send([*steps, ("COMMIT", ())], prepare=False, patience=_MIGRATING)
+    connection.send(first, prepare=False, timeout=LONG_TIMEOUT)
+    steps = list(_steps(connection, target, _version(connection, target)))
+    connection.send([*steps, COMMIT], prepare=False, timeout=LONG_TIMEOUT)
 
 
-def _steps(link: Link, target: Target, version: int) -> Iterator[Statement]:
-    # Even with IF NOT EXISTS, creating it takes a right that the role may lack.
-    if not link.rows(("SELECT 1 FROM pg_namespace WHERE nspname = ?", (target.schema,))):
+def _steps(connection: Connection, target: Target, version: int) -> Iterator[Statement]:
+    # Even with IF NOT EXISTS, creating a schema takes a right that the role may lack.
+    exists = ("SELECT 1 FROM pg_namespace WHERE nspname = ?", (target.schema,))
+    if not connection.rows(exists, prepare=False):
         yield f'CREATE SCHEMA "{target.schema}"', ()
     for scripts in list(zip(MIGRATIONS, _OWN, strict=True))[version:]:
         text = re.sub("|".join(_TYPES), lambda word: _TYPES[word[0]], ";\n".join(scripts))
@@ -74,13 +106,15 @@ def _steps(link: Link, target: Target, version: int) -> Iterator[Statement]:
     yield SET_META, (_FORMAT, len(MIGRATIONS))
 
 
-def _version(link: Link, target: Target) -> int:
+def _version(connection: Connection, target: Target) -> int:
     sql = "SELECT CAST(tablename AS text) FROM pg_tables WHERE schemaname = ?"
-    tables = {name for (name,) in link.rows((sql, (target.schema,)), prepare=False)}
+    tables = {name for (name,) in connection.rows((sql, (target.schema,)), prepare=False)}
     if not tables:
         return 0
     sql = f'SELECT value FROM "{target.schema}".meta WHERE name = ?'
-    found = link.rows((sql, (_FORMAT,)), prepare=False) if {"meta", "records"} <= tables else []
+    found = (
+        connection.rows((sql, (_FORMAT,)), prepare=False) if {"meta", "records"} <= tables else []
+    )
     if not found:
         raise StoreError(
             f"The schema `{target.schema}` of {target.name} is not a gateway store. Name an empty "

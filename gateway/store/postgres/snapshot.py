@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from gateway.base import diagnostics
 from gateway.store.database import Parameters, Snapshot
 from gateway.store.dialect import POSTGRESQL
-from gateway.store.postgres.link import Link, Refused, Statement, Target
-from gateway.store.postgres.placing import placing
+from gateway.store.postgres.connection import (
+    BEGIN,
+    COMMIT,
+    LONG_TIMEOUT,
+    Connection,
+    StatementFailed,
+    Target,
+)
+from gateway.store.postgres.schema import assign_positions
 
-_AT_ONCE = 256
-_PATIENCE = 120  # times the usual: a search may read the whole log
-_READ_ONLY = ("42501", "25006")
-_BEGIN: list[Statement] = [
-    ("SET idle_in_transaction_session_timeout = 0", ()),  # it may feed a pager
-    ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", ()),
-]
+_READ_ONLY = ("42501", "25006")  # the errors of a role or a server that may not write
 _ALTERED = """
 WITH own AS (SELECT oid FROM pg_namespace WHERE nspname = ?),
 tables AS (
@@ -44,55 +43,35 @@ SELECT CAST(kind AS text), CAST(name AS text) FROM found ORDER BY 1, 2
 class PostgresSnapshot(Snapshot):
     dialect = POSTGRESQL
 
-    def __init__(self, target: Target, *, place: bool = True) -> None:
-        self._target, self._place = target, place
-        self._cursors = itertools.count()
-        self._spent: list[Statement] = []
+    def __init__(self, target: Target, *, with_arrivals: bool = True) -> None:
+        self._target, self._with_arrivals = target, with_arrivals
 
-    def _begin(self) -> None:
-        self._link = Link(self._target)
-        waiting = self._place and self._link.rows(("SELECT 1 FROM arrivals LIMIT 1", ()))
-        if waiting:
-            self._place_the_newest()
-        self._link.send(_BEGIN, prepare=False)
-
-    def _place_the_newest(self) -> None:
-        steps = [("BEGIN ISOLATION LEVEL READ COMMITTED", ()), *placing(self._target)]
+    def _open(self) -> None:
+        self._connection = Connection(self._target)
+        if not (self._with_arrivals and self.query("SELECT 1 FROM arrivals LIMIT 1")):
+            return
         try:
-            self._link.send([*steps, ("COMMIT", ())], prepare=False)
-        except Refused as refused:
-            if refused.code not in _READ_ONLY:
+            self._connection.send([BEGIN, *assign_positions(self._target), COMMIT], prepare=False)
+        except StatementFailed as error:
+            if error.code not in _READ_ONLY:
                 raise
-            self._link = Link(self._target)
-            diagnostics.log(
-                "warning",
+            self._connection = Connection(self._target)
+            diagnostics.warning(
+                "newest_records_left_out",
                 "The newest records are left out until a gateway has put them in order, which a "
                 "running one does within a second. This connection may only read.",
             )
 
     def __exit__(self, *details: object) -> None:
-        self._link.close()
+        self._connection.close()
 
     def another(self) -> PostgresSnapshot:
-        return PostgresSnapshot(self._target, place=False)
+        return PostgresSnapshot(self._target, with_arrivals=False)
 
-    def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
-        return self._link.rows((sql, parameters), patience=_PATIENCE)
-
-    def stream(self, sql: str, parameters: Parameters = ()) -> Iterator[Any]:
-        name = f"rows_{next(self._cursors)}"
-        first = [*self._spent, (f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", parameters)]
-        self._spent = []
-        while True:
-            fetch = (f"FETCH {_AT_ONCE} FROM {name}", ())
-            rows = self._link.rows(*first, fetch, prepare=False, patience=_PATIENCE)
-            yield from rows
-            if len(rows) < _AT_ONCE:
-                self._spent.append((f"CLOSE {name}", ()))
-                return
-            first = []
+    def query(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        return self._connection.rows((sql, parameters), timeout=LONG_TIMEOUT)
 
     def altered(self) -> str | None:
-        for kind, name in self.rows(_ALTERED, (self._target.schema,)):
+        for kind, name in self.query(_ALTERED, (self._target.schema,)):
             return f"{kind} `{name}`"
         return None

@@ -12,8 +12,8 @@ from typing import IO
 
 from gateway.base.durable import sync_folder
 from gateway.base.errors import StoreError
-from gateway.base.jsonvalue import load
-from gateway.store.checkpoints import Checkpoint
+from gateway.store.checkpoints import Checkpoint, parse_checkpoints
+from gateway.store.database import Snapshot
 
 _LOCK_WAIT = 5.0
 _TAIL = 1 << 16
@@ -28,14 +28,14 @@ class CheckpointFile:
         return self.path.exists()
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Iterator[Checkpoint]]:
+    def reading(self, snapshot: Snapshot | None = None) -> Iterator[Iterator[Checkpoint]]:
         with self._errors("read"):
             file = self.path.open("rb") if self.path.exists() else None
         if file is None:
             yield iter(())
         else:
             with file:
-                yield _parsed(file, os.fstat(file.fileno()).st_size)
+                yield parse_checkpoints(_lines(file, os.fstat(file.fileno()).st_size))
 
     def newest(self) -> Checkpoint | None:
         missing = contextlib.suppress(FileNotFoundError)
@@ -43,7 +43,7 @@ class CheckpointFile:
             size = os.fstat(file.fileno()).st_size
             for reach in (1024, _TAIL):
                 start = file.seek(max(size - reach, 0))
-                if found := list(_parsed(file, size - start)):
+                if found := list(parse_checkpoints(_lines(file, size - start))):
                     return found[-1]
         return None
 
@@ -66,7 +66,7 @@ class CheckpointFile:
             size = file.tell()
             torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
             file.write(b"\n" + checkpoint.line if torn else checkpoint.line)
-            # Losing a later one costs a second's cover, but a log with none looks tampered with.
+            # Only the first checkpoint is synced, because a log with none looks tampered with.
             if not size:
                 self._sync(file)
 
@@ -92,14 +92,11 @@ class CheckpointFile:
             ) from None
 
 
-def _parsed(file: IO[bytes], size: int) -> Iterator[Checkpoint]:
+def _lines(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield the lines in the next `size` bytes, leaving out whatever is appended meanwhile."""
     while size > 0 and (line := file.readline(size)):
         size -= len(line)
-        try:
-            checkpoint = Checkpoint.of(load(line))
-        except ValueError:
-            continue  # cut short by a crash; whoever could spoil it could as well remove it
-        yield checkpoint
+        yield line
 
 
 def _private(path: str, flags: int) -> int:

@@ -226,6 +226,7 @@ class SqliteDatabase(Database):
         cursor = self._connect(_BUSY_POLL_MS / 1000).cursor()
         cursor.execute("PRAGMA synchronous = NORMAL")
         cursor.execute("PRAGMA fullfsync = ON")
+        cursor.execute("PRAGMA journal_size_limit = 8388608")  # shrinks a log that has grown
         self._cursor = cursor
         return cursor
 

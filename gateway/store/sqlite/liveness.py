@@ -1,4 +1,4 @@
-"""Which processes are alive. Each holds a lock on a file, which the kernel frees when it dies."""
+"""Which processes are alive. Each locks a file, and the kernel frees a dead process's lock."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class FileLiveness:
         self._name = ""
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
-        on_fork(self, FileLiveness._let_go)
+        on_fork(self, FileLiveness._release)
 
     def own_name(self) -> str:
         return self._name or self._register()
@@ -49,7 +49,7 @@ class FileLiveness:
         if self._name:
             with contextlib.suppress(OSError):
                 (self.folder / self._name).unlink()
-        self._let_go()
+        self._release()
 
     def _register(self) -> str:
         with self._lock:
@@ -57,7 +57,7 @@ class FileLiveness:
                 name = f"{os.getpid()}-{os.urandom(4).hex()}"
                 try:
                     self.folder.mkdir(mode=0o700, exist_ok=True)
-                    # Locked before it gets its name, so that it never looks dead.
+                    # The file is locked before it gets its name, so the process never looks dead.
                     self._file = (self.folder / f".{name}").open("wb")
                     fcntl.flock(self._file, fcntl.LOCK_EX)
                     (self.folder / f".{name}").rename(self.folder / name)
@@ -68,10 +68,10 @@ class FileLiveness:
                 self._name = name
             return self._name
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         if self._file is not None:
             self._file.close()
         self._name, self._file, self._lock = "", None, threading.Lock()
 
     def __del__(self) -> None:
-        self._let_go()
+        self._release()

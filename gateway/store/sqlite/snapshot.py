@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from gateway.base.errors import StoreError
@@ -19,7 +19,7 @@ _DEFINITIONS = (
 
 
 class SqliteSnapshot(Snapshot):
-    """Text that is not UTF-8, which only tampering makes, is still read."""
+    """Also reads text that is not UTF-8, so that verification can report the tampering."""
 
     dialect = SQLITE
 
@@ -30,11 +30,10 @@ class SqliteSnapshot(Snapshot):
     ) -> None:
         self._connect, self._failure = connect, failure
 
-    def _begin(self) -> None:
+    def _open(self) -> None:
         try:
             self._connection = self._connect()
             self._connection.text_factory = lambda text: text.decode(errors="replace")
-            self._connection.execute("BEGIN")
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
@@ -44,11 +43,9 @@ class SqliteSnapshot(Snapshot):
     def another(self) -> SqliteSnapshot:
         return SqliteSnapshot(self._connect, self._failure)
 
-    def stream(self, sql: str, parameters: Parameters = ()) -> Iterator[Any]:
+    def query(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         try:
-            # Not `yield from`, which would close the cursor, perhaps after its connection.
-            for row in self._connection.execute(sql, parameters):  # noqa: UP028
-                yield row
+            return self._connection.execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
@@ -56,7 +53,7 @@ class SqliteSnapshot(Snapshot):
         with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
             fresh.executescript(";".join(MIGRATIONS))
             expected = set(fresh.execute(_DEFINITIONS))
-        found = set(self.rows(_DEFINITIONS))
+        found = set(self.query(_DEFINITIONS))
         for kind, name, _ in sorted(found - expected or expected - found, key=str):
             return f"{kind} `{name}`"
         return None

@@ -90,17 +90,17 @@ def report_command(
     if target in store_files(opened.place) or (target.exists() and not target.is_file()):
         fail(f"{output} is not a file that a report may replace. Name another with --output.")
     try:
-        # Private like the store, and whole or not at all.
+        # The file is private like the store, and appears only when it is complete.
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".report-") as folder:
             with progress("Verifying") as shown:
-                verdict = verify(opened, progress=shown)
+                result = verify(opened, progress=shown)
             draft = Path(folder, "draft")
             draft.touch(0o600)
             with draft.open("wb") as file, progress("Writing") as shown:
-                calls = write_report(opened, only, verdict, file, shown)
+                calls = write_report(opened, only, result, file, shown)
             draft.replace(target)
     except OSError as error:
         fail(f"{output} can't be written: {error.strerror}. Name another file with --output.")
     say(f"Wrote {output}: {counted(calls, 'call')}.")
-    if verdict.fault:
-        fail(f"The log failed verification. {verdict.fault}", FINDING)
+    if result.fault:
+        fail(f"The log failed verification. {result.fault}", FINDING)

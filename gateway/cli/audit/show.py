@@ -49,13 +49,17 @@ def show_command(
     with opened.snapshot() as snapshot:
         search = Search(snapshot)
         calls, sessions = search.calls_ending(id), search.sessions_ending(id)
-        like = [id] if id in sessions else calls + sessions
-        if len(like) != 1:
-            why = f"could be {', '.join(like)}" if like else "is not the id of any call or session"
+        matches = [id] if id in sessions else calls + sessions
+        if len(matches) != 1:
+            why = (
+                f"could be {', '.join(matches)}"
+                if matches
+                else "is not the id of any call or session"
+            )
             fail(f"{id!r} {why}. See `gateway audit list`.", FINDING)
-        records = [] if like == sessions else search.records_of(like[0])
+        records = [] if matches == sessions else search.records_of(matches[0])
     if not records:
-        _show_session(opened, like[0], as_json)
+        _show_session(opened, matches[0], as_json)
     elif as_json:
         print_json(summary(opened, records) | {"records": records})
     else:
@@ -74,7 +78,7 @@ def policy_command(
 
     with open_store(store).snapshot() as snapshot:
         kept = list(Search(snapshot).policies().values())
-    like = [one for one in kept if str(one.get("policy_digest")).startswith(digest or "")]
+    matches = [one for one in kept if str(one.get("policy_digest")).startswith(digest or "")]
     if digest is None:
         for one in kept:
             if as_json:
@@ -84,8 +88,8 @@ def policy_command(
             else:
                 when = local(one.get("time"), "%Y-%m-%d %H:%M:%S")
                 say(f"{str(one.get('policy_digest'))[:_SHORT_DIGEST]}  {when}  {one.get('policy')}")
-    elif len(like) == 1 and "text" in like[0]:
-        print(json_text(json.loads(like[0]["text"]), None if as_json else 2))
+    elif len(matches) == 1 and "text" in matches[0]:
+        print(json_text(json.loads(matches[0]["text"]), None if as_json else 2))
     else:
         fail(f"{digest!r} does not name one policy. See `gateway audit policy`.", FINDING)
 
@@ -95,16 +99,16 @@ def _show_call(call: Record, records: list[Record]) -> None:
 
     heading(f"Call {call['id']}: {call['status']}")
     _print_fields({key: call.get(key) for key in IDENTITY})
-    for record, event, news in events(call, records):
+    for record, event, new_fields in events(call, records):
         print()
         heading(f"{local(record.get('time'), '%Y-%m-%d %H:%M:%S')}  {event}")
-        _print_fields({name: _for_people(name, value) for name, value in news.items()})
+        _print_fields({name: _readable(name, value) for name, value in new_fields.items()})
     if records[-1].get("verdict") == "allow" and call["status"] in _UNFINISHED:
         print()
         say(_UNFINISHED[call["status"]])
 
 
-def _for_people(name: str, value: Any) -> Any:
+def _readable(name: str, value: Any) -> Any:
     if name == "policy_digest":
         return str(value)[:_SHORT_DIGEST]
     return local(value, "%Y-%m-%d %H:%M:%S") if name == "expires" and value else value
@@ -120,12 +124,12 @@ def _print_fields(fields: Record) -> None:
 
 
 def _show_session(store: Store, session: str, as_json: bool) -> None:
-    from gateway.audit.calls import stories
+    from gateway.audit.calls import calls_with_records
     from gateway.audit.search import Filter
     from gateway.audit.stats import Tally
 
     tally, day, only = Tally(), None, Filter(session=session)
-    for call, records in stories(store, only):
+    for call, records in calls_with_records(store, only):
         first = records[0]
         if as_json:
             print_json(call | {"kind": "call"} if call else first)
@@ -134,7 +138,8 @@ def _show_session(store: Store, session: str, as_json: bool) -> None:
         if day is None:
             heading(f"Session {session}")
             named = next(
-                (one for _, (one, *_) in stories(store, only) if "principal" in one), first
+                (one for _, (one, *_) in calls_with_records(store, only) if "principal" in one),
+                first,
             )
             _print_fields({name: named.get(name) for name in ("principal", "policy")})
         if day != (day := local(first.get("time"), "%Y-%m-%d")):

@@ -17,7 +17,7 @@ from gateway.cli.audit.display import local, progress, say
 from gateway.cli.common import FINDING, JsonOption, StoreOption, fail, open_store, print_json
 
 if TYPE_CHECKING:
-    from gateway.audit.verify import Verdict
+    from gateway.audit.verify import Verification
     from gateway.store import Store
 
 _MOMENT = "%Y-%m-%d %H:%M:%S"
@@ -49,42 +49,42 @@ def verify_command(
         kept = [one for path in checkpoint or () for one in kept_checkpoints(path)]
         with progress("Verifying") as shown:
             if file:
-                verdict = verify_export(file, kept, key, shown)
+                result = verify_export(file, kept, key, shown)
             else:
-                verdict = verify(open_store(store), kept, key, shown)
+                result = verify(open_store(store), kept, key, shown)
     except ValueError as error:
         fail(str(error))
     except OSError as error:
         fail(f"{error.filename or file} can't be read: {error.strerror}.")
     if as_json:
-        heads = {chain: {"seq": seq, "hash": hash} for chain, (seq, hash) in verdict.heads.items()}
-        print_json({"ok": not verdict.fault} | dataclasses.asdict(verdict) | {"heads": heads})
-    elif verdict.fault:
-        say(f"FAILED. {verdict.fault}", style="bold red")
+        heads = {chain: {"seq": seq, "hash": hash} for chain, (seq, hash) in result.heads.items()}
+        print_json({"ok": not result.fault} | dataclasses.asdict(result) | {"heads": heads})
+    elif result.fault:
+        say(f"FAILED. {result.fault}", style="bold red")
     else:
-        _print_success(verdict)
-    if verdict.fault:
+        _print_success(result)
+    if result.fault:
         raise typer.Exit(FINDING)
 
 
-def _print_success(verdict: Verdict) -> None:
-    say(f"OK. The log is intact: {counted(verdict.records, 'record')}.", style="bold green")
-    if verdict.pruned:
-        say(f"{counted(verdict.pruned, 'older record')}, up to a signed boundary", "  Pruned     ")
-    say(f"{counted(verdict.uncovered, 'record')} newer than any checkpoint", "  Unsigned   ")
-    if verdict.signed_at:
-        say(local(verdict.signed_at, _MOMENT), "  Signed at  ")
-    say(str(verdict.key), "  Key        ")
-    vouched = f"It matches {verdict.key_from}." if verdict.key_from else None
+def _print_success(result: Verification) -> None:
+    say(f"OK. The log is intact: {counted(result.records, 'record')}.", style="bold green")
+    if result.pruned:
+        say(f"{counted(result.pruned, 'older record')}, up to a signed boundary", "  Pruned     ")
+    say(f"{counted(result.uncovered, 'record')} newer than any checkpoint", "  Unsigned   ")
+    if result.signed_at:
+        say(local(result.signed_at, _MOMENT), "  Signed at  ")
+    say(str(result.key), "  Key        ")
+    vouched = f"It matches {result.key_from}." if result.key_from else None
     say(vouched or "Only the log vouches for it. Pass --key or --checkpoint.", " " * 13)
-    if verdict.kept_covers is None:
+    if result.kept_covers is None:
         kept = (
             "None given, so someone with the store's files could have cut the log short or "
             "rewritten it. Keep the output of `gateway audit checkpoint` elsewhere."
         )
-    elif verdict.kept_covers or not verdict.pruned:
-        newer = verdict.records - verdict.kept_covers
-        kept = f"Covers {counted(verdict.kept_covers, 'record')}; {newer:,} newer."
+    elif result.kept_covers or not result.pruned:
+        newer = result.records - result.kept_covers
+        kept = f"Covers {counted(result.kept_covers, 'record')}; {newer:,} newer."
     else:
         kept = "All that it covered has been pruned, so it confirms only the key."
     say(kept, "  Kept copy  ")
@@ -93,7 +93,7 @@ def _print_success(verdict: Verdict) -> None:
 def checkpoint_command(store: StoreOption = None) -> None:
     """Print a signed checkpoint to keep elsewhere."""
     opened = open_store(store)
-    _insist_on_intact(opened, "No checkpoint was made")
+    _require_intact(opened, "No checkpoint was made")
     print_json(opened.maintenance.checkpoint().fields)
 
 
@@ -112,7 +112,7 @@ def prune_command(
     opened, moment = open_store(store), options.moment(before, "--before")
     if moment > options.moment("now", "--before"):
         fail(f"--before {before!r} is in the future. To remove everything, write `now`.")
-    _insist_on_intact(opened, "Nothing was pruned")
+    _require_intact(opened, "Nothing was pruned")
     if not yes:
         what = f"{counted(prunable(opened, moment), 'record')} from before "
         what += local(timestamp(moment), _MOMENT)
@@ -128,10 +128,10 @@ def prune_command(
     )
 
 
-def _insist_on_intact(store: Store, otherwise: str) -> None:
+def _require_intact(store: Store, otherwise: str) -> None:
     from gateway.audit.verify import verify
 
     with progress("Verifying") as shown:
-        verdict = verify(store, progress=shown)
-    if verdict.fault:
-        fail(f"{otherwise}, because the log fails verification. {verdict.fault}", FINDING)
+        result = verify(store, progress=shown)
+    if result.fault:
+        fail(f"{otherwise}, because the log fails verification. {result.fault}", FINDING)
