@@ -54,7 +54,9 @@ class AsyncCaller(Caller):
         except asyncio.CancelledError as error:
             self.interrupt(error)
 
-    async def wait_for_io(self, descriptors: Mapping[int, int], timeout: float) -> None:
+    async def wait_for_io(
+        self, descriptors: Mapping[int, int], timeout: float
+    ) -> list[tuple[int, int]]:
         ready, loop = Event(), self.loop
         try:
             for descriptor, events in descriptors.items():
@@ -70,6 +72,7 @@ class AsyncCaller(Caller):
                     loop.remove_reader(descriptor)
                 if events & select.POLLOUT:
                     loop.remove_writer(descriptor)
+        return await super().wait_for_io(descriptors, 0)
 
     async def offload(self, work: Callable[[], T], pool: threads.BoundedPool | None = None) -> T:
         ended = Event()

@@ -103,16 +103,18 @@ class Caller:
         """Sleep, but wake at once on cancellation."""
         await self.wait(Event(), seconds)
 
-    async def wait_for_io(self, descriptors: Mapping[int, int], timeout: float) -> None:
+    async def wait_for_io(
+        self, descriptors: Mapping[int, int], timeout: float
+    ) -> list[tuple[int, int]]:
         """Wait until a descriptor is ready for its `select.POLLIN` or `select.POLLOUT` events.
 
         It may return earlier, and does so soon after cancellation. Only one caller at a time may
-        wait for a descriptor.
+        wait for a descriptor. Returns the ready descriptors and their events, as `poll` does.
         """
         poll = select.poll()
         for descriptor, events in descriptors.items():
             poll.register(descriptor, events)
-        poll.poll(max(min(timeout, _POLL_SLICE), 0) * 1000)
+        return poll.poll(max(min(timeout, _POLL_SLICE), 0) * 1000)
 
     async def offload(self, work: Callable[[], T], pool: threads.BoundedPool | None = None) -> T:
         """Run a function that blocks. Cancellation does not end the wait for it."""

@@ -22,6 +22,9 @@ from gateway.sandbox.supervisor_client import SupervisorClient
 from gateway.sandbox.worker_client import WorkerClient
 
 _SPARES = 2
+# In a burst, workers start in turn, so that each one is ready within the start timeout. This also
+# bounds the spare workers that are left over when many callers give up at once.
+_MAX_LOADING = 32
 _MIN_START_TIMEOUT = 10.0
 _MEMORY_CHECK_TIMEOUT = 2.0
 _CLOSED = "the gateway was closed"
@@ -68,7 +71,8 @@ class WorkerPool:
         size = self.config.permissions.workers if self._warm else _process_slots().size * 2 // 3
         self._slots = Semaphore(size)
         self._limits = [self._slots] if self._warm else [self._slots, _process_slots()]
-        self._starting = Semaphore(1)
+        self._starting = Semaphore(1)  # held while the supervisor starts
+        self._loading = Semaphore(_MAX_LOADING)
         self._lock = threading.RLock()  # a finalizer may close the pool on a thread that holds it
         self._supervisor: SupervisorClient | None = None  # the one that new workers come from
         self._supervisors: list[SupervisorClient] = []  # all that have not been stopped
@@ -113,8 +117,13 @@ class WorkerPool:
                     held.append(limit)
                 self._check_still_wanted(deadline, caller)
             began = time.monotonic()
-            worker = await self._idle_worker(caller) if self._warm else None
-            worker = worker or await self._new_worker(began + self._start_timeout, caller)
+            with self._lock:
+                self._must_keep_memory = False
+                worker = self._idle.pop() if self._idle else None
+            if worker and worker.is_gone():
+                await self._discard_dead(worker, caller)
+                worker = None
+            worker = worker or await self._new_worker(deadline, caller)
         except BaseException as error:
             self._release_slots(held)
             if isinstance(error, OSError):
@@ -148,7 +157,11 @@ class WorkerPool:
             limit.release()
         if self._start_is_unreported:
             self._start_is_unreported = not self._on_start()
-        # A supervisor that has been replaced may still have calls, until the whole pool is idle.
+        if len(self._supervisors) > 1:
+            self._stop_replaced_supervisors()
+
+    def _stop_replaced_supervisors(self) -> None:
+        """A supervisor that has been replaced may still have calls, until the pool is idle."""
         with self._lock:
             idle = not self._slots.in_use
             replaced = [
@@ -167,19 +180,21 @@ class WorkerPool:
         if self._warm and worker.calls:
             self.lost_memory = why
 
-    async def _idle_worker(self, caller: Caller) -> WorkerClient | None:
-        with self._lock:
-            self._must_keep_memory = False
-            worker = self._idle.pop() if self._idle else None
-        if worker is None or not worker.is_gone():
-            return worker
+    async def _discard_dead(self, worker: WorkerClient, caller: Caller) -> None:
         try:
             await worker.end(caller)
         finally:
             self._discard(worker, worker.cause_of_death())
-        return None
 
     async def _new_worker(self, deadline: float, caller: Caller) -> WorkerClient:
+        if not await self._loading.acquire(deadline + self._start_timeout, caller):
+            raise NotReady(GAVE_UP if caller.cancelled else "too many workers were starting")
+        try:
+            return await self._load_worker(time.monotonic() + self._start_timeout, caller)
+        finally:
+            self._loading.release()
+
+    async def _load_worker(self, deadline: float, caller: Caller) -> WorkerClient:
         # A spare worker or its supervisor may have died. No tool has run yet, so a retry is safe.
         failure = NotReady(_DID_NOT_START)
         for _ in range(_SPARES + 2):

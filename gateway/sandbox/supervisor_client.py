@@ -21,7 +21,6 @@ from gateway.sandbox.config import SandboxConfig
 from gateway.sandbox.denials import DenialExplainer
 from gateway.sandbox.layout import GATEWAY_FOLDER, dependency_folders
 from gateway.sandbox.scratch import remove_tree
-from gateway.sandbox.semaphore import Semaphore
 from gateway.sandbox.worker_client import NO_SIGPIPE, WorkerClient
 
 # The supervisor is not confined, so it must import nothing from the project: tools may write there.
@@ -35,9 +34,6 @@ from gateway.sandbox.supervisor.main import main
 main(int(link), scratch)
 """
 _STOP_TIMEOUT = 10.0
-# Each new worker wakes every caller that waits on the link, so the other callers wait in a queue.
-# This also bounds the workers that are left over when many callers give up at once.
-_MAX_TAKERS = 16
 
 
 class SupervisorClient:
@@ -56,7 +52,7 @@ class SupervisorClient:
         self._workers: weakref.WeakSet[WorkerClient] = weakref.WeakSet()
         self._fork_server: WorkerClient | None = None
         self._requested = 1  # workers that the supervisor has been asked for, and nobody has taken
-        self._takers = Semaphore(_MAX_TAKERS)
+        self._takers = 0  # callers that are waiting for a worker
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
         try:
@@ -73,7 +69,7 @@ class SupervisorClient:
     def request_workers(self, spares: int = 0) -> None:
         """Have a worker forked for each caller that waits for one, and `spares` more."""
         with self._lock:
-            if (missing := self._takers.in_use + spares - self._requested) > 0:
+            if (missing := self._takers + spares - self._requested) > 0:
                 self._requested += missing
                 try:
                     self._link.send(wire.NEW_WORKER * missing, NO_SIGPIPE)
@@ -82,10 +78,10 @@ class SupervisorClient:
 
     async def take_worker(self, deadline: float, caller: Caller) -> WorkerClient | None:
         """Return a new worker, or None after the deadline, cancellation or the supervisor's end."""
-        if not await self._takers.acquire(deadline, caller):
-            return None
-        try:
+        with self._lock:
+            self._takers += 1
             self.request_workers()
+        try:
             while self.alive:
                 if worker := self._receive():
                     return worker
@@ -94,7 +90,8 @@ class SupervisorClient:
                 await self._wait_for_link(left, caller)
             return None
         finally:
-            self._takers.release()
+            with self._lock:
+                self._takers -= 1
 
     async def _wait_for_link(self, timeout: float, caller: Caller) -> None:
         # Each caller waits on a copy of the descriptor. An event loop allows only one reader for

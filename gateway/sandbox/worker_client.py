@@ -136,8 +136,7 @@ class WorkerClient:
                 watched = True
                 self._command(wire.WATCH)
             until = deadline if watched else min(deadline, watch_from)
-            await caller.wait_for_io(self._events, until - now)
-            self.poll()
+            self._transfer(await caller.wait_for_io(self._events, until - now))
         reply, self._reply = self._reply, None
         # The output and the supervisor's reports were written before the reply, so read them too.
         for _ in range(8):
@@ -174,8 +173,7 @@ class WorkerClient:
         self._drop_channel()
         give_up = time.monotonic() + _END_TIMEOUT
         while not (self.ended or self.orphaned) and (left := give_up - time.monotonic()) > 0:
-            await caller.wait_for_io(self._events, left)
-            self.poll()
+            self._transfer(await caller.wait_for_io(self._events, left))
         if not self.ended:
             await caller.offload(self._kill_from_host, _orphan_killers)
         self.poll()
@@ -218,7 +216,11 @@ class WorkerClient:
 
     def poll(self, seconds: float = 0) -> bool:
         """Read or write once on each descriptor that is ready. Returns whether any was."""
-        ready = self._poll.poll(seconds * 1000)
+        if ready := self._poll.poll(seconds * 1000):
+            self._transfer(ready)
+        return bool(ready)
+
+    def _transfer(self, ready: list[tuple[int, int]]) -> None:
         for descriptor, events in ready:
             if descriptor == self._output:
                 self._read_output()
@@ -228,7 +230,6 @@ class WorkerClient:
                 self._write_channel()
             else:
                 self._read_channel()
-        return bool(ready)
 
     def _read_output(self) -> None:
         data = os.read(self._output, 65536)

@@ -133,6 +133,26 @@ def test_calls_get_a_warm_worker_in_order_and_a_cancelled_one_loses_no_slot(runn
     assert asyncio.run(main()).value == [0, 1, 2, 4, 5]
 
 
+def test_a_cancelled_burst_leaves_few_spare_workers(runner_for):
+    before = family()
+    runner = runner_for(os.getppid)
+    supervisor = processes.inspect(run(runner).value).parent
+
+    async def main():
+        with stopped(supervisor):
+            calls = [asyncio.create_task(arun(runner)) for _ in range(400)]
+            await asyncio.sleep(0)
+            for call in calls[2:]:
+                call.cancel()
+            await asyncio.wait(calls[2:])
+        await asyncio.wait(calls)
+
+    asyncio.run(main())
+    # The supervisor handles requests in order, so these calls see the end of the burst.
+    assert {run(runner).kind for _ in range(40)} == {"returned"}
+    eventually(lambda: len(family() - before) <= 4)
+
+
 def test_only_one_caller_starts_the_sandbox_again(runner_for):
     before = family()
     runner = runner_for(os.getppid)

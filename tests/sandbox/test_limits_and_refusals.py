@@ -163,6 +163,7 @@ def test_the_filter_compiles_for_aarch64():
     assert (filters.seccomp_number, filters.trapped[203]) == (277, "connect")
 
 
+@pytest.mark.slow
 def test_doctor(capsys, configure):
     doctor(as_json=True)
     report = json.loads(capsys.readouterr().out)

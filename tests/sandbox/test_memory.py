@@ -69,6 +69,7 @@ def test_warm_tools_share_memory_and_say_when_it_is_lost(confined):
     assert session.call("list_todos", {}).content == "[]"
 
 
+@pytest.mark.slow
 def test_only_a_warm_worker_with_nothing_to_lose_is_reaped(confined, configure):
     def look() -> int:
         return os.getpid() + len(TODOS)
