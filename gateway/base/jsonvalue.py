@@ -23,7 +23,7 @@ load = from_json
 
 
 class BadJson(ValueError):
-    """The value is not one that the gateway accepts. The message says why."""
+    """The gateway does not accept this value. The message says why."""
 
     def __init__(self, why: str) -> None:
         super().__init__(why)
@@ -62,7 +62,7 @@ def parse_file(path: Path) -> Any:
 
 
 def decode(text: str | bytes, max_depth: int = MAX_DEPTH) -> Any:
-    """The first half of `parse`. The value has yet to pass `checked_copy`."""
+    """Decode JSON text without checking it. Pass the value to `checked_copy` before any use."""
     try:
         return _decoder.decode(text if isinstance(text, str) else text.decode())
     except RecursionError:
@@ -70,14 +70,14 @@ def decode(text: str | bytes, max_depth: int = MAX_DEPTH) -> Any:
     except BadJson:
         raise
     except json.JSONDecodeError as error:
-        raise BadJson(f"is not valid JSON ({error}{_likely_slip(error)})") from None
+        raise BadJson(f"is not valid JSON ({error}{_syntax_hint(error)})") from None
     except UnicodeError as error:
         raise BadJson(f"is not valid JSON ({error})") from None
     except ValueError:  # Python's own limit on integers
         raise _too_many_digits() from None
 
 
-def _likely_slip(error: json.JSONDecodeError) -> str:
+def _syntax_hint(error: json.JSONDecodeError) -> str:
     before, here = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 2]
     if here in ("//", "/*") or here.startswith("#"):
         return "; it can't have comments"
@@ -89,7 +89,7 @@ def _likely_slip(error: json.JSONDecodeError) -> str:
 
 
 def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
-    """A private copy made of plain JSON types, which every later step reads alike."""
+    """Return a private copy made of plain JSON types, within the limits, or raise BadJson."""
     if type(value) is dict:
         return _copy(value, max_bytes, max_depth, (max_bytes, max_depth))[0]
     try:
@@ -100,7 +100,7 @@ def checked_copy(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DE
 
 
 def _copy(container: Any, room: int, levels: int, limits: tuple[int, int]) -> tuple[Any, int]:
-    """The copy, and the room left. Plain members are judged in line, since most are plain."""
+    """Return the copy and the bytes of room left. Scalars are checked inline, for speed."""
     if levels <= 0:
         raise _too_deep(limits[1])
     if isinstance(container, dict):
@@ -141,11 +141,12 @@ def _copy(container: Any, room: int, levels: int, limits: tuple[int, int]) -> tu
 
 
 def canonical(value: Any) -> bytes:
-    """The same bytes for equal values, whatever the order of keys, and for 150 and 150.0."""
+    """Return the same bytes for equal values, whatever the order of keys, and for 150 and 150.0."""
     return to_json(ordered(value))
 
 
 def ordered(value: Any) -> Any:
+    """Return the value with its keys sorted and its whole floats as integers."""
     kind = type(value)
     if kind is dict:
         members = dict(sorted(value.items()))
@@ -159,7 +160,7 @@ def ordered(value: Any) -> Any:
 
 
 def _text_size(text: str) -> int:
-    # The rule engine and C libraries cut text at NUL, so they would judge another value.
+    # The rule engine and C libraries cut text at NUL, so they would check a different value.
     if "\0" in text:
         raise BadJson("must not contain a NUL character")
     if text.isascii():
@@ -171,7 +172,7 @@ def _text_size(text: str) -> int:
 
 
 class OverLimit(BadJson):
-    """A fault of the whole value, so no path is given."""
+    """The whole value is too large or too deep, so the error has no path."""
 
     def __init__(self, measure: str, why: str) -> None:
         super().__init__(why)

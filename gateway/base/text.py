@@ -16,7 +16,7 @@ _BLANK = re.compile(
 
 
 def visible(text: str, *, keep: str = "") -> str:
-    """Spell out control, direction and invisible characters; those in `keep` pass as they are."""
+    """Escape control, direction and invisible characters, except the characters in `keep`."""
     if text.isprintable() and not _BLANK.search(text):
         return text
     return "".join(
@@ -28,7 +28,7 @@ def visible(text: str, *, keep: str = "") -> str:
 
 
 def json_text(value: Any, indent: int | None = None) -> str:
-    """JSON that is safe to show, keeps every script readable, and reads back as the same value."""
+    """Return JSON that is safe to show. Letters of every script stay readable."""
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     hidden = (char for char in set(text) if visible(char, keep="\n") != char)
     return text.translate({ord(char): json.dumps(char)[1:-1] for char in hidden})
@@ -53,7 +53,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the likely choice, or else lists them."""
+    """Return a sentence that names the likely choice, or else lists the choices."""
     names = sorted(choices)
     if near := nearest(word, names):
         return f"Did you mean `{near}`?"

@@ -29,12 +29,12 @@ _BYTES = {"b": Decimal(1), "bytes": Decimal(1)} | {
     for suffix, base in {"b": 1000, "ib": 1024, "i": 1024, "": 1024}.items()
 }
 _TERM = re.compile(r"\s*(\d[\d_]*(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
-_LONGEST = 366 * 86400
-_LONGEST_TEXT = 100
+_MAX_SECONDS = 366 * 86400
+_MAX_TEXT_LENGTH = 100
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number of seconds or text such as `30s`, `1.5 hours` or `1h30m`."""
+    """Return seconds, from a number of seconds or text such as `30s`, `1.5 hours` or `1h30m`."""
     text = _plain(value)
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds: float | None = value
@@ -45,13 +45,13 @@ def parse_duration(value: object) -> float:
         seconds = None if total is None else float(total)
     if seconds is None:
         raise ValueError(f"{value!r} is not a duration. {_comma_hint(text)}Write 30s, 5m or 1.5h.")
-    if not 0 < seconds <= _LONGEST:
+    if not 0 < seconds <= _MAX_SECONDS:
         raise ValueError(f"{value!r} is out of range. Use more than zero and at most 366 days.")
     return float(seconds)
 
 
 def parse_size(value: object) -> int:
-    """Bytes, from text such as `512MiB` or `2 GB`. A bare number could mean any unit."""
+    """Return bytes, from text such as `512MiB` or `2 GB`. A number without a unit is refused."""
     text = _plain(value)
     size = _sum_of_terms(text, _BYTES)
     if size is None or not 1 <= size < 2**62:
@@ -60,7 +60,7 @@ def parse_size(value: object) -> int:
 
 
 def amount_text(amount: Decimal) -> str:
-    """Plain digits, with no exponent and no trailing zeros."""
+    """Return plain digits, with no exponent and no trailing zeros."""
     return f"{amount.normalize(EXACT):f}"
 
 
@@ -69,7 +69,7 @@ def _plain(value: object) -> str:
 
 
 def _sum_of_terms(text: str, units: Mapping[str, Decimal]) -> Decimal | None:
-    if len(text) > _LONGEST_TEXT:
+    if len(text) > _MAX_TEXT_LENGTH:
         return None
     total, position = Decimal(0), 0
     while term := _TERM.match(text, position):

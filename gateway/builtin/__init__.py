@@ -11,7 +11,7 @@ KINDS = ("files", "command", "http")
 
 
 def tools(kind: str) -> Sequence[Callable[..., Any]]:
-    """The functions behind `sources: [{builtin: KIND}]`."""
+    """Return the functions for `sources: [{builtin: KIND}]`."""
     if kind == "files":
         from gateway.builtin.browse import list_files, search_files
         from gateway.builtin.files import edit_file, read_file, write_file
@@ -31,9 +31,9 @@ def tools(kind: str) -> Sequence[Callable[..., Any]]:
 def preview(
     handler: Callable[..., Any], args: Mapping[str, Any], readable: Sequence[str]
 ) -> str | None:
-    """What a call to write_file or edit_file would change, as a diff. None for other handlers.
+    """Return a diff of what write_file or edit_file would change, or None for other handlers.
 
-    It reads only a regular file below the resolved paths in `readable`. The text is untrusted.
+    Only a regular file below the resolved paths in `readable` is read. The diff is untrusted text.
     """
     if getattr(handler, "__module__", None) != "gateway.builtin.files":
         return None

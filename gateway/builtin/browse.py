@@ -1,4 +1,7 @@
-"""list_files and search_files. Rules judge only the folder, so these leave secret files out."""
+"""The built-in tools list_files and search_files.
+
+Rules see only the folder in a call, so these tools leave out secret files themselves.
+"""
 
 import io
 import os
@@ -79,7 +82,11 @@ def search(
     ignore_case: bool,
     max_results: int,
 ) -> str:
-    """Skips each file that meets a test in `refused`. Those in `asked` put a search to a person."""
+    """Search, and skip each file that meets a test in `refused`.
+
+    A test that is also in `asked` is ignored if the searched path itself meets the test, because a
+    person has then approved this search.
+    """
     expression = _compile(pattern, ignore_case)
     walk = _Walk(path, "search")
     tests = [test for test in refused if not (test in asked and meets(walk.top, test))]
@@ -150,7 +157,7 @@ def _matching_lines(expression: Any, path: str, walk: "_Walk") -> Iterator[str]:
 
 
 class _Walk:
-    """Visits a folder in name order, follows no links, and counts what it passes over."""
+    """Visits a folder in name order, follows no links, and counts what it skips."""
 
     def __init__(self, path: str, verb: str) -> None:
         location = disk.find(path)
@@ -167,7 +174,7 @@ class _Walk:
         return not self.timed_out
 
     def shown(self, path: str) -> str:
-        """As the other tools would take it, and on one line."""
+        """Return the path on one line, in a form that the other file tools accept."""
         below = path[len(self.top) :].lstrip("/")
         shown = os.path.join(self.written, below) if below else self.written
         return visible(shown if shown.startswith("./~") else shown.removeprefix("./"))

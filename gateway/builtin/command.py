@@ -65,7 +65,7 @@ def run_command(command: Annotated[str, Field(min_length=1, max_length=32_000)])
 
 
 def _collect(process: "subprocess.Popen[bytes]") -> str:
-    """Read until the shell has gone, even if a child that it left behind holds the pipe open."""
+    """Read the output until the shell exits, even if a background child holds the pipe open."""
     assert process.stdout
     kept = bytearray()
     dropped = 0

@@ -55,7 +55,7 @@ def describe_change(
 
 
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    for group in _QuickMatcher(old, new).get_grouped_opcodes():
+    for group in _BoundedMatcher(old, new).get_grouped_opcodes():
         first, last = group[0], group[-1]
         yield f"@@ -{_span(first[1], last[2])} +{_span(first[3], last[4])} @@\n"
         for tag, old_start, old_end, new_start, new_end in group:
@@ -73,7 +73,7 @@ def _marked(mark: str, lines: list[str]) -> Iterator[str]:
         yield mark + (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
 
 
-class _QuickMatcher(difflib.SequenceMatcher[str]):
+class _BoundedMatcher(difflib.SequenceMatcher[str]):
     """difflib can take cubic time, so a long stretch of changes is compared line for line."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Reading and replacing regular files, with errors that a model can act on."""
+"""Reads and replaces regular files, with errors that a model can act on."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def find(path: str) -> Location:
 
 @contextlib.contextmanager
 def explained(verb: str, path: str) -> Iterator[None]:
+    """Turn a file error into a ToolError that names the action and the path."""
     try:
         yield
     except UnicodeDecodeError:
@@ -45,7 +46,7 @@ def _require_regular(status: os.stat_result) -> None:
 
 @contextlib.contextmanager
 def open_regular(resolved: str) -> Iterator[BinaryIO]:
-    # Merely opening a pipe or a device can block or have effects, so look first, and again after.
+    # Opening a pipe or a device can block or have effects, so check the type before and after.
     _require_regular(os.lstat(resolved))
     flags = os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY
     with open(resolved, "rb", opener=lambda path, mode: os.open(path, mode | flags)) as file:
@@ -58,14 +59,14 @@ def read_whole(resolved: str, limit: int = MAX_FILE_BYTES) -> bytes:
         size = os.fstat(file.fileno()).st_size
         if size <= limit and len(data := file.read(size + 1)) <= size:
             return data
-        # It grew, or it reports no size, as files in /proc do.
+        # The file grew, or it reports no size, as files in /proc do.
         if size <= limit and len(data := data + file.read(limit + 1 - len(data))) <= limit:
             return data
     raise OSError(f"it is larger than the limit of {limit:,} bytes; split it first")
 
 
 def replace(resolved: str, data: bytes) -> None:
-    """Readers see the old file or the new one. On failure nothing has changed."""
+    """Replace a file atomically. After a failure, nothing has changed."""
     try:
         old = os.lstat(resolved)
     except FileNotFoundError:
@@ -77,16 +78,16 @@ def replace(resolved: str, data: bytes) -> None:
     folder = os.path.dirname(resolved)
     with contextlib.ExitStack() as undo:
         made = _make_folders(folder, undo)
-        draft = os.path.join(folder, f".{os.urandom(8).hex()}.tmp")
+        temporary = os.path.join(folder, f".{os.urandom(8).hex()}.tmp")
         mode = old.st_mode & 0o777 if old else 0o666
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
-            undo.callback(os.unlink, draft)
+        with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            undo.callback(os.unlink, temporary)
             file.write(data)
             file.flush()
             if old:
                 _copy_access(old, file.fileno())
             os.fsync(file.fileno())
-        os.replace(draft, resolved)
+        os.replace(temporary, resolved)
         undo.pop_all()
     for entry in (resolved, *made):
         # Not every folder can be synced, and the file has been replaced whatever happens here.

@@ -1,4 +1,4 @@
-"""fetch_url."""
+"""The built-in tool fetch_url."""
 
 import http.client
 import io
@@ -31,7 +31,7 @@ def fetch_url(
         url: The full URL.
         start: How many characters to skip.
     """
-    # With no handlers for errors and redirects, nothing is followed behind the rules' back.
+    # The opener has no redirect handler, so it can't reach a host that the rules did not see.
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.ProxyHandler())
     opener.add_handler(urllib.request.HTTPHandler())
@@ -62,7 +62,7 @@ def _checked(url: str) -> Url:
 
 
 def _as_sent(url: str, place: Url) -> str:
-    """The URL with the very host that the rules saw."""
+    """Rebuild the URL with the canonical host that the rules checked."""
     parts = urllib.parse.urlsplit(url)
     host = f"[{place.host}]" if ":" in place.host else place.host
     port = f":{parts.port}" if parts.port else ""

@@ -1,4 +1,4 @@
-"""read_file, write_file and edit_file."""
+"""The built-in tools read_file, write_file and edit_file."""
 
 import io
 import re
@@ -105,7 +105,7 @@ def edit_file(
 
 
 def rewritten(old: bytes, content: str) -> str:
-    """`content`, in the style of the file that it replaces."""
+    """Return `content` with the byte order mark and line ends of the file that it replaces."""
     start = old[:MAX_OUTPUT].decode(errors="replace")
     if start.startswith(BOM) and not content.startswith(BOM):
         content = BOM + content
@@ -113,7 +113,7 @@ def rewritten(old: bytes, content: str) -> str:
 
 
 def edited(text: str, old_text: str, new_text: str, replace_all: bool) -> tuple[str, int]:
-    """The new text, and how many places changed. Any line end matches any other."""
+    """Return the edited text and the number of replacements. All kinds of line end match."""
     plain, wanted = _with_newlines(text), _with_newlines(old_text)
     if old_text == new_text:
         raise ToolError("old_text and new_text are the same.")
@@ -139,7 +139,7 @@ def edited(text: str, old_text: str, new_text: str, replace_all: bool) -> tuple[
 
 
 def _advance(text: str, at: int, plain: str) -> int:
-    """Where `plain` ends in `text`, in which each of its line ends may take two characters."""
+    """Return where `plain` ends in `text`. A line end may take two characters in `text`."""
     *lines, last = plain.split("\n")
     for line in lines:
         at += len(line)

@@ -1,4 +1,4 @@
-"""Telling a model what is wrong with its arguments, and what would fit."""
+"""Tells a model what is wrong with its arguments, and what would be valid."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gateway.policy.schema_keywords import TOO_SLOW
 from gateway.policy.schemas import PLACEHOLDER
 from gateway.tooling.shape import Shape, type_of
 
-_LONGEST_QUOTED = 60
+_MAX_QUOTED_LENGTH = 60
 
 
 class Fault(NamedTuple):
@@ -54,7 +54,7 @@ def explain(
     kinds = jsonschema_rs.ValidationErrorKind
     path, kind = tuple(error.instance_path), error.kind
     if isinstance(kind, kinds.AnyOf | kinds.OneOfNotValid):
-        # For `X | None`, say what is wrong with it as an X.
+        # For `X | None`, report why the value is not a valid X.
         likely = [
             branch[0]
             for branch in kind.context
@@ -85,6 +85,6 @@ def explain(
 
 
 def _quoted(value: Any, secret: bool) -> str:
-    """Whole or not at all, since a part of a secret could not be masked in the log."""
+    """Quote the whole value or only name its type. The log could not mask a part of a secret."""
     text = "" if secret or isinstance(value, dict | list) else dump_text(value)
-    return text if 0 < len(text) <= _LONGEST_QUOTED else f"the {type_of(value)} given"
+    return text if 0 < len(text) <= _MAX_QUOTED_LENGTH else f"the {type_of(value)} given"

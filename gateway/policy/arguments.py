@@ -1,4 +1,4 @@
-"""One tool's arguments: validated, repaired, converted once and frozen."""
+"""Validates a call's arguments, repairs them where that is safe, and converts them once."""
 
 from __future__ import annotations
 
@@ -25,28 +25,33 @@ _FAULTS_SHOWN = 8
 _REPAIR_ROUNDS = 4
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _JSON_TYPES = _SCALARS | {list, dict}
-# Under a union that holds itself, validators try each branch at each level. These bound the tries
-# for each value sent, and in all, that are spent on judging it and on explaining it.
-_TRIES_TO_JUDGE = (50, 20_000)
+# For a recursive union, a validator tries every branch at every level. Each pair limits the tries:
+# the first number for each list or object sent, and the second as an allowance for the whole call.
+_TRIES_TO_VALIDATE = (50, 20_000)
 _TRIES_TO_EXPLAIN = (8, 200)
-# Validators build every error at once, each with a copy of its path and of its choices. These
-# bound the bytes that this could take: to explain a value, and to convert one.
+# A validator builds all errors at once, and each error has a copy of its path and its choices.
+# These limit the memory that the errors could take, when explaining and when converting.
 _BYTES_TO_EXPLAIN = 16 * 2**20
-_BYTES_AN_ERROR, _BYTES_A_CHOICE = 800, 50
+_BYTES_PER_ERROR, _BYTES_PER_CHOICE = 800, 50
 _BYTES_OF_PATHS = 256 * 2**20
 
 
 @dataclass(slots=True)
 class Frozen:
+    """A call's final arguments. The values that are checked are the values that run."""
+
     json: dict[str, Any]  # what rules, the approver and the log see; never changed
     typed: dict[str, Any]  # the same values, as the handler declares them
     repairs: tuple[str, ...]
 
 
 class ArgumentChecker:
+    """Checks one tool's arguments against its own schema and the policy's `schema` overlay."""
+
     def __init__(
         self,
         tool: Tool,
+        shape: Shape,
         overlay: dict[str, Any] | None,
         bound: Collection[str],
         secret: Collection[str],
@@ -54,7 +59,7 @@ class ArgumentChecker:
     ) -> None:
         self._own = validator_for(tool.schema)
         self._overlay = validator_for(overlay, formats=True) if overlay else None
-        self.shape = Shape.of(tool.schema)
+        self.shape = shape
         self._signature = tool.signature
         self.generated = tool.signature.generated if tool.signature else frozenset()
         self._bound = frozenset(bound)
@@ -69,10 +74,12 @@ class ArgumentChecker:
         self._has_unions = b'"anyOf"' in text or b'"oneOf"' in text
         self._converts_maps = bool(tool.signature) and b'"additionalProperties":{' in text
         self._defaults = {} if tool.signature else self._valid_defaults()
-        # Raises BadArguments, and leaves what was sent as it is.
-        self.freeze = self._freeze_in_time if schema_keywords.backtracks(text) else self._freeze
+        # `freeze(sent, bound)` returns a Frozen or raises BadArguments. It does not change `sent`.
+        self.freeze = (
+            self._freeze_with_time_limit if schema_keywords.backtracks(text) else self._freeze
+        )
 
-    def _freeze_in_time(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
+    def _freeze_with_time_limit(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
         with schema_keywords.matching:
             frozen = self._freeze(sent, bound)
             if (
@@ -82,7 +89,7 @@ class ArgumentChecker:
         return frozen
 
     def chosen(self, frozen: Any, stated: Any) -> Any:
-        """Without the generated defaults, which would make every repeat look like a new call."""
+        """Remove generated defaults, such as new ids, which would make a repeated call look new."""
         if type(frozen) is type(stated) is list and len(frozen) == len(stated):
             return list(map(self.chosen, frozen, stated))
         if type(frozen) is not dict or type(stated) is not dict:
@@ -95,7 +102,7 @@ class ArgumentChecker:
 
     def _freeze(self, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:
         if not (self._flat and sent.keys() <= self._named):
-            self._refuse_unfit(sent)
+            self._check_fields_and_size(sent)
         arguments = sent | bound
         repairs: tuple[str, ...] = ()
         if not self._own.is_valid(arguments):
@@ -106,12 +113,12 @@ class ArgumentChecker:
             if self._overlay:
                 # A parameter's default of None means "not given", and is not the model's fault.
                 stated = {k: v for k, v in arguments.items() if (v, given.get(k)) != (None, None)}
-                self._meet(self._overlay, stated)
+                self._require_valid(self._overlay, stated)
             return Frozen(arguments, typed, repairs)
         if self._defaults and self._own.is_valid(filled := self._defaults | arguments):
             arguments = arguments | filled
         if self._overlay:
-            self._meet(self._overlay, arguments)
+            self._require_valid(self._overlay, arguments)
         flat = _SCALARS.issuperset(map(type, arguments.values()))
         return Frozen(arguments, arguments if flat else load(dump(arguments)), repairs)
 
@@ -126,10 +133,10 @@ class ArgumentChecker:
         failing = {error.instance_path[0] for error in errors if error.instance_path}
         return {name: value for name, value in stated.items() if name not in failing}
 
-    def _refuse_unfit(self, sent: dict[str, Any]) -> None:
+    def _check_fields_and_size(self, sent: dict[str, Any]) -> None:
         if found := list(itertools.islice(self._undeclared(sent), _FAULTS_SHOWN)):
             raise BadArguments(found)
-        if not self._affordable(sent, *_TRIES_TO_JUDGE):
+        if not self._within_tries(sent, *_TRIES_TO_VALIDATE):
             raise BadArguments([Fault((), "They are nested too deeply to check. Flatten them.")])
         if self._converts_maps and _error_bytes(sent, 0) > _BYTES_OF_PATHS:
             text = f"The paths of the values add up to over {_BYTES_OF_PATHS:,} characters."
@@ -142,16 +149,16 @@ class ArgumentChecker:
             else:
                 yield from argument_errors.undeclared_inside(value, self.shape.field(name), (name,))
 
-    def _affordable(self, arguments: dict[str, Any], for_each: int, in_all: int) -> bool:
+    def _within_tries(self, arguments: dict[str, Any], for_each: int, in_all: int) -> bool:
         if not self._recursive:
             return True
         tries = list(self.shape.tries(arguments))
         return sum(tries) <= for_each * len(tries) + in_all
 
-    def _explicable(self, arguments: dict[str, Any]) -> bool:
-        """Whether there is room for an error about each value."""
+    def _errors_fit(self, arguments: dict[str, Any]) -> bool:
+        """Return whether an error for every value would fit in the memory limit."""
         longest = max(len(part) for part in parts_of(self._schemas) if isinstance(part, list))
-        each = _BYTES_AN_ERROR + _BYTES_A_CHOICE * longest
+        each = _BYTES_PER_ERROR + _BYTES_PER_CHOICE * longest
         return _error_bytes(arguments, each) <= _BYTES_TO_EXPLAIN
 
     def _repaired(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -159,25 +166,27 @@ class ArgumentChecker:
         repairer = Repairer(self._max_depth)
         for _ in range(_REPAIR_ROUNDS):
             faulty: dict[Path, None] = {(): None}
-            if self._affordable(arguments, *_TRIES_TO_EXPLAIN) and self._explicable(arguments):
+            if self._within_tries(arguments, *_TRIES_TO_EXPLAIN) and self._errors_fit(arguments):
                 faulty = {tuple(e.instance_path): None for e in self._own.iter_errors(arguments)}
-            if not repairer.mend(arguments, self.shape, faulty):
+            if not repairer.repair(arguments, self.shape, faulty):
                 break
             # JSON text may have unfolded into objects with fields of their own.
-            self._refuse_unfit({k: v for k, v in arguments.items() if k not in self._bound})
+            self._check_fields_and_size(
+                {k: v for k, v in arguments.items() if k not in self._bound}
+            )
             if self._own.is_valid(arguments):
                 break
-        self._meet(self._own, arguments)
-        return arguments, tuple(repairer.made[:100])
+        self._require_valid(self._own, arguments)
+        return arguments, tuple(repairer.repairs[:100])
 
-    def _meet(self, validator: jsonschema_rs.Validator, arguments: dict[str, Any]) -> None:
+    def _require_valid(self, validator: jsonschema_rs.Validator, arguments: dict[str, Any]) -> None:
         if validator.is_valid(arguments):
             return
-        if not self._affordable(arguments, *_TRIES_TO_EXPLAIN):
+        if not self._within_tries(arguments, *_TRIES_TO_EXPLAIN):
             text = "A deeply nested value does not fit the schema. Try a flatter one to see why."
             raise BadArguments([Fault((), text)])
         errors: list[jsonschema_rs.ValidationError] = []
-        if self._explicable(arguments):
+        if self._errors_fit(arguments):
             errors += itertools.islice(validator.iter_errors(arguments), _FAULTS_SHOWN)
         elif not self._has_unions:  # a union's first error holds all those of its branches
             try:
@@ -198,7 +207,9 @@ class ArgumentChecker:
             if _SCALARS.issuperset(map(type, typed.values())) and typed == arguments:
                 form = typed
             else:
-                form = {name: self._form(name, value, arguments) for name, value in typed.items()}
+                form = {
+                    name: self._json_form(name, value, arguments) for name, value in typed.items()
+                }
             if self._signature.aliases:
                 form = _as_declared(form, self.shape, self._signature.aliases)
         except ValidationError as error:
@@ -212,7 +223,7 @@ class ArgumentChecker:
             raise BadArguments([Fault((), f"The values can't be converted ({why}).")]) from None
         return typed, form
 
-    def _form(self, name: str, value: Any, arguments: dict[str, Any]) -> Any:
+    def _json_form(self, name: str, value: Any, arguments: dict[str, Any]) -> Any:
         kind = type(value)
         if kind in _JSON_TYPES and name in arguments and value == arguments[name]:
             return value if kind in _SCALARS else arguments[name]
@@ -221,7 +232,7 @@ class ArgumentChecker:
 
 
 def _error_bytes(value: Any, each: int) -> int:
-    """What an error for every member would take, at `each` bytes and the length of its path."""
+    """Estimate the memory for one error per member, at `each` bytes plus the path's length."""
     total = each * len(value)
     for key, member in value.items() if type(value) is dict else (("", item) for item in value):
         if type(member) is dict or type(member) is list:
@@ -230,7 +241,7 @@ def _error_bytes(value: Any, each: int) -> int:
 
 
 def _as_declared(form: Any, shape: Shape, aliases: dict[str, set[str]]) -> Any:
-    """Under the names of the schema, which rules are written in, and not those of Python."""
+    """Rename fields from their Python names to the schema's names, which rules use."""
     if isinstance(form, list):
         return [_as_declared(item, shape.items, aliases) for item in form]
     if not isinstance(form, dict):

@@ -37,7 +37,7 @@ def build_policy(
     protected: permissions.Protected,
     secrets: Iterable[str] = (),
 ) -> Policy:
-    """Raises PolicyError with every problem found."""
+    """Compile a policy for these tools, or raise PolicyError with every problem found."""
     own_names = {function.name for function in functions}
     if taken := own_names & memory.NAMES:
         message = f"`{min(taken)}` in `functions` has the name of a built-in function."
@@ -135,7 +135,7 @@ class _Builder:
         quorum = self._quorum(name, asks=any(rule.kind == "ask" for rule in rules))
         if tool is None or checker is None:
             return None
-        grants = self._grants(tool)
+        grants = self._permissions(tool)
         secret_names = definitions.secret_names(self._draft, tool)
         spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
         remembered = [part for memo in remember for part in (memo.key, memo.value)]
@@ -167,7 +167,7 @@ class _Builder:
             recalls=any(map(recalls, [*before, *bind.values()])),
             calls_host=not called.isdisjoint(self._host_functions),
             in_order=entry.effect != "read"
-            or memory.reads_own_marks(name, [memo.fact for memo in remember], every),
+            or memory.reads_own_updates(name, [memo.fact for memo in remember], every),
             grants=grants,
             confinement=tool.confinement or _confinement(entry),
             approval_timeout=self._draft.file.approval_for(name).timeout,
@@ -196,9 +196,12 @@ class _Builder:
         return quorum
 
     def _absent(self, name: str) -> ArgumentChecker | None:
-        """One policy may serve agents with different tools, so only a likely slip is an error."""
+        """Record a listed tool that was not given.
+
+        One policy may serve agents with different tools, so only a likely misspelling is an error.
+        """
         message = f"No tool named `{name}` was given."
-        # Each search reads every name, and a tool that is absent is denied whatever the cause.
+        # Searches are limited, because each reads every name. An absent tool is denied anyway.
         searched = self._unlisted if len(self._absent_tools) < MAX_PROBLEMS else ()
         if near := nearest(name, searched):
             self._draft.problem(("tools", name), message, f"Did you mean `{near}`?")
@@ -222,7 +225,7 @@ class _Builder:
                 f"Did you mean `{near}`?" if near else "Give it to one under `principals`.",
             )
 
-    def _grants(self, tool: Tool) -> SandboxPermissions | None:
+    def _permissions(self, tool: Tool) -> SandboxPermissions | None:
         name = tool.name
         entry, place = self._draft.entries[name], self._draft.place(name, "sandbox")
         if entry.sandbox is None:

@@ -10,11 +10,11 @@ from pydantic import Field, PlainValidator, model_validator
 from gateway.policy.fields import Duration, Name, Names, Section
 
 VERDICTS = ("allow", "ask", "deny")
-_ABOUT_A_CALL = {"args", "result", "error", "approve", "expect", "rule", "says"}
+_CALL_KEYS = {"args", "result", "error", "approve", "expect", "rule", "says"}
 
 
 def parse_moment(value: Any) -> float:
-    """Seconds since the epoch. A time with no offset is in UTC, so that it is the same anywhere."""
+    """Return seconds since the epoch. A time with no offset is read as UTC on every machine."""
     try:
         moment = datetime.fromisoformat(value)
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
@@ -49,9 +49,9 @@ class Step(Section):
     says: str | None = Field(default=None, description="Words that the reason must hold.")
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_keys(self) -> Self:
         given = self.model_fields_set
-        if self.call is None and (stray := given & _ABOUT_A_CALL):
+        if self.call is None and (stray := given & _CALL_KEYS):
             raise ValueError(f"`{min(stray)}` needs a call. Put it in the same step as `call`.")
         if {"result", "error"} <= given:
             raise ValueError("A tool gives a result or an error. Keep one.")
@@ -78,5 +78,5 @@ class Case(Step):
 
     @property
     def sequence(self) -> list[Step]:
-        """The test's own keys come first, as a step."""
+        """Return the steps in order. The test's own keys make the first step."""
         return [self, *self.steps]

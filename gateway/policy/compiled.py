@@ -24,11 +24,13 @@ class Rule:
     kind: str
     expression: Expression
     reason: str
-    trouble: str = ""  # why it could not be evaluated
+    trouble: str = ""  # why the rule could not be evaluated
 
 
 @dataclass(frozen=True, slots=True)
 class Memo:
+    """A compiled `remember` entry."""
+
     fact: str
     key: Expression | None
     value: Expression
@@ -38,7 +40,7 @@ class Memo:
 
 @dataclass(frozen=True, slots=True)
 class Meter:
-    """One budget, as one tool or the model draws on it."""
+    """How one tool, or the model, is charged to one budget."""
 
     budget: str
     limit: Decimal | Expression
@@ -52,7 +54,7 @@ class Meter:
 @dataclass(frozen=True, slots=True)
 class ToolPolicy:
     name: str
-    alias: str  # the name that providers accept
+    alias: str  # the name in a form that model providers accept
     tool: Tool
     entry: model.ToolEntry  # with the defaults applied
     effect: str
@@ -66,14 +68,14 @@ class ToolPolicy:
     failed: Expression | None
     withholds: tuple[Rule, ...]
     remember: tuple[Memo, ...]
-    trusted: bool  # whether its results are
+    trusted: bool  # whether the tool's results are trusted
     reads: Reads  # what the rules and meters read
-    reads_afterwards: Reads  # what is read once it has run
-    recalls: bool  # whether its decision depends on the session's memory
+    reads_afterwards: Reads  # what the expressions read after the call
+    recalls: bool  # whether the decision depends on the session's memory
     calls_host: bool  # whether any of its expressions calls a function from `functions=`
-    in_order: bool  # all but reads; and a read that heeds its own count or facts
-    grants: SandboxPermissions | None  # None: it runs in the host, or has a runner of its own
-    confinement: str  # a digest of the grants, to which approvals are bound
+    in_order: bool  # true unless it is a read whose rules ignore its own history and facts
+    grants: SandboxPermissions | None  # None for a tool that runs in the host or has a runner
+    confinement: str  # a digest of the sandbox settings, to which approvals are bound
     approval_timeout: float
     quorum: Quorum
     masker: Masker

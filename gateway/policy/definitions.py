@@ -1,4 +1,4 @@
-"""Checking a tool's own definition against what the policy says of it."""
+"""Checks a tool's definition against its entry in the policy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ def checker_for(draft: Draft, tool: Tool, shape: Shape) -> ArgumentChecker | Non
     overlay_place = draft.place(tool.name, "schema_")
     depth = draft.file.limits.argument_depth
     try:
-        checker = ArgumentChecker(tool, entry.schema_, entry.bind, secret_names(draft, tool), depth)
+        checker = ArgumentChecker(
+            tool, shape, entry.schema_, entry.bind, secret_names(draft, tool), depth
+        )
     except schemas.BadSchema as error:
         own = not entry.schema_ or not is_valid_schema(tool.schema)
         inside, why, fix = error.explain()
@@ -61,7 +63,7 @@ def secret_names(draft: Draft, tool: Tool) -> frozenset[str]:
 
 
 def aliases(names: Iterable[str]) -> dict[str, str]:
-    """A distinct name for each tool that every provider accepts."""
+    """Return, for each tool, a distinct name that every model provider accepts."""
     plain = {name: re.sub(r"[^a-zA-Z0-9_-]", "_", name) for name in names}
     uses: dict[str, int] = {}
     for alias in plain.values():
@@ -83,7 +85,10 @@ def is_valid_schema(schema: Any) -> bool:
 
 
 def _handler_fault(tool: Tool, shape: Shape) -> str | None:
-    """Found now, because at run time a TypeError would leave the outcome `unknown`."""
+    """Say why the handler can't take the schema's arguments.
+
+    This is checked at load, because a TypeError during a call would make its status `unknown`.
+    """
     if tool.signature or tool.runner or isinstance(tool.handler, WithDict):
         return None
     try:
@@ -96,7 +101,7 @@ def _handler_fault(tool: Tool, shape: Shape) -> str | None:
 
 
 def _secret_fields(schema: Any) -> frozenset[str]:
-    """The names of fields that are a SecretStr, or hold one, at any depth."""
+    """Return the names of the fields that are or contain a SecretStr, at any depth."""
     if isinstance(schema, list):
         return frozenset[str]().union(*map(_secret_fields, schema))
     if not isinstance(schema, dict):

@@ -1,4 +1,4 @@
-"""A policy's text as plain data that remembers its lines.
+"""Reads a policy's YAML into plain data, and keeps the line number of each value.
 
 Scalars follow YAML 1.2, so `no` is a word and `1:30` is not 90.
 """
@@ -24,7 +24,7 @@ Place = tuple[str | int, ...]
 MAX_BYTES = 4 * 1024 * 1024
 MAX_VALUES = 500_000  # with aliases expanded
 MAX_DEPTH = 48
-MAX_PROBLEMS = 100  # each may cost a search for the name that was meant
+MAX_PROBLEMS = 100  # each problem may cost a search for a similar name
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)*")
@@ -49,7 +49,7 @@ class Document:
         return Problem(visible(message), self.name, line, suggestion and visible(suggestion), place)
 
     def error(self, problems: Iterable[Problem]) -> PolicyError:
-        """Takes no more of them than a person would read."""
+        """Return an error with at most MAX_PROBLEMS of these problems."""
         first = list(itertools.islice(problems, MAX_PROBLEMS + 1))
         if len(first) > MAX_PROBLEMS:
             message = f"It has over {MAX_PROBLEMS} faults."
@@ -149,7 +149,7 @@ class _Reader:
         return value
 
     def _note_anchor(self, event: Any) -> None:
-        """Readers of YAML disagree about which of two is meant."""
+        """Refuse a repeated anchor, because YAML parsers disagree about which anchor is meant."""
         if event.anchor and not isinstance(event, yaml.AliasEvent):
             if first := self._anchor_lines.get(event.anchor):
                 message = f"`&{event.anchor}` is here and on line {first}."
@@ -207,7 +207,7 @@ class _Reader:
         opened = any(word in context for word in ("flow", "quoted", "simple key"))
         mark = (error.context_mark if opened else None) or error.problem_mark
         number = mark.line + 1 if mark else 1
-        if "nesting depth" in str(error.problem):  # the parser looks ahead, so it can be first
+        if "nesting depth" in str(error.problem):  # the parser's own limit can be hit first
             return PolicyError(Problem(_TOO_DEEP, self._name, number, "Flatten it."))
         lines = self._content.splitlines()
         line = b"".join(lines[number - 1 : number])

@@ -1,4 +1,4 @@
-"""A policy that is being checked: its entries with the defaults applied, and its faults so far."""
+"""A policy that is being checked: its entries with defaults applied, and its problems so far."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Draft:
         self.warnings: dict[str, None] = {}
 
     def place(self, name: str, field: str) -> Place:
-        """Where the value in force was written."""
+        """Return where a tool's setting was written: in its own entry, or in `defaults`."""
         inherited = field not in self.file.tools[name].model_fields_set
         from_defaults = inherited and field in self.file.defaults.model_fields_set
         return (*(("defaults",) if from_defaults else ("tools", name)), field.rstrip("_"))

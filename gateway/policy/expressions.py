@@ -1,4 +1,4 @@
-"""Compiling every expression in a policy, each against what it may see."""
+"""Compiles every expression in a policy, each against the variables that it may read."""
 
 from __future__ import annotations
 
@@ -150,7 +150,7 @@ class Expressions:
                 where += f", for `{tool}`"
                 fix = f"{fix} If only some tools have it, test has(args.NAME) first."
             self._draft.problem(place, f"{where}: {fault.message}", fix)
-            return self.compiler.compile("dyn(0)", {})  # never runs: the policy won't load
+            return self.compiler.compile("dyn(0)", {})  # a placeholder; the policy won't load
 
     def _number(
         self, quantity: Decimal | str, place: Place, variables: Mapping[str, Shape]

@@ -30,7 +30,7 @@ def _expression(value: Any) -> str:
 
 
 def _quantity(value: Any) -> Decimal | str:
-    """A fixed amount, or the text of an expression that gives one."""
+    """Return a fixed amount, or the text of an expression that computes the amount."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("This must be a number or an expression.")
     text = str(value).strip()
@@ -83,6 +83,7 @@ def _env_entries(value: Any) -> dict[str, str | None]:
 
 
 def off(value: Any) -> Any:
+    """Accept a section's settings, or the word `none`, which turns the section off."""
     if isinstance(value, dict):
         return value
     if isinstance(value, str) and value.lower() == "none":

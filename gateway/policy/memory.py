@@ -20,12 +20,12 @@ Key = tuple[Any, ...]  # empty, or one value
 
 class Memory(Protocol):
     def fact(self, name: str, key: Key) -> tuple[Any, ...]:
-        """Its value, or an empty tuple if it is not known."""
+        """Return a tuple with the fact's value, or an empty tuple if the fact is not known."""
 
     def history(self, tool: str, argument_and_value: Key) -> int: ...
 
     def unknowns(self, tool: str, argument_and_value: Key) -> int:
-        """How many more such calls may have succeeded."""
+        """Count the matching calls with status `unknown`, which may have succeeded."""
 
     def tainted(self) -> bool: ...
 
@@ -35,7 +35,7 @@ class Memory(Protocol):
 
 
 def memory_functions(suppliers: Mapping[str, Sequence[str]]) -> Iterator[RuleFunction]:
-    """`suppliers` names, for each fact, the tools that look it up."""
+    """Yield the memory functions. `suppliers` names, for each fact, the tools that look it up."""
 
     def fact(name: str, *key: Any) -> Any:
         for value in evaluating.values.memory.fact(name, key):
@@ -67,8 +67,8 @@ def memory_functions(suppliers: Mapping[str, Sequence[str]]) -> Iterator[RuleFun
     yield RuleFunction("trusted", ("any",), "boolean", trusted)
 
 
-def reads_own_marks(tool: str, facts: Collection[str], expressions: Iterable[Expression]) -> bool:
-    """Whether these expressions read the tool's own count, or one of the facts that it sets."""
+def reads_own_updates(tool: str, facts: Collection[str], expressions: Iterable[Expression]) -> bool:
+    """Return whether the expressions read this tool's own history, or a fact that the tool sets."""
     return any(
         literals[0] == tool if name == "history" else literals[0] in facts
         for expression in expressions
@@ -80,7 +80,10 @@ def reads_own_marks(tool: str, facts: Collection[str], expressions: Iterable[Exp
 def suppliers_of(
     entries: Mapping[str, ToolEntry], aliases: Mapping[str, str]
 ) -> dict[str, list[str]]:
-    """Reads, where there are any: a model must not be sent to change a thing to learn of it."""
+    """Return, for each fact, the tools that a model is told to call to learn the fact.
+
+    Tools that only read are preferred, so that the model is not told to make a change.
+    """
     found: dict[str, dict[str, bool]] = {}
     for tool, entry in entries.items():
         for remembered in entry.remember:
@@ -97,7 +100,7 @@ def call_fault(
     entries: Mapping[str, ToolEntry],
     shapes: Mapping[str, Shape],
 ) -> tuple[str, str] | None:
-    """What is wrong with this use of a memory function, and the fix."""
+    """Return what is wrong with this call of a memory function and the fix, or None."""
     if name == "trusted":
         return None
     named = literals[: 2 if name == "history" else 1]

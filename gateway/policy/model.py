@@ -34,7 +34,7 @@ from gateway.policy.mcp_source import McpSource
 from gateway.policy.quorum import person
 
 RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
-_GATEWAYS_RULES = re.compile(
+_RESERVED_RULE_IDS = re.compile(
     "parse|allowlist|scopes|schema|pinned|breaker|store|sandbox|cancelled|turn|failed"
     r"|already succeeded|after unknown|effect: .*|grant .*|(bind|budgets|limits)\..*"
 )
@@ -56,7 +56,7 @@ class Rule(Section):
     @field_validator("id")
     @classmethod
     def _own_id(cls, id: str) -> str:
-        if _GATEWAYS_RULES.fullmatch(id):
+        if _RESERVED_RULE_IDS.fullmatch(id):
             raise ValueError(f"The gateway gives its own decisions the id `{id}`. Choose another.")
         return id
 
@@ -253,7 +253,7 @@ class PolicyFile(Section):
     tests: list[Case] = Field(default=[], description="Run by `gateway test`.")
 
     def approval_for(self, tool: str) -> ToolApproval:
-        """Key by key, so that a tool with a timeout of its own keeps the policy's approvers."""
+        """Merge approval settings key by key, so a tool's own timeout keeps the approvers."""
         stated = {
             key: getattr(section, key)
             for section in (self.approval, self.defaults.approval, self.tools[tool].approval)

@@ -1,4 +1,4 @@
-"""From a tool's `sandbox` settings to its grants, refusing those that would undo the gateway."""
+"""Turns `sandbox` settings into permissions, and refuses settings that would expose the gateway."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _OWN_VARIABLES = {
     "GATEWAY_MCP_TOKEN": "would let the tool make calls through the proxy",
 }
 _HARMLESS_VARIABLES = {"PATH", "HOME", "USER", "LANG", "LANGUAGE", "LC_ALL", "TZ", "TERM", "SHELL"}
-# A value this short is a setting such as "true" or "8080", unless its name says otherwise.
-_SHORTEST_UNNAMED_SECRET = 8
+# A shorter value is a setting such as "true" or "8080", unless its name says otherwise.
+_MIN_UNNAMED_SECRET_LENGTH = 8
 
 
 @dataclass(frozen=True)
 class Protected:
-    """Files that grants must stay clear of, each with the words that name it."""
+    """Files that a tool may not read (`hidden`) or write, each with its description for errors."""
 
     hidden: Mapping[Path, str]
     read_only: Mapping[Path, str]
@@ -49,10 +49,11 @@ def permissions_for(settings: Sandbox, folder: Path) -> SandboxPermissions:
 
 
 def granted_secrets(settings: Sandbox) -> Iterator[str]:
+    """Yield the values of the granted environment variables that must be masked."""
     for name, placeholder in settings.env.items():
         value = os.environ.get(name, "") if placeholder is None else ""
         if name not in _HARMLESS_VARIABLES and (
-            len(value) >= _SHORTEST_UNNAMED_SECRET or is_secret_name(name) or name.endswith("KEY")
+            len(value) >= _MIN_UNNAMED_SECRET_LENGTH or is_secret_name(name) or name.endswith("KEY")
         ):
             yield value
 
@@ -60,7 +61,7 @@ def granted_secrets(settings: Sandbox) -> Iterator[str]:
 def permission_problems(
     settings: Sandbox, effect: str, folder: Path, protected: Protected
 ) -> Iterator[tuple[str, str, str]]:
-    """Each fault's key, message and fix."""
+    """Yield each problem as the setting's key, a message and a fix."""
     for key, paths in (("read", settings.read), ("write", settings.write)):
         off_limits = {**protected.hidden, **(protected.read_only if key == "write" else {})}
         for text in paths:

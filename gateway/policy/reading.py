@@ -1,4 +1,4 @@
-"""From a document to the policy's models, with each fault put in the author's terms."""
+"""Validates a document against the policy format, and explains each mistake to its author."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def read_policy(document: Document) -> PolicyFile:
     try:
         return PolicyFile.model_validate(document.data)
     except ValidationError as error:
-        # A misspelt key also shows as a missing one, and is the better thing to read first.
+        # A misspelt key is reported as both unknown and missing. "Unknown" is the more useful.
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         raise document.error(_explain(document, detail) for detail in details) from None
 

@@ -1,4 +1,4 @@
-"""Mending an invalid value, only where the schema shows what was meant and nothing is lost."""
+"""Repairs an invalid value, but only if the schema shows what was meant and nothing is lost."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _NO_REPAIR = object()
 
 class Repairer:
     def __init__(self, max_depth: int) -> None:
-        self.made: list[str] = []
+        self.repairs: list[str] = []
         self._max_depth = max_depth
 
-    def mend(self, arguments: dict[str, Any], shape: Shape, faulty: Iterable[Path]) -> bool:
+    def repair(self, arguments: dict[str, Any], shape: Shape, faulty: Iterable[Path]) -> bool:
         """Change `arguments` in place, at or under the paths that the validator named."""
-        before = len(self.made)
+        before = len(self.repairs)
         for path in faulty:
             owner: Any = arguments
             owner_shape = shape
@@ -31,14 +31,14 @@ class Repairer:
                 for step in path[:-1]:
                     owner, owner_shape = owner[step], _inside(owner_shape, step)
                 if path:
-                    self._mend(owner, owner_shape, path, invalid=True)
+                    self._repair(owner, owner_shape, path, invalid=True)
                 else:
-                    self._mend_inside(arguments, shape, ())
+                    self._repair_inside(arguments, shape, ())
             except (LookupError, TypeError):
-                continue  # an earlier repair took this path away
-        return len(self.made) > before
+                continue  # an earlier repair removed this path
+        return len(self.repairs) > before
 
-    def _mend(self, owner: Any, owner_shape: Shape, path: Path, *, invalid: bool) -> None:
+    def _repair(self, owner: Any, owner_shape: Shape, path: Path, *, invalid: bool) -> None:
         step = path[-1]
         value, shape = owner[step], _inside(owner_shape, step)
         mismatched = not _has_type(value, shape)
@@ -46,25 +46,25 @@ class Repairer:
             optional = step in owner_shape.fields and step not in owner_shape.required
             if optional and (invalid or mismatched):
                 del owner[step]
-                self.made.append(f"{dotted(path)}: null read as not given")
+                self.repairs.append(f"{dotted(path)}: null read as not given")
         elif mismatched:
             meant = self._meant(value, shape, len(path))
             if meant is not _NO_REPAIR:
                 owner[step] = meant
-                self.made.append(f"{dotted(path)}: {type_of(value)} read as {type_of(meant)}")
+                self.repairs.append(f"{dotted(path)}: {type_of(value)} read as {type_of(meant)}")
         else:
-            self._mend_inside(value, shape, path)
+            self._repair_inside(value, shape, path)
 
-    def _mend_inside(self, value: Any, shape: Shape, path: Path) -> None:
-        """A union reports its fault at the top, so look for it further down."""
+    def _repair_inside(self, value: Any, shape: Shape, path: Path) -> None:
+        """Repair the members of a value. A union's error names the whole value, not the member."""
         if isinstance(value, dict | list):
             for step in list(value) if isinstance(value, dict) else range(len(value)):
-                self._mend(value, shape, (*path, step), invalid=False)
+                self._repair(value, shape, (*path, step), invalid=False)
 
     def _meant(self, value: Any, shape: Shape, depth: int) -> Any:
         types = shape.types or frozenset()
         if type(value) is int and shape.only("string"):
-            # Digits alone could have lost a leading zero, unless the schema lists them.
+            # The number may have lost a leading zero, so the schema must list its digits.
             return str(value) if str(value) in (shape.choices or ()) else _NO_REPAIR
         if not isinstance(value, str):
             return _NO_REPAIR

@@ -1,4 +1,4 @@
-"""Schema keywords for which the validator's own work can grow with the square of a value."""
+"""Bounded versions of `pattern` and `uniqueItems`. The validator's own can take quadratic time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import jsonschema_rs
 from gateway.base.jsonvalue import canonical
 
 BACKTRACK_STEPS = 100_000
-_SCANNED = 10**9  # each step back may scan the whole text again
+_MAX_SCANNED = 10**9  # each step back may scan the whole text again
 _PATTERN_SECONDS = 1.0
 # A pattern with no look-around and no reference to a group is matched in one pass.
 _BACKTRACKS = re.compile(rb'"pattern":"(?:[^"\\]|\\.)*?(?:\(\?(?:<?[=!]|>)|\\\\[1-9k])')
@@ -26,7 +26,7 @@ TOO_SLOW = (
 
 
 class _Matching(threading.local):
-    """For one call. A validator can't be stopped, so once it has given up no pattern is tried."""
+    """One call's time for patterns. A validator can't be stopped, so late patterns fail at once."""
 
     seconds_left = math.inf
     gave_up = False
@@ -42,7 +42,7 @@ matching = _Matching()
 
 
 def replacements(schema: bytes) -> dict[str, Any]:
-    """Only those that this schema needs, since ours are slower on ordinary values."""
+    """Return only the keywords that this schema needs. They are slower than the originals."""
     keywords: dict[str, Any] = {}
     if b'"uniqueItems":true' in schema:
         keywords["uniqueItems"] = _UniqueItems
@@ -52,12 +52,15 @@ def replacements(schema: bytes) -> dict[str, Any]:
 
 
 def backtracks(schema: bytes) -> bool:
-    """If so, validate inside `with matching`, and refuse the value if that gave up."""
+    """Return whether a pattern can backtrack.
+
+    For such a schema, validate inside `with matching`, and refuse the value if `gave_up` is set.
+    """
     return bool(_BACKTRACKS.search(schema))
 
 
 class _UniqueItems:
-    """The validator's own compares each pair of large integers."""
+    """Checks by hashing. The validator's own check compares each pair of large integers."""
 
     def __init__(self, _parent: Any, wanted: Any, _path: Any) -> None:
         self._wanted = wanted is True
@@ -76,7 +79,7 @@ class _Pattern:
         if type(value) is not str:
             return
         if not matching.gave_up:
-            steps = min(BACKTRACK_STEPS, max(_SCANNED >> len(value).bit_length(), 1))
+            steps = min(BACKTRACK_STEPS, max(_MAX_SCANNED >> len(value).bit_length(), 1))
             matcher, start = _matcher(self._pattern, steps), time.thread_time()
             error = next(matcher.iter_errors(value), None)
             matching.seconds_left -= time.thread_time() - start

@@ -1,4 +1,4 @@
-"""JSON Schemas at load: building validators, and checking what a policy adds to a tool's own."""
+"""Builds JSON Schema validators, explains faulty schemas, and checks a policy's overlays."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gateway.tooling.shape import ANY, NUMBERS, Shape
 
 PLACEHOLDER = "\0"  # stands for the value in a validator's messages
 
-# For one value, with each `$ref` followed. A few dozen lines can stand for billions.
+# Limits for one value, with each `$ref` followed. A short schema can have billions of branches.
 _MAX_BRANCHES = 10_000
 _MAX_BRANCH_DEPTH = 100
 _MAX_EXPLAINED_BYTES = 64 * 1024  # `jsonschema` is slow, and a schema may come from an MCP server
@@ -96,16 +96,16 @@ def validator_for(schema: Any, *, formats: bool = False) -> jsonschema_rs.Valida
 
 
 def _limit_branches(root: Any) -> None:
-    """Raises ValueError. It runs before the schema is known to be well formed."""
+    """Raise ValueError if references expand too far. The schema may still be malformed here."""
     resolve = Shape.of(root).resolve
     known: dict[int, tuple[int, int]] = {}
 
     def measure(schema: Any, depth: int) -> tuple[int, int]:
-        """How many schemas apply to the same value through this one, and how deep they go."""
+        """Return how many schemas apply to one value through this schema, and their depth."""
         if not isinstance(schema, dict):
             return 1, 0
         if id(schema) not in known and depth <= _MAX_BRANCH_DEPTH:
-            known[id(schema)] = (1, 0)  # for a loop
+            known[id(schema)] = (1, 0)  # ends a cycle of references
             branches = [schema[key] for key in ("not", "if", "then", "else") if key in schema]
             for key in ("allOf", "anyOf", "oneOf", "dependentSchemas"):
                 branches += _members(schema.get(key))
@@ -127,7 +127,7 @@ def _limit_branches(root: Any) -> None:
 
 
 def parts_of(schema: Any) -> list[Any]:
-    """Every list and object in it."""
+    """Return every list and object in the schema."""
     parts = [schema]
     for part in parts:
         parts += (member for member in _members(part) if isinstance(member, dict | list))
@@ -141,7 +141,7 @@ def _members(value: Any) -> Collection[Any]:
 def overlay_faults(
     overlay: Any, shape: Shape, place: Place, *, top: bool = True
 ) -> Iterator[tuple[Place, str, str]]:
-    """What a validator would ignore in silence: unknown keywords, fields and mismatched types."""
+    """Yield the mistakes that a validator ignores: unknown keywords or fields, and wrong types."""
     if not isinstance(overlay, dict):
         return
     for keyword, value in overlay.items():
@@ -187,7 +187,7 @@ def overlay_faults(
 
 
 def offered(own: dict[str, Any], overlay: dict[str, Any], hidden: Collection[str]) -> Any:
-    """The schema that a model is shown: the policy's limits added, the host's arguments removed."""
+    """Return the schema that a model sees, with the overlay added and bound arguments removed."""
     schema = _merged({"type": "object", "properties": {}} | own, overlay)
     schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in hidden}
     if "required" in schema:
@@ -196,7 +196,7 @@ def offered(own: dict[str, Any], overlay: dict[str, Any], hidden: Collection[str
 
 
 def _merged(own: Any, overlay: Any, keyword: str = "") -> Any:
-    """Both are enforced, so where they differ the model is shown the stricter."""
+    """Merge two schemas. Both are enforced, so the stricter of two limits is kept."""
     if isinstance(own, dict) and isinstance(overlay, dict):
         named = keyword in ("properties", "$defs")
         return own | {k: _merged(own.get(k), v, "" if named else k) for k, v in overlay.items()}
@@ -205,12 +205,8 @@ def _merged(own: Any, overlay: Any, keyword: str = "") -> Any:
     if isinstance(own, list) and isinstance(overlay, list) and keyword == "enum":
         return [value for value in own if value in overlay]
     if isinstance(own, int | float) and isinstance(overlay, int | float):
-        lowered = keyword.lower()
-        return (
-            min(own, overlay)
-            if "max" in lowered
-            else max(own, overlay)
-            if "min" in lowered
-            else overlay
-        )
+        if "max" in keyword.lower():
+            return min(own, overlay)
+        if "min" in keyword.lower():
+            return max(own, overlay)
     return overlay

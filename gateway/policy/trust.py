@@ -1,4 +1,4 @@
-"""Which values count as the user's own words, or as a trusted tool's own finding."""
+"""Decides which values count as the user's own words, or as found by a trusted tool."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from urllib.parse import unquote
 from gateway.base.jsonvalue import canonical
 from gateway.tooling.shape import ANY, Shape
 
-# These bound the work after one call. Passing one only means asking.
-_MOST_GIVEN = 256
-_MOST_FINDINGS = 10_000
-_SHORTEST_CARRIED = 4
+# These limit the work after one call. Values beyond a limit are not trusted, which is safe.
+_MAX_GIVEN = 256
+_MAX_FINDINGS = 10_000
+_MIN_UNTRUSTED_LENGTH = 4
 _NAME = re.compile(r"(?:[^\W\d_]|[ '’-]|\. )*+")
 
-# Not `/`, `-` or a leading `.`: without those, a path or a number is another value.
+# Punctuation around a word. `/`, `-` and a leading `.` are not listed: they change a value.
 _OPENERS = "\"'`*([{<“‘«¿¡$€£¥"
 _CLOSERS = "\"'`*)]}>”’».,;:!?…"
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # scripts that put no spaces round a word
@@ -29,7 +29,7 @@ _BREAKS = re.compile(
 
 
 def spaced(text: str) -> str:
-    """With a space wherever Chinese, Japanese or Korean text has a break between words."""
+    """Add a space wherever Chinese, Japanese or Korean text has a break between words."""
     return text if text.isascii() else _BREAKS.sub(r" \g<0> ", text)
 
 
@@ -38,7 +38,7 @@ def words(text: str) -> set[str]:
 
 
 def has_run(text: str, value: str) -> bool:
-    """Whether the value is a run of whole words in the text, surrounding punctuation aside."""
+    """Return whether the value occurs in the text as whole words, ignoring outer punctuation."""
     text, value = spaced(text), spaced(value)
     if value != value.strip() and not value.isascii():
         value = value.strip(" ")
@@ -56,7 +56,7 @@ def has_run(text: str, value: str) -> bool:
 
 
 def scalars(value: Any) -> Iterator[str | float]:
-    """Each text, number and truth value in it."""
+    """Yield each non-empty string, number and boolean in the value."""
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from scalars(member)
@@ -65,11 +65,12 @@ def scalars(value: Any) -> Iterator[str | float]:
 
 
 def leaves(value: Any) -> Iterator[str]:
+    """Yield each scalar in the value as text."""
     return (spellings(scalar)[0] for scalar in scalars(value))
 
 
 def spellings(scalar: str | float) -> list[str]:
-    """As JSON has it and, for a number, as people write money."""
+    """Return the value as text: its JSON form and, for a number, the forms used for money."""
     if isinstance(scalar, str):
         return [scalar]
     found = [canonical(scalar).decode()]
@@ -79,7 +80,7 @@ def spellings(scalar: str | float) -> list[str]:
 
 
 def keys(value: Any, declared: Shape = ANY) -> Iterator[str]:
-    """The keys of its objects that the schema does not name. Those are data too."""
+    """Yield the keys that the schema does not declare. The model chose them, so they are data."""
     if isinstance(value, list):
         for item in value:
             yield from keys(item, declared.items)
@@ -91,25 +92,26 @@ def keys(value: Any, declared: Shape = ANY) -> Iterator[str]:
 
 
 def supplied(arguments: Any, declared: Shape = ANY) -> set[str]:
-    """All that the caller chose."""
+    """Return every value and undeclared key in the arguments, as text."""
     return {*leaves(arguments), *keys(arguments, declared)}
 
 
 def own_findings(
     result: Any, given: Collection[str], is_trusted: Callable[[str], bool]
 ) -> set[str]:
-    """A result's leaves, but for echoes of what the tool was given."""
-    if len(given) > _MOST_GIVEN:
+    """Return the values in a result, except the values that only repeat the `given` arguments."""
+    if len(given) > _MAX_GIVEN:
         return set()
     parts = sorted({*map(gist, given), *(gist(unquote(one)) for one in given)}, key=len)[::-1]
     whole = "\n".join(parts)
-    # A name leads to an address that holds it. A host or a number is only dressed up as one.
-    carried = [gist(one) for one in given if not (_NAME.fullmatch(one) or is_trusted(one))]
-    carried = [one for one in carried if len(one) >= _SHORTEST_CARRIED]
+    # A result that contains an untrusted argument is not trusted. A person's name is the exception,
+    # because looking up a name often gives an address that contains the name.
+    untrusted = [gist(one) for one in given if not (_NAME.fullmatch(one) or is_trusted(one))]
+    untrusted = [one for one in untrusted if len(one) >= _MIN_UNTRUSTED_LENGTH]
     found = set()
-    for leaf in islice(dict.fromkeys(leaves(result)), _MOST_FINDINGS):
+    for leaf in islice(dict.fromkeys(leaves(result)), _MAX_FINDINGS):
         rest = gist(leaf)
-        if rest not in whole and not any(one in rest for one in carried):
+        if rest not in whole and not any(one in rest for one in untrusted):
             for part in parts:
                 rest = rest.replace(part, "")
             if rest:
@@ -118,5 +120,5 @@ def own_findings(
 
 
 def gist(text: str) -> str:
-    """What is left of a value however a tool may have tidied it."""
+    """Keep only letters and digits, in one case, so that a reformatted value still matches."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text)).casefold()

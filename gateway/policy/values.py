@@ -1,9 +1,9 @@
-"""What expressions are evaluated on."""
+"""The variables that a call's expressions are evaluated on."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -41,12 +41,16 @@ class Identity:
 
 
 class Values:
-    """Only what the expressions read goes to CEL, which converts a map whole."""
+    """The variables for one evaluation, and what its functions report back.
+
+    CEL converts every member of a map that it is given, so it gets only the fields in `reads`.
+    """
 
     __slots__ = (
         "_activation",
         "_reads",
         "_result",
+        "_result_error",
         "args",
         "context",
         "counts_unknowns",
@@ -74,12 +78,15 @@ class Values:
         self.args, self.context = args, who.context
         self._reads, self._result, self.shape = reads, result, shape
         self._activation: Activation | None = None
+        self._result_error = ""
         self.evaluated: Mapping[Expression, Any] = {}
-        self.served = False  # the call is for an MCP server
-        self.note = ""  # a function's words on a limit, to follow the rules' reasons
-        self.met_unknowns = self.counts_unknowns = False  # calls in `history` that ended `unknown`
+        self.served = False  # whether an MCP server runs the tool
+        self.note = ""  # a limit that a function hit, to be added to the rules' reasons
+        self.met_unknowns = False  # whether `history` found calls with status `unknown`
+        self.counts_unknowns = False  # whether `history` counts those calls as successes
 
-    def activation(self) -> Activation:
+    def activation(self, reads: Collection[str] = ()) -> Activation:
+        """Return the variables for CEL. An unusable result fails only expressions that read it."""
         if self._activation is None:
             variables = {}
             for name, fields in self._reads.items():
@@ -87,6 +94,8 @@ class Values:
                     self._args(fields) if name == "args" else self._value(name, fields)
                 )
             self._activation = self.policy.compiler.activate(variables)
+        if self._result_error and "result" in reads:
+            raise RuleError(self._result_error)
         return self._activation
 
     def _args(self, fields: frozenset[str] | None) -> Any:
@@ -102,7 +111,8 @@ class Values:
             try:
                 return checked_copy(_only(parsed_result(self._result), fields), 2**40)
             except BadJson as error:
-                raise RuleError(f"in the result, {error}") from None
+                self._result_error = f"in the result, {error}"
+                return None
         if name == "session":
             session: dict[str, Any] = {"id": self.who.session, "principal": self.who.principal}
             session["scopes"] = sorted(self.who.scopes_under(self.policy))
@@ -130,7 +140,7 @@ def _without_nulls(value: Any, shape: Shape) -> Any:
 
 
 def parsed_result(result: Any) -> Any:
-    """The value that JSON text stands for. Other text, digits included, stays text."""
+    """Parse a result that is a JSON object or array in text. Return any other result unchanged."""
     if isinstance(result, str) and result.lstrip()[:1] in ("{", "["):
         with contextlib.suppress(BadJson):
             return parse(result, 2**40)

@@ -1,4 +1,4 @@
-"""Images in a tool's result: content blocks, as a provider, a framework or MCP spells them."""
+"""Finds images in a tool's result, as content blocks of a provider, a framework or MCP."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import word_set
 
-# A provider refuses the whole request, and every later one, over an image that it can't take.
+# One unsupported image makes a provider refuse the request, and the rest of the conversation.
 _MEDIA_TYPES = {
     "iVBORw0KGg": "image/png",
     "/9j/": "image/jpeg",
     "R0lGOD": "image/gif",
     "UklGR": "image/webp",
 }
-_LONGEST = 5 * 1024 * 1024  # characters of base64
-_MOST = 20
+_MAX_LENGTH = 5 * 1024 * 1024  # characters of base64
+_MAX_IMAGES = 20
 _BASE64 = re.compile(r"[A-Za-z0-9+/]*+={0,2}")
 _KINDS = ("image", "image_url", "input_image")
 _BLOCK_KEYS = word_set(
@@ -43,7 +43,7 @@ class Illustrated(NamedTuple):
 
 
 def illustrated(value: Any) -> Illustrated | None:
-    """None unless `value` is an image block, a list with one, or an MCP result with one."""
+    """Split a block, a list of blocks or an MCP result into text and images. None if no image."""
     if type(value) is dict:
         enveloped = type(value.get("content")) is list and value.keys() <= _MCP_RESULT
         value = value["content"] if enveloped else [value]
@@ -53,7 +53,7 @@ def illustrated(value: Any) -> Illustrated | None:
     images: list[Image] = []
     for block in value:
         if source := _source(block):
-            image = _image(source) if len(images) < _MOST else f"only {_MOST} are shown"
+            image = _image(source) if len(images) < _MAX_IMAGES else f"only {_MAX_IMAGES} are shown"
             if isinstance(image, Image):
                 images.append(image)
                 lines.append(f"[Image {len(images)}]")
@@ -67,7 +67,7 @@ def illustrated(value: Any) -> Illustrated | None:
 
 
 def _source(block: Any) -> str | None:
-    """An image block's data or address."""
+    """Return an image block's data or URL, or None for any other value."""
     if type(block) is not dict or block.get("type") not in _KINDS:
         return None
     inner = block.get("source") or block.get("image_url")
@@ -83,12 +83,12 @@ def _source(block: Any) -> str | None:
 
 
 def _image(source: str) -> Image | str:
-    """The image, or why it can't be sent."""
+    """Return the image, or the reason that it can't be sent."""
     if source.startswith(("https://", "http://")):
         return Image(None, source)
     data = "".join((source.partition(",")[2] if source.startswith("data:") else source).split())
-    # By its first bytes, since a wrong label is refused too.
+    # The type comes from the first bytes, because a provider also refuses a wrong label.
     media_type = next((t for start, t in _MEDIA_TYPES.items() if data.startswith(start)), None)
     if media_type is None or len(data) % 4 or not _BASE64.fullmatch(data):
         return "it is not a PNG, JPEG, GIF or WebP in base64"
-    return Image(media_type, data) if len(data) <= _LONGEST else "it is larger than 5 MiB"
+    return Image(media_type, data) if len(data) <= _MAX_LENGTH else "it is larger than 5 MiB"

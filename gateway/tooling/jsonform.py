@@ -18,10 +18,10 @@ _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
 def json_form(value: Any) -> Any:
-    """Raises ValueError if there is none.
+    """Return the value as JSON data, or raise ValueError if it has no JSON form.
 
-    A model's own dump won't do: serializers, excluded fields and SecretStr would show a rule
-    something other than what the tool gets, and a Decimal would be text.
+    Pydantic's own dump is not used. With serializers, excluded fields or SecretStr, a rule would
+    see other values than the tool gets. A Decimal would also become text.
     """
     if type(value) in _PLAIN:
         return value

@@ -1,4 +1,4 @@
-"""Telling a file of tools from an agent's script, which must not be imported: that would run it."""
+"""Tells a file of tools from an agent's script. Importing a script would run the agent."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _RUNS_AN_AGENT = re.compile(
 
 
 def refuse_script(path: Path, *, any_tool: bool = False) -> None:
-    """Raises if importing the file would plainly run an agent or, if asked, any of its tools."""
+    """Raise if importing the file would clearly run an agent or, with `any_tool`, call a tool."""
     try:
         body = ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError):
-        return  # importing it says why
+        return  # the import will report the error
     statements = [s for s in body if not (isinstance(s, DEFINITIONS) or is_for_scripts(s))]
     functions = {s.name: s for s in body if isinstance(s, ast.FunctionDef | ast.AsyncFunctionDef)}
     tools = _tool_names(statements, set(functions)) if any_tool else set()
@@ -47,7 +47,7 @@ def is_for_scripts(statement: ast.stmt) -> bool:
 
 
 def _tool_names(statements: list[ast.stmt], functions: set[str]) -> set[str]:
-    """With `main`, which is no tool but is likely to call them."""
+    """Return the file's tools, and `main`, which is not a tool but is likely to call tools."""
     tools = {name for name in functions if not name.startswith("_")}
     if listings := [s for s in statements if re.match(r"TOOLS\b", ast.unparse(s))]:
         nodes = [node for listing in listings for node in ast.walk(listing)]
@@ -59,7 +59,7 @@ def _tool_names(statements: list[ast.stmt], functions: set[str]) -> set[str]:
 def _called(
     statement: ast.stmt, functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef]
 ) -> Iterator[str]:
-    """What it calls, as written, itself or through these functions."""
+    """Yield the names that a statement calls, directly or through these functions."""
     waiting: list[ast.AST] = [statement]
     followed = set()
     for node in waiting:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -26,24 +27,25 @@ def type_of(value: Any) -> str:
 
 
 class Shape:
-    """A generous reading: whatever any branch of the schema declares counts as declared.
+    """A summary of a schema. Whatever any branch of the schema declares counts as declared.
 
-    It guides repairs, messages and the checks on rules. The validator alone says what is valid.
+    A shape guides repairs, messages and the checks on rules. Only the validator says what is valid.
     """
 
     def __init__(
-        self, schemas: Sequence[Any], root: Any = None, kin: dict[object, Shape] | None = None
+        self, schemas: Sequence[Any], root: Any = None, cache: dict[object, Shape] | None = None
     ) -> None:
         self._schemas = [schema for schema in schemas if isinstance(schema, dict)]
         self._root = root
         # One object for each set of schemas, or a recursive schema would grow with every call.
-        self._kin = {} if kin is None else kin
+        self._cache = {} if cache is None else cache
 
     @classmethod
     def of(cls, schema: Any) -> Shape:
         return cls([schema], schema)
 
     @classmethod
+    @functools.cache
     def typed(cls, *types: str) -> Shape:
         return cls.of({"type": list(types)} if types else {})
 
@@ -54,7 +56,7 @@ class Shape:
     @cached_property
     def choices(self) -> list[Any] | None:
         """The only values allowed, where the schema lists them."""
-        leaves = [part for part in self._parts if not _is_signpost(part)]
+        leaves = [part for part in self._parts if not _only_refers(part)]
         listed = [_listed(part) for part in leaves]
         if not listed or any(values is None for values in listed):
             return None
@@ -68,7 +70,7 @@ class Shape:
                 found.setdefault(name, []).append(schema)
             for name in part.get("required", ()):
                 found.setdefault(name, [])
-        return {name: self._relative(schemas) for name, schemas in found.items()}
+        return {name: self._cached_shape(schemas) for name, schemas in found.items()}
 
     @cached_property
     def required(self) -> frozenset[str]:
@@ -89,14 +91,14 @@ class Shape:
         """Whether a field that the schema does not name is a mistake."""
         objects = [part for part in self._parts if part.get("type") == "object"]
         free_branch = len(objects) > 1 and any(
-            not part.get("properties") and not _is_signpost(part) for part in objects
+            not part.get("properties") and not _only_refers(part) for part in objects
         )
         named = any(part.get("properties") for part in self._parts)
         return named and not free_branch and not self.invites_others
 
     @cached_property
     def others(self) -> Shape:
-        """The shape of fields that it does not name."""
+        """The shape of the fields that the schema does not name."""
         if any(part.get("patternProperties") for part in self._parts):
             return ANY
         return self._gather("additionalProperties")
@@ -118,7 +120,7 @@ class Shape:
         return self.fields.get(name) or self.others
 
     def tries(self, value: Any, ways: float = 1) -> Iterator[float]:
-        """For each list and object in a value, about how often a validator may look at it."""
+        """Estimate, for each list and object in a value, how often a validator may visit it."""
         if isinstance(value, dict):
             yield ways
             for name, item in value.items():
@@ -132,7 +134,7 @@ class Shape:
                     yield from self.items.tries(item, ways * self._ways_to_items)
 
     def keyword(self, name: str) -> Iterator[Any]:
-        """Each value that a branch gives this keyword."""
+        """Yield each value that a branch of the schema gives this keyword."""
         return (part[name] for part in self._parts if name in part)
 
     def only(self, *types: str) -> bool:
@@ -161,18 +163,18 @@ class Shape:
 
     @cached_property
     def _ways_to_items(self) -> int:
-        """Through any one of its schemas, since the choice between those is counted above it."""
-        return max([1, *(len(self._relative([one]).items._schemas) for one in self._schemas)])
+        """The most item schemas under any one schema. The caller counts the schemas themselves."""
+        return max([1, *(len(self._cached_shape([one]).items._schemas) for one in self._schemas)])
 
     def _gather(self, keyword: str) -> Shape:
         schemas = [schema for schema in self.keyword(keyword) if schema is not False]
         if not schemas or any(schema is True for schema in schemas):
             return ANY
-        return self._relative(schemas)
+        return self._cached_shape(schemas)
 
-    def _relative(self, schemas: list[Any]) -> Shape:
+    def _cached_shape(self, schemas: list[Any]) -> Shape:
         key = tuple(map(id, schemas))
-        return self._kin.setdefault(key, Shape(schemas, self._root, self._kin))
+        return self._cache.setdefault(key, Shape(schemas, self._root, self._cache))
 
     def _conjuncts(self, schema: dict[str, Any]) -> list[Any]:
         target = [self.resolve(schema["$ref"])] if isinstance(schema.get("$ref"), str) else []
@@ -210,7 +212,7 @@ class Shape:
         return frozenset(name for branch in branches for name in branch or ())
 
 
-def _is_signpost(schema: dict[str, Any]) -> bool:
+def _only_refers(schema: dict[str, Any]) -> bool:
     return "enum" not in schema and bool({"$ref", "allOf", "anyOf", "oneOf"} & schema.keys())
 
 

@@ -1,4 +1,4 @@
-"""A typed function's parameters as a JSON Schema, and JSON arguments as its declared types."""
+"""Builds a JSON Schema from a function's parameters, and converts arguments to their types."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def _defining_function(function: Any) -> Any:
 
 def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> Any:
     if description:
-        # Innermost, so that a description in the annotation itself wins.
+        # The docstring's text goes first, so that a description in the annotation overrides it.
         base, *metadata = typing.get_args(hint) if typing.get_origin(hint) is Annotated else [hint]
         hint = Annotated[base, Field(description=description), *metadata]
     default = parameter.default
@@ -121,7 +121,7 @@ def _core_schemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _fields(core: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Those of all the types."""
+    """Yield the name and schema of every field of every type."""
     for schema in core:
         fields = schema.get("fields") if schema.get("type") in _HAVE_FIELDS else None
         yield from (
@@ -130,7 +130,7 @@ def _fields(core: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _aliases(core: list[dict[str, Any]]) -> dict[str, set[str]]:
-    """The other names of each field."""
+    """Return the aliases of each field."""
     aliases: dict[str, set[str]] = {}
     for name, field in _fields(core):
         if alias := field.get("validation_alias"):
@@ -141,7 +141,7 @@ def _aliases(core: list[dict[str, Any]]) -> dict[str, set[str]]:
 
 
 def _generated(core: list[dict[str, Any]], aliases: dict[str, set[str]]) -> frozenset[str]:
-    """The names of the fields whose default may be new each time, such as an id or "now"."""
+    """Return the fields whose default may differ each time, such as an id or the current time."""
     return frozenset(
         one
         for name, field in _fields(core)
@@ -158,7 +158,7 @@ def _classes(hints: tuple[Any, ...]) -> Iterator[type]:
 
 
 class _ClosedSchema(GenerateJsonSchema):
-    """Refuses the unknown fields that pydantic would drop in silence, and leaves out titles."""
+    """Generates schemas without titles that refuse unknown fields, which pydantic would drop."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -47,9 +47,9 @@ class Tool:
         self.runner: Runner | None = None
         self.reply: Callable[[Any], Reply] | None = None  # if its handler returns an envelope
         self.ordered = True  # false if whoever runs it decides the order of calls
-        self.confinement = ""  # a digest of what confines that runner
-        self.held: str | None = None  # why it may not be called for now
-        self.host_only: str | None = None  # why it can't be confined, as "it needs …"
+        self.confinement = ""  # a digest of that runner's sandbox settings
+        self.held: str | None = None  # why the tool may not be called at present
+        self.host_only: str | None = None  # why the tool can't be confined, as "it needs …"
         if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
             raise TypeError(f"`{name}` is a generator. A tool returns its whole result at once.")
 
@@ -57,7 +57,7 @@ class Tool:
     def from_function(
         cls, function: Callable[..., Any], *, name: str | None = None, description: str = ""
     ) -> Tool:
-        """The schema comes from the annotations, and the text from the docstring."""
+        """Make a tool. Its schema comes from the annotations, and its text from the docstring."""
         name = name or getattr(getattr(function, "func", function), "__name__", None)
         if not name or name == "<lambda>" or inspect.isclass(function):
             raise TypeError(
@@ -72,7 +72,7 @@ class Tool:
 
     @classmethod
     def from_object(cls, source: Any, method: str = "safe_run") -> Tool:
-        """From an object with `to_schema()`, and a method that takes the arguments as one dict."""
+        """Make a tool from an object with `to_schema()` and a method that takes one dict."""
         for needed in ("to_schema", method):
             if not callable(getattr(source, needed, None)):
                 raise TypeError(

@@ -122,3 +122,11 @@ def test_an_optional_value_is_never_passed_to_python(rule):
 def test_an_unwrapped_optional_value_is_passed(numbers):
     session = session_for(echo(SCHEMA), {"rules": [{"require": f"sum({numbers}) == 2"}]})
     assert session.check("echo", {"a": 2}).verdict == "allow"
+
+
+def test_an_unusable_result_fails_only_the_expressions_that_read_it():
+    loaded = load({"remember": [{"fact": "f", "key": "args.a"}]})
+    tool, who = loaded.tools["echo"], Identity("s", "s", None, frozenset(), {})
+    values = Values(loaded, who, None, tool.reads_afterwards, {"a": "A1"}, {"note": "\0"})
+    assert "NUL" in outcome(lambda: tool.remember[0].value.evaluate(values))
+    assert tool.remember[0].key.evaluate(values) == "A1"

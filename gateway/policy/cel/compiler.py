@@ -6,7 +6,7 @@ import math
 import operator
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -80,7 +80,7 @@ class Values(Protocol):
 
     evaluated: Mapping[Expression, Any]  # the results that a batch has already given
 
-    def activation(self) -> cel.Activation: ...
+    def activation(self, reads: Collection[str] = ()) -> cel.Activation: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,7 +110,7 @@ class Expression:
         return value
 
     def _run(self, values: Values) -> Any:
-        activation = values.activation()
+        activation = values.activation(self.reads)
         if self.host_calls:
             evaluating.values, evaluating.failure = values, None
         if self.is_timed:

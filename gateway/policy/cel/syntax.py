@@ -1,4 +1,4 @@
-"""Slips in an expression's text: those that CEL refuses, and those that it would misread."""
+"""Explains syntax errors, and refuses text that CEL would read differently from its author."""
 
 from __future__ import annotations
 

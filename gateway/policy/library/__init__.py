@@ -19,7 +19,10 @@ class RuleFunction:
 
 
 def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]:
-    """A call's relative paths start at `working_folder`, and a policy's at `policy_folder`."""
+    """Return the built-in rule functions.
+
+    A call's relative paths start at `working_folder`, and a policy's at `policy_folder`.
+    """
     from gateway.policy.library import commands, emails, inputs, urls
     from gateway.policy.library.paths import PathRules
 
@@ -27,10 +30,10 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
     files = commands.CommandRules(paths)
     return (
         RuleFunction("sum", ("array",), "number", inputs.total),
-        RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", _full_if_served(paths.inside)),
+        RuleFunction("inside", (_TEXTS, _TEXTS), "boolean", _absolute_for_mcp(paths.inside)),
         RuleFunction("secret_file", (_TEXTS,), "boolean", paths.secret_file),
         RuleFunction("named", ("string", _TEXTS), "boolean", paths.named),
-        RuleFunction("resolved", ("string",), "string", _full_if_served(paths.resolved)),
+        RuleFunction("resolved", ("string",), "string", _absolute_for_mcp(paths.resolved)),
         RuleFunction("host", ("string",), "string", urls.host),
         RuleFunction("scheme", ("string",), "string", urls.scheme),
         RuleFunction("host_in", ("string", _TEXTS), "boolean", urls.host_in),
@@ -44,8 +47,8 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
     )
 
 
-def _full_if_served(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An MCP server may start a relative path from any folder, so no rule can place one."""
+def _absolute_for_mcp(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuse relative paths for an MCP tool, whose server may resolve them from any folder."""
     from gateway.policy.cel.compiler import evaluating
     from gateway.policy.library.inputs import Texts, quoted, texts
 

@@ -1,7 +1,7 @@
-"""The questions that rules ask about a command.
+"""Rule functions for shell commands.
 
-`only_…` is true when it is certain and `may_…` when it is possible, so a command that can't be
-understood passes neither an allow-list nor a deny-list.
+An `only_…` function is true only when its claim is certain. A `may_…` function is true whenever its
+claim is possible. So a command that can't be analysed passes neither an allow-list nor a deny-list.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ def only_runs(command: str, allowed: Texts) -> bool:
     entries = [_entry(text) for text in texts(allowed)]
     line = _read(command)
     return line is not None and all(
-        part.kind == "read" or any(_is(part, entry) for entry in entries) for part in line.parts
+        part.kind == "read" or any(_matches(part, entry) for entry in entries)
+        for part in line.parts
     )
 
 
@@ -33,7 +34,7 @@ def may_run(command: str, unwanted: Texts) -> bool:
     entries = [_entry(text) for text in texts(unwanted)]
     line = _read(command)
     return line is None or any(
-        part.open_ended or _may_be(part, entry) for part in line.parts for entry in entries
+        part.open_ended or _may_match(part, entry) for part in line.parts for entry in entries
     )
 
 
@@ -58,23 +59,23 @@ class CommandRules:
             return line is not None and all(
                 map(test, files_reached(line, self.paths.working_folder))
             )
-        except Unknowable as doubt:
-            _note_limit(doubt)
+        except Unknowable as error:
+            _note_limit(error)
             return False
 
 
 def _read(command: str) -> CommandLine | None:
     try:
         return command_line(command)
-    except TooLarge as doubt:
-        _note_limit(doubt)
+    except TooLarge as error:
+        _note_limit(error)
         return None
 
 
-def _note_limit(doubt: Unknowable) -> None:
-    """The rule's own reason would not say that a smaller command may pass."""
-    if isinstance(doubt, TooLarge) and (values := getattr(evaluating, "values", None)):
-        values.note = f" {doubt} Split it into smaller ones."
+def _note_limit(error: Unknowable) -> None:
+    """Tell the model that a smaller command may pass, which the rule's own reason does not say."""
+    if isinstance(error, TooLarge) and (values := getattr(evaluating, "values", None)):
+        values.note = f" {error} Split it into smaller ones."
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,16 +89,16 @@ def _entry(text: str) -> tuple[str, ...]:
     return words
 
 
-def _is(part: Part, entry: tuple[str, ...]) -> bool:
+def _matches(part: Part, entry: tuple[str, ...]) -> bool:
     if part.kind != "program":
-        return _is_setting(part, entry)
+        return _matches_variable_or_write(part, entry)
     if entry[0] not in (part.name, part.program):
         return False
     wanted = [Word(text) for text in entry[1:]]
     return wanted in (list(part.arguments[: len(wanted)]), _from_subcommand(part)[: len(wanted)])
 
 
-def _is_setting(part: Part, entry: tuple[str, ...]) -> bool:
+def _matches_variable_or_write(part: Part, entry: tuple[str, ...]) -> bool:
     if part.kind == "variable":
         return entry in ((part.name,), (part.name.partition("=")[0] + "=",))
     return part.kind == "write" and entry == (WRITE,)
@@ -112,11 +113,11 @@ def _short_name(program: str) -> str:
     return program.rpartition("/")[2].casefold()
 
 
-def _may_be(part: Part, entry: tuple[str, ...]) -> bool:
+def _may_match(part: Part, entry: tuple[str, ...]) -> bool:
     if part.kind == "variable":
         return part.name.partition("=")[:2] == entry[0].partition("=")[:2]
     if part.kind != "program":
-        return _is_setting(part, entry)
+        return _matches_variable_or_write(part, entry)
     name = _short_name(part.name)
     if name != _short_name(entry[0]):
         return False

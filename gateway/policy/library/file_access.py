@@ -1,4 +1,4 @@
-"""Which files a command line can open. Known only for common programs and their plain options."""
+"""Finds the files that a command line can open. Only common programs and options are understood."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ _OPENS_NOTHING = word_set(
     "echo printf pwd true false : sleep seq tr basename dirname uname whoami which set exit "
     "timeout nice time"
 )
-_ENDS = _letters("qv", "-# -n= -c= --lines= --bytes=")
-# Each opens its operands and no more. Options that name further files are left out.
+_HEAD_AND_TAIL = _letters("qv", "-# -n= -c= --lines= --bytes=")
+# These programs open only their operands. Options that name further files are not listed.
 _OPENS_OPERANDS = {
     "cat": _letters("AbeEnsTv"),
     "cmp": _letters("ls"),
@@ -42,7 +42,7 @@ _OPENS_OPERANDS = {
         "-# -e= -m= -A= -B= -C= --include= --exclude-dir= --color? --recursive --ignore-case "
         "--line-number --count --files-with-matches",
     ),
-    "head": _ENDS,
+    "head": _HEAD_AND_TAIL,
     "ls": _letters("1aAdFhilnpRrsSt", "--all --color? --group-directories-first"),
     "md5sum": _letters(""),
     "mkdir": _letters("pv", "--parents"),
@@ -55,14 +55,14 @@ _OPENS_OPERANDS = {
     "sort": _letters("bfghnrsuV", "-k= -t="),
     "stat": _letters("", "-c= --format="),
     "tac": _letters(""),
-    "tail": _ENDS,
+    "tail": _HEAD_AND_TAIL,
     "tee": _letters("a"),
     "touch": _letters("c"),
     "uniq": _letters("cdiu"),
     "wc": _letters("clLmw"),
 }
 _READS_WHOLE_FOLDERS = {"cp", "diff", "mv", "rm"}
-_MAKES_NAMES = {"cp", "mkdir", "mv", "tee", "touch"}
+_CREATES_FILES = {"cp", "mkdir", "mv", "tee", "touch"}
 _FIND_FLAGS = {"!", "(", ")", "-a", "-o", "-and", "-or", "-not", "-print", "-print0"}
 _FIND_FLAGS |= {"-prune", "-empty", "-depth", "-executable"}
 _FIND_TESTS = {"-name", "-iname", "-path", "-ipath", "-regex", "-type", "-maxdepth", "-mindepth"}
@@ -70,22 +70,22 @@ _FIND_TESTS |= {"-size", "-mtime", "-mmin", "-perm", "-printf"}
 
 
 def files_reached(line: CommandLine, working_folder: str) -> Iterator[Location]:
-    """Raises Unknowable, perhaps after some files."""
+    """Yield each file that the command can open. May raise Unknowable after yielding some files."""
     try:
-        yield from _Survey(line).files(working_folder)
+        yield from _FileFinder(line).files(working_folder)
     except (OSError, ValueError) as error:
         raise Unknowable(str(error)) from None
 
 
-class _Survey:
+class _FileFinder:
     def __init__(self, line: CommandLine) -> None:
         self.line = line
         self.entries_left = _MAX_ENTRIES
         programs = [part.program for part in line.parts]
-        self.makes_names = not _MAKES_NAMES.isdisjoint(programs) or any(
+        self.creates_files = not _CREATES_FILES.isdisjoint(programs) or any(
             part.kind == "write" for part in line.parts
         )
-        # The survey sees the files as they are now, not as an earlier part leaves them.
+        # Files are inspected before the command runs, so the effects of earlier parts are unseen.
         others = [name for name in programs if name not in ("cd", "mkdir", "echo")]
         if {"cp", "mv"} & set(others) and (len(others) > 1 or line.loops):
             raise Unknowable("it moves files and then uses them")
@@ -110,7 +110,7 @@ class _Survey:
         target = arguments[0].text if len(arguments) == 1 else None
         if not target or target[0] == "-" or self.line.loops or len(folders) > _MAX_FOLDERS:
             raise Unknowable("the folder is not known")
-        # bash reads `..` as text, unless that leads nowhere. Folders stay as written for it.
+        # bash resolves `..` as text, and follows links only if that fails. Keep both results.
         written = {os.path.join(folder, target) for folder in folders}
         return {os.path.normpath(path) for path in written} | {
             locate(path, "/").path for path in written
@@ -130,7 +130,9 @@ class _Survey:
             raise Unknowable(f"{program} may open any file")
 
     def _of_operands(self, program: str, words: Sequence[Word], folder: str) -> Iterator[Location]:
-        found = _OPENS_OPERANDS[program].read([self._settled(word, folder) for word in words])
+        found = _OPENS_OPERANDS[program].read(
+            [self._literal_option(word, folder) for word in words]
+        )
         operands = found.operands
         deep = program in _READS_WHOLE_FOLDERS
         if program == "grep":
@@ -147,8 +149,8 @@ class _Survey:
                 follows_links = program != "grep" or bool(found.values("-R"))
                 yield from self._below(location.path, found, follows_links)
 
-    def _settled(self, word: Word, folder: str) -> Word:
-        """An option such as --include=*.py stays as it is only because no file matches it."""
+    def _literal_option(self, word: Word, folder: str) -> Word:
+        """Expand an option such as --include=*.py. It stays literal only if no file matches it."""
         if word.pattern and word.pattern.startswith("-"):
             (text,) = self._expanded(word.pattern, folder)
             return Word(text)
@@ -168,8 +170,8 @@ class _Survey:
                     yield locate(path, folder)
 
     def _expanded(self, pattern: str, folder: str) -> list[str]:
-        """At least the paths that bash would put in place of a pattern."""
-        if self.makes_names:
+        """Return every path that bash could put in place of a pattern, and perhaps more."""
+        if self.creates_files:
             raise Unknowable("a pattern may match files that the command makes")
         paths = [""]
         for step in pattern.split("/"):
@@ -229,7 +231,7 @@ class _Survey:
     def _of_git(self, arguments: Sequence[Word], folder: str) -> Iterator[Location]:
         before = git.split(arguments)
         subcommand = (before.operands[0].text if before.operands else None) or ""
-        if subcommand not in git.READ_ONLY or before.values("--help") or self.makes_names:
+        if subcommand not in git.READ_ONLY or before.values("--help") or self.creates_files:
             raise Unknowable("git may open any file")
         for step in before.values("-C"):
             folder = locate(step, folder).path
@@ -257,7 +259,7 @@ def _with_targets(operands: list[Word], folder: str) -> list[Word]:
 
 
 def _diffed(top: str, arguments: Sequence[Word], named: list[Location]) -> Iterator[Location]:
-    """The files that `git diff` may print. A commit may hold a secret file that is gone now."""
+    """Yield the files that `git diff` may print. An old commit may hold a deleted secret file."""
     options = git.READ_ONLY["diff"]
     found = options.read(arguments)
     dashes = arguments.index(Word("--")) if Word("--") in arguments else 0
@@ -274,7 +276,7 @@ def _diffed(top: str, arguments: Sequence[Word], named: list[Location]) -> Itera
 
 
 def _path_entries_in(folder: str) -> list[str]:
-    """Where on PATH a tool could have put its own `ls`, as in node_modules/.bin."""
+    """Return the PATH entries where a tool could have put its own `ls`, like node_modules/.bin."""
     return [
         entry
         for entry in os.get_exec_path()

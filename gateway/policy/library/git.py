@@ -21,7 +21,7 @@ _SUBCOMMANDS = """
     show-ref sparse-checkout stash status submodule switch symbolic-ref tag update-index
     update-ref version worktree write-tree
 """
-SUBCOMMANDS = frozenset(_SUBCOMMANDS.split())  # any other may be an alias
+SUBCOMMANDS = frozenset(_SUBCOMMANDS.split())  # any other name may be an alias
 RUNS_A_PROGRAM = {
     "archive": "--exec",
     "bisect": "run",
@@ -38,7 +38,7 @@ TAKES_OUTPUT = {"diff", "diff-files", "diff-index", "diff-tree", "log", "rev-lis
 TAKES_OUTPUT |= {"archive", "blame", "range-diff", "reflog", "shortlog", "stash"}
 
 _SUMMARIES = "--stat? --shortstat --numstat --name-only --name-status"
-# With these options, none of these prints a file's text, except diff.
+# With the listed options, `diff` is the only one of these subcommands that prints a file's text.
 READ_ONLY = {
     "status": Options("-s -b -u -z --short --branch --porcelain? --ignored? --untracked-files?"),
     "log": Options(
@@ -58,7 +58,7 @@ _MAX_INDEX_BYTES = 32 * 1024 * 1024
 
 
 def split(arguments: Sequence[Word]) -> Arguments:
-    """The options before the subcommand; the operands start with the subcommand."""
+    """Read the options before the subcommand. The operands start with the subcommand."""
     return _BEFORE_SUBCOMMAND.read(arguments, mixed=False)
 
 
@@ -69,7 +69,7 @@ def prints_text(subcommand: str, arguments: Arguments) -> bool:
 
 
 def work_tree(folder: str) -> str:
-    """The top of the repository that git would use in a resolved folder."""
+    """Return the top folder of the repository that git would use in a resolved folder."""
     above = [Path(folder), *Path(folder).parents]
     tops = [path for path in above if os.path.lexists(path / ".git")]
     # A HEAD beside a few other plain files is a repository too, and its settings can run programs.
@@ -79,7 +79,7 @@ def work_tree(folder: str) -> str:
 
 
 def tracked_files(top: str) -> list[str]:
-    """From the index itself, because running git would run what its settings name."""
+    """Read the tracked files from the index. Running git could run programs from its config."""
     index = f"{top}/.git/index"
     if not os.path.isfile(index) or os.path.getsize(index) > _MAX_INDEX_BYTES:
         raise Unknowable("git's index can't be read")

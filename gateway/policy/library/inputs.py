@@ -1,4 +1,4 @@
-"""The values that rules hand to the library."""
+"""Helpers for the arguments that rules pass to built-in functions, and the function `sum`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Texts = str | Sequence[str]
 
 
 def texts(value: Texts) -> Sequence[str]:
-    """One string, or a list of them, as a list."""
+    """Return one string, or a list of strings, as a sequence."""
     if isinstance(value, str):
         return (value,)
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
@@ -21,12 +21,12 @@ def texts(value: Texts) -> Sequence[str]:
 
 
 def quoted(text: str) -> str:
-    """Untrusted text, fit for an error message."""
+    """Shorten and quote untrusted text for an error message."""
     return repr(shorten(text, 200))
 
 
 def total(numbers: Sequence[Any]) -> float:
-    """Exact in decimal, so that 0.1 and 0.2 come to 0.3."""
+    """Add numbers exactly in decimal, so that 0.1 and 0.2 make 0.3."""
     if any(type(number) not in (int, float) for number in numbers):
         raise ValueError("It takes a list of numbers.")
     exact = sum((Fraction(repr(number)) for number in numbers), Fraction(0))

@@ -1,4 +1,4 @@
-"""Reading a program's options. One that is not listed makes the command unknowable."""
+"""Parses a program's options. An option that is not listed raises Unknowable."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Arguments:
 
 
 class Options:
-    """From a list such as `-a -n= --lines= --color?`.
+    """A program's known options, from a list such as `-a -n= --lines= --color?`.
 
     `=` marks an option that takes a value, and `?` one that may have `=value` joined to it.
     `-#` stands for a count, as in `head -5`. Unlike getopt, this accepts no abbreviation: the
@@ -29,7 +29,7 @@ class Options:
         self._endings = {name.rstrip("=?"): name[-1] for name in listed.split()}
 
     def read(self, words: Sequence[Word], mixed: bool = True) -> Arguments:
-        """Unless `mixed`, options end at the first operand."""
+        """Parse the words. Unless `mixed`, options end at the first operand."""
         found = Arguments()
         ahead = list(reversed(words))
         while ahead:

@@ -1,4 +1,4 @@
-"""Paths as the kernel reads them: links followed, then compared by component."""
+"""Rule functions for paths. A path is resolved as the kernel would, then compared by component."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Location:
     """Where a path leads. The file need not exist."""
 
     path: str
-    aliases: tuple[str, ...] = ()  # the other names that it had while links were followed
+    aliases: tuple[str, ...] = ()  # the path's other names, one for each link followed
 
     @property
     def secret(self) -> bool:
@@ -42,7 +42,7 @@ class Location:
 def locate(path: str, start: str) -> Location:
     """Resolve `path` from the folder `start`, or raise ValueError.
 
-    os.path.realpath won't do: after a loop or an error, it leaves later links unresolved.
+    os.path.realpath is not safe here: after a loop or an error, it leaves later links unresolved.
     """
     if len(path) > _MAX_LENGTH:
         raise ValueError(f"A path may have at most {_MAX_LENGTH:,} characters.")
@@ -76,7 +76,7 @@ def locate(path: str, start: str) -> Location:
 
 
 def locate_argument(path: str, start: str) -> Location:
-    """Resolve a path from a call, refusing those that tools read in different ways."""
+    """Resolve a path from a call. Refuse `~` and `file:`, which tools read in different ways."""
     if path.startswith("~") or path.lower().startswith("file:/"):
         raise ValueError(f"{quoted(path)} is ambiguous. Write the full path, starting with `/`.")
     return locate(path, start)
@@ -102,7 +102,7 @@ def matches(path: str, pattern: str) -> bool:
 
 
 def meets(path: str, test: PathTest) -> bool:
-    """The path and the test's folders must be resolved."""
+    """Return whether a path passes a test. The path and the test's folders must be resolved."""
     kind, parts = test
     if kind == "named":
         return any(matches(path, pattern) for pattern in parts)

@@ -17,7 +17,7 @@ WRITE = ">"
 HARMLESS_DEVICES = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _MAX_WRAPPERS = 8
 
-# Each runs its operands as a command, after skipping this many.
+# Programs that run their operands as a command: their options, and how many operands come first.
 _WRAPPERS = {
     "builtin": (Options(""), 0),
     "busybox": (Options(""), 0),
@@ -43,7 +43,7 @@ _UNKNOWABLE = """
     alias bind compgen complete declare enable fc getopts hash history let local mapfile popd pushd
     readarray readonly shopt trap typeset unset
 """
-# Each runs commands from a file, or in a way that is not followed here.
+# Programs that run commands from a file, or in a way that this module does not analyse.
 _OPEN_ENDED = """
     . source ash csh fish ksh mksh pwsh tcsh zsh bwrap chroot chrt entr expect fakeroot firejail
     flock gdb ltrace nsenter parallel pkexec prlimit runuser screen script setarch setpriv sg ssh
@@ -64,8 +64,8 @@ _RUNS_A_PROGRAM = {
     "zip": "-T --unzip-command",
 }
 _HARMLESS_VARIABLE = re.compile(r"(LANG|LC_[A-Z]+|TZ|NO_COLOR|COLUMNS)=[\w.+-]*")
-# These choose what a program loads or runs, or hold arithmetic that bash evaluates.
-_STEERING_VARIABLE = re.compile(
+# Variables that choose what a program loads or runs, or hold arithmetic that bash evaluates.
+_DANGEROUS_VARIABLE = re.compile(
     r"(PATH|CDPATH|HOME|PWD|OLDPWD|ENV|SHELL|SHELLOPTS|GLOBIGNORE|EXECIGNORE|PS[0-4]|VISUAL"
     r"|PROMPT_COMMAND|POSIXLY_CORRECT|S?RANDOM|OPTIND|HISTCMD|SECONDS|LINENO|MAILCHECK"
     r"|(BASH|LD_|DYLD_|GIT_|XDG_|SSH_|LESS|GCONV)\w*|\w*(PAGER|EDITOR|_OPTIONS|_CONFIG_PATH))"
@@ -94,7 +94,7 @@ class CommandLine:
 
 @functools.lru_cache(maxsize=64)
 def command_line(text: str) -> CommandLine | None:
-    """None if what it runs can't be known. Raises TooLarge if a limit is the reason."""
+    """Parse a command line. Return None if it can't be analysed, or raise TooLarge at a limit."""
     try:
         script = shell.parse(text)
         return CommandLine(tuple(_script_parts(script, 0)), script.loops, script.starts_with_cd)
@@ -105,7 +105,7 @@ def command_line(text: str) -> CommandLine | None:
 
 
 def may_have(arguments: Sequence[Word], wanted: str) -> bool:
-    """Whether a word is, or could turn out to be, `wanted`: also bundled, or abbreviated."""
+    """Return whether any argument could be `wanted`, including a bundled or abbreviated option."""
     for word in arguments:
         text = word.text
         if text is None:
@@ -142,7 +142,7 @@ def _redirection_parts(command: SimpleCommand) -> Iterator[Part]:
 def _variable_parts(assignment: Word, exported: bool) -> Iterator[Part]:
     text = assignment.text or ""
     name = text.partition("=")[0]
-    if not name.isidentifier() or _STEERING_VARIABLE.fullmatch(name):
+    if not name.isidentifier() or _DANGEROUS_VARIABLE.fullmatch(name):
         raise Unknowable("a variable may change what runs")
     private = not exported and name.islower() and not re.search("_proxy|^npm_", name)
     if not private and not _HARMLESS_VARIABLE.fullmatch(text + ("?" if text[-1] == "=" else "")):
@@ -195,7 +195,7 @@ def _inner_parts(name: str, arguments: Sequence[Word], depth: int) -> Iterator[P
 
 
 def _check_test(arguments: Sequence[Word]) -> None:
-    """`test -v 'a[$(...)]'` runs what is in the brackets."""
+    """Refuse a `test` that could run a command, as `test -v 'a[$(...)]'` does."""
     _literal([word for word in arguments if not word.whole])
     for word, following in itertools.pairwise(arguments):
         if word.text in (None, "-v") and (following.text is None or "[" in following.text):
@@ -203,14 +203,14 @@ def _check_test(arguments: Sequence[Word]) -> None:
 
 
 def _check_printf(arguments: Sequence[Word]) -> None:
-    """Both -v and %n set a variable, which may be PATH."""
+    """Refuse a `printf` with -v or %n. Both set a variable, which may be PATH."""
     start = _literal(arguments[: 2 if arguments[:1] == (Word("--"),) else 1])
     if any(text.startswith("-v") or re.search(r"%[^a-zA-Z%]*+[hjlLtz]*n", text) for text in start):
         raise Unknowable("printf may set a variable")
 
 
 def _writes_output(name: str, arguments: Sequence[Word]) -> bool:
-    """Filters that people allow as harmless, but that can be told to write a file."""
+    """Return whether `sort` or `uniq`, which are often allowed as harmless, writes a file."""
     if name == "uniq":
         operands = [word for word in arguments if not re.fullmatch("-[cdiu]+", word.text or "")]
         return len(operands) > 1 or any(word.text is None for word in operands)

@@ -1,4 +1,4 @@
-"""Which files usually hold credentials, going by their names."""
+"""Recognizes, by name, the files that usually hold credentials."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _CODE_ENDINGS = (".py", ".pyi", ".js", ".ts", ".tsx", ".go", ".rs", ".java", ".r
 
 
 def has_secret_name(path: str) -> bool:
-    """Judge an absolute path as it is written. Case is ignored, as some file systems ignore it."""
+    """Check an absolute path without resolving it. Case is ignored, as on some file systems."""
     path = path.casefold()
     if _SECRET_PLACE.search(path):
         return True

@@ -1,4 +1,4 @@
-"""Finding every simple command in a command line.
+"""Finds every simple command in a command line.
 
 tree-sitter-bash gives the structure. It was made for editors and misreads some text that bash
 runs, so every character must be accounted for here, and any doubt raises Unknowable.
@@ -87,7 +87,7 @@ def _syntax_tree(text: str) -> Node:
     reads_left = _MAX_READS
 
     def read(at: int, _point: object) -> bytes:
-        # Some text is scanned again and again. Cutting off the supply bounds the time.
+        # The parser rescans some text many times. Limiting its reads limits its time.
         nonlocal reads_left
         reads_left -= 1
         return source[at : at + _READ_SIZE] if reads_left > 0 else b""
@@ -123,7 +123,7 @@ class _Reader:
             raise Unknowable("a here-document has no end")
 
     def _read(self, nodes: list[Node], at: int, end: int) -> None:
-        """Neighbouring words and redirections are one command, wherever the tree hangs them."""
+        """Read nodes. Adjacent words and redirections make one command, whatever the tree says."""
         self.depth += 1
         if self.depth > _MAX_NESTING:
             raise TooLarge(_MAX_NESTING, "levels of substitution")
@@ -218,7 +218,7 @@ class _Reader:
         _require(last == delimiter[2] and self.text[end : end + 1] in "\n")
         _require(not any(line.startswith(last) for line in lines))
         _require(delimiter[1] or not re.search(r"`|\\\n|\$[({\[]", VARIABLE.sub("_", body)))
-        # Some versions of bash run together the commands that follow one in a substitution.
+        # In a substitution, some versions of bash join the commands that follow a here-document.
         _require(self.depth == 1 or self.text[end:].lstrip().startswith(")"))
 
 

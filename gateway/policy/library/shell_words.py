@@ -1,4 +1,4 @@
-"""Splitting one simple command into words and redirections, by bash's quoting rules."""
+"""Splits one simple command into words and redirections, by bash's quoting rules."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BACKTICKS = re.compile(r"`([^`\\]*)`")
 
 
 class Unknowable(Exception):
-    """What the command does can't be told without running it."""
+    """The command's effect can't be determined without running the command."""
 
 
 class TooLarge(Unknowable):
@@ -39,7 +39,7 @@ class TooLarge(Unknowable):
 @dataclass(frozen=True, slots=True)
 class Word:
     text: str | None = None  # None if it is only known once the command runs
-    pattern: str | None = None  # if all that is unknown is which files its `*` and `?` match
+    pattern: str | None = None  # set if only the files that `*` and `?` match are unknown
     whole: bool = field(default=False, compare=False)  # unknown, but quoted as one argument
 
     @property

@@ -1,4 +1,4 @@
-"""URLs and host names. Any that two clients could read differently is refused."""
+"""Rule functions for URLs and hosts. A URL that two clients could read differently is refused."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_HOST = 254
 class Url:
     scheme: str
     host: str
-    port: int | None  # the scheme's own if none is written
+    port: int | None  # the scheme's default port if the URL has none
     has_user: bool
 
 
@@ -43,7 +43,7 @@ def parse_url(url: str) -> Url:
 
 
 def canonical_host(name: str) -> str:
-    """The one spelling of a host: lower case, ASCII, no final dot."""
+    """Return a host name in its canonical form: lower case, ASCII, and no final dot."""
     if name.startswith("["):
         address = ipaddress.IPv6Address(name[1:-1])
         return str(address.ipv4_mapped or address)

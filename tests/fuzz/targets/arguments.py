@@ -10,6 +10,7 @@ import jsonschema
 from gateway.base.jsonvalue import BadJson, canonical, dump, parse
 from gateway.policy.argument_errors import BadArguments
 from gateway.policy.arguments import ArgumentChecker
+from gateway.tooling.shape import Shape
 from tests.support import echo
 
 JSON_PIECES = [*'{}[]",:-.e019 \n\\', "\\u0000", "\\ud800", "1e999", "NaN", '"a":1,', "\ufeff", "é"]
@@ -71,7 +72,7 @@ def repair(draw):
     schema = _object(draw, 2)
     sent = {name: _near(draw, field) for name, field in schema["properties"].items()}
     before, is_valid = copy.deepcopy(sent), jsonschema.Draft202012Validator(schema).is_valid
-    checker = ArgumentChecker(echo(schema), None, (), (), 64)
+    checker = ArgumentChecker(echo(schema), Shape.of(schema), None, (), (), 64)
     try:
         frozen = checker.freeze(sent, {})
     except BadArguments as error:
