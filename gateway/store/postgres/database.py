@@ -237,10 +237,8 @@ class PostgresDatabase(Database):
             self._end(current)
 
     def _commit(self, current: Transaction) -> None:
-        connection, sync_later = (
-            current.connection,
-            current.has_written and current.sync_after_unlock,
-        )
+        connection = current.connection
+        sync_later = current.has_written and current.sync_after_unlock
         in_doubt, committed = current.has_written and not connection.closed, False
         if current.has_written:
             connection.commits += 1
