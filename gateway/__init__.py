@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from gateway.base.errors import ToolError as ToolError
     from gateway.base.errors import Transient as Transient
     from gateway.base.running import current_call as current_call
-    from gateway.pipeline.assessment import Decision as Decision
-    from gateway.pipeline.messages import Result as Result
+    from gateway.core.types import Decision as Decision
+    from gateway.core.types import Result as Result
     from gateway.tooling.tool import Tool as Tool
 
 # Imported on use: a sandboxed tool that wants only ToolError must not load the whole engine.
@@ -39,8 +39,7 @@ _HOMES = {
     "base.errors": "ApprovalError GatewayError LimitReached Pending PolicyError SandboxError "
     "SessionError StoreError ToolError Transient",
     "base.running": "current_call",
-    "pipeline.assessment": "Decision",
-    "pipeline.messages": "Result",
+    "core.types": "Decision Result",
     "tooling.tool": "Tool",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -24,6 +24,7 @@ for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: only `make test-all` runs it")
     config.addinivalue_line("markers", "both_stores: runs on SQLite, and again on PostgreSQL")
     config.addinivalue_line("markers", "one_store(kind): runs only on sqlite, or on postgresql")
 

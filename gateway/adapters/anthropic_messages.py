@@ -10,7 +10,8 @@ from pydantic import BaseModel
 
 from gateway.adapters import wire
 from gateway.adapters.wire import Json, Reply, Usage, count, member, objects, text_of
-from gateway.pipeline.messages import Offer, Result, Turn
+from gateway.core.types import Result
+from gateway.runtime.messages import Offer, Turn
 
 _DEFAULT_MAX_TOKENS = 8192
 

@@ -19,9 +19,9 @@ from gateway.base.errors import LimitReached
 from gateway.base.running import running_call
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
-    from gateway.pipeline.messages import Turn
-    from gateway.pipeline.models import Hold
+    from gateway.runtime.messages import Turn
+    from gateway.runtime.model_spend import Hold
+    from gateway.runtime.session import RuntimeSession
 
 _SHORTEST_REPLY = 256
 _REMEMBERED = 10_000
@@ -60,19 +60,19 @@ prepaid = Recent()  # ids of background responses, charged at their worst case b
 _sizes = Recent()  # in tokens, of stored responses and reasoning that a request may name by id
 
 
-def is_sub_agent(conversation: Conversation) -> bool:
+def is_sub_agent(conversation: RuntimeSession) -> bool:
     """Whether this code runs inside one of the session's own calls."""
     outer = running_call.get(None)
     return outer is not None and outer.session == conversation.identity.session
 
 
-def was_metered(conversation: Conversation, id: str | None, counts: Mapping[str, int]) -> bool:
+def was_metered(conversation: RuntimeSession, id: str | None, counts: Mapping[str, int]) -> bool:
     """LangChain drops a streamed response's id. It is then known by its size, once."""
     same_size = _unclaimed.claim(_size_key(conversation, counts))
     return id in _metered if id else same_size
 
 
-def _size_key(conversation: Conversation, counts: Mapping[str, int]) -> str:
+def _size_key(conversation: RuntimeSession, counts: Mapping[str, int]) -> str:
     sizes = [counts.get(key, 0) for key in ("input_tokens", "output_tokens")]
     return f"{conversation.identity.root} {sizes}"
 
@@ -81,7 +81,7 @@ def _size_key(conversation: Conversation, counts: Mapping[str, int]) -> str:
 class Account:
     """What one metered client charges to."""
 
-    conversation: Conversation
+    conversation: RuntimeSession
     may_shorten: bool = False  # the limit on output in requests is not the user's own
     cost: Decimal | None = Decimal(0)  # so far; None once some cost is not known
     # For a framework, which ends the user's turns itself: each reply, or None if it went unread.

@@ -14,11 +14,11 @@ from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
 from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision, unreported
 from gateway.adapters.wire import member
 from gateway.base.errors import GatewayError, needs_extra
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.threads import in_thread
-from gateway.policy.decide import Refusal
+from gateway.core.refusals import Refusal
 from gateway.policy.document import Document
 from gateway.policy.model import PolicyFile
+from gateway.runtime.session import RuntimeSession
+from gateway.runtime.threads import in_thread
 
 try:
     from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
@@ -62,10 +62,10 @@ def guard(
 
 
 def _guard_servers(
-    conversation: Conversation, options: ClaudeAgentOptions, wait: bool
+    conversation: RuntimeSession, options: ClaudeAgentOptions, wait: bool
 ) -> tuple[ClaudeAgentOptions, Served]:
-    engine = conversation.engine
-    listed = engine.current().policy.file.tools
+    engine = conversation.runtime
+    listed = engine.current_policy().file.tools
     given = options.mcp_servers
     servers: dict[str, Any] = dict(given) if isinstance(given, dict) else {}
     tables: dict[str, dict[str, str]] = {}
@@ -84,7 +84,7 @@ def _guard_servers(
             functions.append(sdk_tools.FunctionTool(name, source, definition))
     run_here = {
         name: entry
-        for name, entry in engine.latest.tools.items()
+        for name, entry in engine.policy.tools.items()
         if not isinstance(entry.tool.runner, ClientRunner)
     }
     engine.serve_client(_Fit({*run_here, *(tool.name for tool in functions)}, opaque))
@@ -140,9 +140,9 @@ class _Fit:
 
 
 def _within_limits(
-    conversation: Conversation, options: ClaudeAgentOptions
+    conversation: RuntimeSession, options: ClaudeAgentOptions
 ) -> tuple[ClaudeAgentOptions, UsageMirror | None]:
-    limits = conversation.engine.latest.file.limits
+    limits = conversation.runtime.policy.file.limits
     if "steps" in limits.model_fields_set:
         turns = min(limits.steps, options.max_turns or limits.steps)
         options = dataclasses.replace(options, max_turns=turns)
@@ -168,7 +168,7 @@ def _within_limits(
 class _Hooks:
     def __init__(
         self,
-        conversation: Conversation,
+        conversation: RuntimeSession,
         settings: Settings,
         served: Served,
         usage: UsageMirror | None,
@@ -186,7 +186,7 @@ class _Hooks:
         own = self._own_name(event)
         if own and not why:
             return await self._before_own(own, event)
-        settings, engine = self._settings, self._conversation.engine
+        settings, engine = self._settings, self._conversation.runtime
         context = places.rule_context(
             engine, settings.project, settings.config, settings.named_files
         )

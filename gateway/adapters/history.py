@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gateway.adapters.wire import objects, plain, text_of
-from gateway.policy.decide import printable
+from gateway.policy.evaluate import printable
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 
 def note(
-    conversation: Conversation, messages: Any, *, unseen: bool = False, aside: bool = False
+    conversation: RuntimeSession, messages: Any, *, unseen: bool = False, aside: bool = False
 ) -> None:
     """Before a request. Results in a session's first one did not come through it, so they taint.
 

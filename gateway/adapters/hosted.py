@@ -12,7 +12,7 @@ from gateway.base.errors import GatewayError
 from gateway.base.text import shorten, visible
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 OWN_TOOLS = (None, "function", "custom", "namespace")
 # The provider defines these, and the application runs them.
@@ -34,10 +34,10 @@ _USE = re.compile(
 )
 
 
-def check(conversation: Conversation, *names: str | None, so: str = "nothing was sent") -> None:
+def check(conversation: RuntimeSession, *names: str | None, so: str = "nothing was sent") -> None:
     """Raises GatewayError unless the policy lists this tool, by any of its names."""
     known = [_VERSION.sub("", name, count=1) for name in names if name]
-    listed = conversation.engine.current().policy.file.hosted
+    listed = conversation.runtime.current_policy().file.hosted
     if not {*known, *names}.intersection(listed):
         name = visible(shorten(known[0], 100))
         raise GatewayError(
@@ -62,7 +62,7 @@ def offered(body: Mapping[str, Any]) -> list[Json]:
     return [tool for tool in tools if tool]
 
 
-def check_request(conversation: Conversation, body: Mapping[str, Any]) -> None:
+def check_request(conversation: RuntimeSession, body: Mapping[str, Any]) -> None:
     for tool in offered(body):
         kind, name = text_of(tool.get("type")), text_of(tool.get("name"))
         if not kind and not tool.keys() & _DEFINES_A_FUNCTION:
@@ -81,7 +81,7 @@ def _is_harmless(kind: str, name: str) -> bool:
     return bool(name and kind.startswith(CLIENT_TOOLS)) or kind.startswith("tool_search")
 
 
-def note_response(conversation: Conversation, response: Json) -> None:
+def note_response(conversation: RuntimeSession, response: Json) -> None:
     """What such a tool found has reached the model, and is not to be trusted."""
     note_blocks(conversation, objects(response.get("content")) + objects(response.get("output")))
     for choice in objects(response.get("choices")):
@@ -89,7 +89,7 @@ def note_response(conversation: Conversation, response: Json) -> None:
             note(conversation, "web_search", cited)
 
 
-def note_blocks(conversation: Conversation, blocks: Iterable[Json]) -> None:
+def note_blocks(conversation: RuntimeSession, blocks: Iterable[Json]) -> None:
     for block in blocks:
         kind = text_of(block.get("type"))
         name = text_of(block.get("name")) or re.sub("_(tool_result|call)$", "", kind)
@@ -97,6 +97,6 @@ def note_blocks(conversation: Conversation, blocks: Iterable[Json]) -> None:
             note(conversation, name, block)
 
 
-def note(conversation: Conversation, name: str, found: Any) -> None:
+def note(conversation: RuntimeSession, name: str, found: Any) -> None:
     text = json.dumps(found, ensure_ascii=False, default=str)
     conversation.taint(f"the hosted tool `{visible(shorten(name, 100))}`", text)

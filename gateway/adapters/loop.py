@@ -19,11 +19,12 @@ from gateway.adapters.worst_case import output_limit
 from gateway.base.caller import Caller
 from gateway.base.errors import Pending
 from gateway.base.running import running_call
-from gateway.pipeline.messages import Observer, Result
-from gateway.pipeline.threads import in_thread
+from gateway.core.types import Result
+from gateway.runtime.messages import Observer
+from gateway.runtime.threads import in_thread
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Run:
     output: Any = None  # the validated answer, if `output` was given
 
 
-def run(conversation: Conversation, client: Any, prompt: Any = None, **options: Any) -> Run:
+def run(conversation: RuntimeSession, client: Any, prompt: Any = None, **options: Any) -> Run:
     """Ask the model and answer its calls until it is done. `_Loop` lists the options."""
     from tenacity import Retrying
 
@@ -61,7 +62,9 @@ def run(conversation: Conversation, client: Any, prompt: Any = None, **options: 
         return ended
 
 
-async def arun(conversation: Conversation, client: Any, prompt: Any = None, **options: Any) -> Run:
+async def arun(
+    conversation: RuntimeSession, client: Any, prompt: Any = None, **options: Any
+) -> Run:
     from tenacity import AsyncRetrying
 
     loop = _Loop(conversation, client, prompt, is_async=True, **options)
@@ -93,7 +96,7 @@ class _Loop:
 
     def __init__(
         self,
-        conversation: Conversation,
+        conversation: RuntimeSession,
         client: Any,
         prompt: Any,
         *,

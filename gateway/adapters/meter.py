@@ -19,10 +19,10 @@ from gateway.adapters import versions
 from gateway.adapters.billing import Account, Bill
 from gateway.adapters.prices import unmeterable
 from gateway.adapters.tap import apart, tapped
-from gateway.pipeline.threads import in_thread
+from gateway.runtime.threads import in_thread
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 Client = TypeVar("Client")
 
@@ -34,7 +34,7 @@ _NEVER_SENT = frozenset(
 _MAY_BE_BILLED = frozenset({502, 504, 520, 524})
 
 
-def meter(conversation: Conversation, client: Client) -> Client:
+def meter(conversation: RuntimeSession, client: Client) -> Client:
     """A copy of `client` that charges to this conversation, and no longer to any other."""
     return charging(Account(conversation), client)
 

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from gateway.adapters import openai_common, wire
 from gateway.adapters.wire import Json, Reply, Usage, count, member, objects, text_of
-from gateway.pipeline.messages import Offer, Result, ToolCall, Turn
+from gateway.core.types import Result
+from gateway.runtime.messages import Offer, ToolCall, Turn
 
 # A forced tool choice ends in `stop`, and so does any call on some compatible servers.
 _FINISHED = ("stop", "tool_calls", "function_call")

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from gateway.adapters import openai_common, wire
 from gateway.adapters.wire import Json, Reply, Usage, member, objects, text_of
-from gateway.pipeline.messages import Offer, Result, Turn
+from gateway.core.types import Result
+from gateway.runtime.messages import Offer, Turn
 
 _CALLS = ("function_call", "custom_tool_call")
 # The application must answer these itself; they are not calls of the gateway's tools.

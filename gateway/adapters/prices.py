@@ -15,7 +15,7 @@ from typing import Any
 from gateway.adapters.wire import Json, Reply, Usage, arguments_object, digest, text_of
 from gateway.base.errors import GatewayError
 from gateway.base.text import shorten, visible
-from gateway.pipeline.messages import ModelUse
+from gateway.runtime.messages import ModelUse
 
 _DATE = re.compile(r"[-@](\d{8}|\d{4}-\d{2}-\d{2})$")
 # Inference that is kept in one region costs more. genai-prices has that only for Bedrock.

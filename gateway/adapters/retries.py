@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.adapters.wire import member
 from gateway.base.failure import Failure, describe
-from gateway.pipeline.retry import is_transient, pause
+from gateway.core.failures import is_transient
+from gateway.runtime import backoff
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
@@ -30,7 +31,7 @@ def plan(attempts: int, may_repeat: Callable[[], bool]) -> dict[str, Any]:
     return {
         "retry": retry_if_exception(lambda error: may_repeat() and _worth_repeating(error)),
         "stop": stop_after_attempt(attempts),
-        "wait": _pause,
+        "wait": backoff.wait(_retry_after),
         "reraise": True,
     }
 
@@ -44,9 +45,9 @@ def _worth_repeating(error: BaseException) -> bool:
     return is_transient(failure) and (failure.retry_after or 0) <= LONGEST_RETRY_AFTER
 
 
-def _pause(state: RetryCallState) -> float:
+def _retry_after(state: RetryCallState) -> float | None:
     error = state.outcome.exception() if state.outcome else None
-    return pause(state.attempt_number, _failure(error)) if error else 0
+    return _failure(error).retry_after if error else None
 
 
 def _failure(error: BaseException) -> Failure:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dotted
 from gateway.base.text import shorten, visible
-from gateway.pipeline.messages import Turn
+from gateway.runtime.messages import Turn
 
 
 class OutputError(GatewayError):

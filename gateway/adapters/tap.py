@@ -14,7 +14,7 @@ from typing import Any
 from gateway.adapters import openai_chat
 from gateway.adapters.billing import Bill
 from gateway.adapters.wire import objects, plain
-from gateway.pipeline.threads import in_thread
+from gateway.runtime.threads import in_thread
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from gateway.adapters import billing, formats, hosted
 from gateway.adapters.prices import PriceList, UnknownPrice, fingerprint
 from gateway.adapters.wire import Json, Reply, Wire, text_of
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, async_caller, run_blocking
 from gateway.base.diagnostics import log
 from gateway.base.errors import LimitReached, Pending
-from gateway.pipeline.messages import ModelUse, Observer, Result, ToolCall
-from gateway.pipeline.threads import in_thread
+from gateway.core.types import Result
+from gateway.runtime.messages import NO_WAIT, WAIT, ModelUse, Observer, ToolCall
+from gateway.runtime.turns import take_turn
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 _INTERRUPTED = {
     True: "The run was interrupted during this call. Check its effect before you repeat it.",
@@ -24,7 +25,7 @@ _INTERRUPTED = {
 }
 
 
-def tools(conversation: Conversation, format: str) -> list[Json]:
+def tools(conversation: RuntimeSession, format: str) -> list[Json]:
     """Definitions of the tools that this conversation may call."""
     wire = formats.named(format)
     # One provider's extra keys are errors to another. Callers edit the result, as for caching.
@@ -36,23 +37,30 @@ def tools(conversation: Conversation, format: str) -> list[Json]:
     )
 
 
-def handle(conversation: Conversation, response: Any, *, wait: bool = True) -> list[Any]:
+def handle(conversation: RuntimeSession, response: Any, *, wait: bool = True) -> list[Any]:
     """Charge a response, run its calls, and return the messages to append."""
-    return _handle(conversation, response, wait, Caller())
+    return run_blocking(_handle(conversation, response, wait, Caller()))
 
 
-async def ahandle(conversation: Conversation, response: Any, *, wait: bool = True) -> list[Any]:
-    return await in_thread(lambda caller: _handle(conversation, response, wait, caller))
+async def ahandle(conversation: RuntimeSession, response: Any, *, wait: bool = True) -> list[Any]:
+    with async_caller() as caller:
+        return await _handle(conversation, response, wait, caller)
 
 
-def _handle(conversation: Conversation, response: Any, wait: bool, caller: Caller) -> list[Any]:
+async def _handle(
+    conversation: RuntimeSession, response: Any, wait: bool, caller: Caller
+) -> list[Any]:
     wire, data = formats.recognise(response)
     reply = wire.read(data)
-    hosted.note_response(conversation, data)
-    use = _use(conversation, wire, data, reply)
-    spent = conversation.models.charge(use) if use else None
+
+    def charge() -> LimitReached | None:
+        hosted.note_response(conversation, data)
+        use = _use(conversation, wire, data, reply)
+        return conversation.models.charge(use) if use else None
+
+    spent = await conversation.runtime.store.offload(caller, charge)
     try:
-        messages, results = answer(conversation, wire, reply, caller, wait=wait)
+        messages, results = await answer(conversation, wire, reply, caller, wait=wait)
     except Pending as pending:
         pending.response = response
         raise
@@ -62,7 +70,7 @@ def _handle(conversation: Conversation, response: Any, wait: bool, caller: Calle
     return messages
 
 
-def _use(conversation: Conversation, wire: Wire, response: Json, reply: Reply) -> ModelUse | None:
+def _use(conversation: RuntimeSession, wire: Wire, response: Json, reply: Reply) -> ModelUse | None:
     """What to charge for a response, when only the response is at hand."""
     models, parts = conversation.models, wire.usage(response)
     mark = fingerprint(reply, parts)
@@ -83,8 +91,8 @@ def _use(conversation: Conversation, wire: Wire, response: Json, reply: Reply) -
     return use
 
 
-def answer(
-    conversation: Conversation,
+async def answer(
+    conversation: RuntimeSession,
     wire: Wire,
     reply: Reply,
     caller: Caller,
@@ -97,9 +105,11 @@ def answer(
     progress = _Progress(observer)
     observer = Observer(progress.started, progress.ended)
     try:
-        outcome = conversation.take_turn(
-            reply.turn, caller, wait=wait, fresh=fresh, observer=observer
+        options = WAIT if wait else NO_WAIT
+        outcome = await take_turn(
+            conversation, reply.turn, caller, options, is_new=fresh, observer=observer
         )
+        caller.raise_if_interrupted()
     except Pending:
         raise
     except BaseException as error:

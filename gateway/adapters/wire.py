@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel
 
-from gateway.pipeline.messages import Offer, Result, ToolCall, Turn
+from gateway.core.types import Result
+from gateway.runtime.messages import Offer, ToolCall, Turn
 from gateway.tooling.images import Image, illustrated
 
 Json = dict[str, Any]

@@ -9,10 +9,10 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from gateway.base.units import EXACT, amount_text
-from gateway.pipeline import budgets, recovery
+from gateway.core.types import Counter
 from gateway.policy.model import PolicyFile
+from gateway.runtime import budgets
 from gateway.store import Store
-from gateway.store.counters import Counter
 
 
 def balances(store: Store, file: PolicyFile | None = None) -> list[dict[str, Any]]:
@@ -23,10 +23,10 @@ def balances(store: Store, file: PolicyFile | None = None) -> list[dict[str, Any
 
 def _in_use(store: Store) -> Iterator[dict[str, Any]]:
     held: dict[Counter, Decimal] = {}
-    for work in store.effects.running():
-        # What a dead process held is spent, since its tool may have run.
-        if not recovery.is_orphan(store, work):
-            for counter, amount in budgets.held_amounts(work.held).items():
+    for call in store.calls.running():
+        # What a dead process had reserved is spent, since its tool may have run.
+        if not store.liveness.is_dead(call.process):
+            for counter, amount in budgets.reserved_amounts(call.reserved).items():
                 held[counter] = EXACT.add(held.get(counter, 0), amount)
     for counter, label, limit, used in store.counters.current():
         policy, budget, period, _ = counter

@@ -1,18 +1,18 @@
-"""The one door between a model's request and its effect."""
+"""`Gateway`: a policy and its tools."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Self
 
-# The engine and its libraries are imported on use: a module that names Gateway may never make one.
+# The runtime and its libraries are imported on use: a module that names Gateway may never make one.
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
     from gateway.api.session import Session
-    from gateway.approval.desk import Approvals
+    from gateway.approval.manager import Approvals
     from gateway.approval.request import Approver
-    from gateway.pipeline.engine import Functions, PolicySource
     from gateway.policy.compiled import Policy
+    from gateway.runtime.runtime import Functions, PolicySource
     from gateway.store import Location, StoreLocation
 
 
@@ -31,23 +31,23 @@ class Gateway:
         store: Location = None,
         approver: Approver | None = None,
     ) -> None:
-        from gateway.pipeline.engine import Engine
+        from gateway.runtime.runtime import Runtime
 
-        self._engine = Engine(policy, tools, functions, store, approver)
+        self._runtime = Runtime(policy, tools, functions, store, approver)
 
     @property
     def policy(self) -> Policy:
         """The policy in force: its `name`, `digest`, `principals` and `tools`."""
-        return self._engine.current().policy
+        return self._runtime.current_policy()
 
     @property
     def store(self) -> StoreLocation:
         """A path, or a database's address. As text it shows no password."""
-        return self._engine.store.place
+        return self._runtime.store.place
 
     @property
     def approvals(self) -> Approvals:
-        return self._engine.approvals
+        return self._runtime.approvals
 
     def session(
         self,
@@ -56,20 +56,35 @@ class Gateway:
         id: str | None = None,
         scopes: Iterable[str] | None = None,
         context: Mapping[str, Any] | None = None,
+        user: str | None = None,
+        tenant: str | None = None,
     ) -> Session:
-        """Open a conversation or, by its `id`, resume one from any process."""
-        from gateway.api.session import Session
-        from gateway.pipeline.conversation import open_conversation
+        """Open a conversation or, by its `id`, resume one from any process.
 
-        return Session(open_conversation(self._engine, principal, id, scopes, context))
+        `principal` is the agent's role. `user` and `tenant` say for whom it acts.
+        """
+        from gateway.api.session import Session
+        from gateway.runtime.session import open_session
+
+        return Session(
+            open_session(
+                self._runtime,
+                principal,
+                id=id,
+                scopes=scopes,
+                context=context,
+                user=user,
+                tenant=tenant,
+            )
+        )
 
     def reload(self, policy: Mapping[str, Any] | None = None) -> None:
         """Read the policy's file now, or replace a dict. If this raises, the old one stays."""
-        self._engine.reload(policy)
+        self._runtime.loader.reload(policy)
 
     def close(self) -> None:
-        """End the workers and close the store."""
-        self._engine.close()
+        """End the workers and close the store. Dropping the gateway and its sessions does so too."""
+        self._runtime.close()
 
     def __enter__(self) -> Self:
         return self

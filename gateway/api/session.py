@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from gateway.adapters import frameworks
-from gateway.base.caller import Caller
-from gateway.pipeline.assessment import Decision
-from gateway.pipeline.conversation import Conversation, open_conversation
-from gateway.pipeline.messages import Result
-from gateway.pipeline.threads import in_thread
+from gateway.base.caller import Caller, async_caller, run_blocking
+from gateway.core.types import Decision, Result
+from gateway.runtime.messages import NO_WAIT, WAIT, Receipt
+from gateway.runtime.session import RuntimeSession, open_session
 
 if TYPE_CHECKING:
     from gateway.adapters.frameworks.guard import Guard
@@ -26,40 +25,49 @@ P = ParamSpec("P")
 class Session:
     """Made by `Gateway.session`. Its state lives in the store, and threads may share it."""
 
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
+    def __init__(self, session: RuntimeSession) -> None:
+        self._session = session
 
     @property
     def id(self) -> str:
-        return self._conversation.identity.session
+        return self._session.identity.session
 
     @property
     def principal(self) -> str | None:
-        return self._conversation.identity.principal
+        return self._session.identity.principal
+
+    @property
+    def user(self) -> str | None:
+        return self._session.identity.user
+
+    @property
+    def tenant(self) -> str | None:
+        return self._session.identity.tenant
 
     @property
     def scopes(self) -> frozenset[str]:
-        return self._conversation.identity.scopes_under(self._conversation.engine.latest)
+        return self._session.identity.scopes_under(self._session.runtime.policy.principals)
 
     def child(self, scopes: Iterable[str] | None = None, *, id: str | None = None) -> Session:
-        """A session for a sub-agent: no more scopes than this one, and the same budgets."""
-        engine, parent = self._conversation.engine, self._conversation.identity
-        return Session(open_conversation(engine, parent.principal, id, scopes, None, parent))
+        """Open a session for a sub-agent, with no more scopes than this one and the same budgets."""
+        runtime, parent = self._session.runtime, self._session.identity
+        return Session(open_session(runtime, id=id, scopes=scopes, parent=parent))
 
     def new_turn(self) -> None:
         """Start counting steps, calls and repeats afresh, as after a final answer."""
-        self._conversation.new_turn()
+        self._session.new_turn()
 
     def trust(self, text: str) -> None:
         """Mark text as the user's own words, for `trusted` in rules."""
-        self._conversation.trust(text)
+        self._session.trust(text)
 
     def check(self, name: str, args: Arguments = None) -> Decision:
-        """The decision alone, with no effect and no record."""
-        return self._conversation.check(name, args)
+        """Return the decision alone, with no effect and no record."""
+        return self._session.check(name, args)
 
     async def acheck(self, name: str, args: Arguments = None) -> Decision:
-        return await in_thread(lambda caller: self._conversation.check(name, args, caller))
+        with async_caller() as caller:
+            return await self._session.acheck(name, args, caller)
 
     def call(
         self, name: str, args: Arguments = None, *, call_id: str | None = None, wait: bool = True
@@ -69,43 +77,44 @@ class Session:
         The same `call_id`, tool and arguments again, in this session, get the stored result.
         With `wait=False`, a call that needs a person comes back `pending`.
         """
-        return self._conversation.call(name, args, call_id, wait)
+        return run_blocking(self._submit(name, args, Caller(), call_id, wait)).result
 
     async def acall(
         self, name: str, args: Arguments = None, *, call_id: str | None = None, wait: bool = True
     ) -> Result:
-        life = self._conversation.begin(name, args, call_id)
-        return await in_thread(lambda caller: life.live(caller, wait))
+        with async_caller() as caller:
+            return (await self._submit(name, args, caller, call_id, wait)).result
 
     def resume(self, id: str, *, wait: bool = True) -> Result:
         """Finish a `pending` call, in any process. It runs at most once."""
-        return self._conversation.resume(id, Caller(), wait)
+        return run_blocking(self._session.resume(id, Caller(), WAIT if wait else NO_WAIT)).result
 
     async def aresume(self, id: str, *, wait: bool = True) -> Result:
-        return await in_thread(lambda caller: self._conversation.resume(id, caller, wait))
+        with async_caller() as caller:
+            return (await self._session.resume(id, caller, WAIT if wait else NO_WAIT)).result
 
     def tools(self, format: str) -> list[Any]:
         """Definitions of the tools that this session may call, for a provider's request."""
         from gateway.adapters import turns
 
-        return turns.tools(self._conversation, format)
+        return turns.tools(self._session, format)
 
     def handle(self, response: Any, *, wait: bool = True) -> list[Any]:
         """Run a response's calls. Returns the assistant's turn and the results, to append."""
         from gateway.adapters import turns
 
-        return turns.handle(self._conversation, response, wait=wait)
+        return turns.handle(self._session, response, wait=wait)
 
     async def ahandle(self, response: Any, *, wait: bool = True) -> list[Any]:
         from gateway.adapters import turns
 
-        return await turns.ahandle(self._conversation, response, wait=wait)
+        return await turns.ahandle(self._session, response, wait=wait)
 
     def meter(self, client: Client) -> Client:
         """The same client, reserving before each request and charging after it."""
         from gateway.adapters.meter import meter
 
-        return meter(self._conversation, client)
+        return meter(self._session, client)
 
     def run(
         self,
@@ -125,13 +134,13 @@ class Session:
         from gateway.adapters import loop
 
         options |= {"model": model, "system": system, "messages": messages}
-        return loop.run(self._conversation, client, prompt, **options)
+        return loop.run(self._session, client, prompt, **options)
 
     async def arun(self, client: Any, prompt: Any = None, *, model: str, **options: Any) -> Run:
         """`run`, for an async client."""
         from gateway.adapters import loop
 
-        return await loop.arun(self._conversation, client, prompt, model=model, **options)
+        return await loop.arun(self._session, client, prompt, model=model, **options)
 
     def wrap(self, function: Callable[P, T], *, name: str | None = None) -> Callable[P, T]:
         """A guarded callable with the function's signature, for any framework.
@@ -169,11 +178,17 @@ class Session:
 
         return tool_runner(self._guard, client, tools, wait, options)
 
+    def _submit(
+        self, name: str, args: Arguments, caller: Caller, call_id: str | None, wait: bool
+    ) -> Coroutine[Any, Any, Receipt]:
+        key = None if call_id is None else self._session.key_for(call_id)
+        return self._session.submit(name, args, caller, key, WAIT if wait else NO_WAIT)
+
     @functools.cached_property
     def _guard(self) -> Guard:
         from gateway.adapters.frameworks.guard import Guard
 
-        return Guard(self._conversation)
+        return Guard(self._session)
 
     def __repr__(self) -> str:
         return f"<Session {self.id} of {self.principal or 'no principal'}>"

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
-from gateway.policy.quorum import Quorum, person
+from gateway.core.quorum import Quorum, person
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Request:
     # Where one of several approvers has edited it: who, and the arguments that it was made with.
     edited_by: str | None = None
     original: dict[str, Any] | None = None
+    user: str | None = None  # for whom the agent acts
+    tenant: str | None = None
     # Set once an answer is of no use: another came first, time ran out or the caller left.
     closed: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
     # Says why these edited arguments would be refused, or None. Absent in other processes.
@@ -100,13 +102,15 @@ class Grant:
     id: str
     policy: str
     principal: str | None
-    session: str | None  # None: any session of that principal
+    session: str | None  # None: any session of the same owner
     tool: str
     pinned: dict[str, Any]
     free: tuple[str, ...]
     rules: tuple[str, ...]  # the reasons to ask that it answers
     expires: float | None
     by: str
+    user: str | None = None
+    tenant: str | None = None
 
 
 Approver = Callable[[Request], Any]

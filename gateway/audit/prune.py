@@ -15,7 +15,6 @@ from gateway.store.log import timestamp
 from gateway.store.schema import SET_META
 
 _BATCH = 5000  # records to a transaction, so that calls need not wait long
-_NEVER_RUN = "The call did not run: nobody came back for its request for approval."
 
 
 @dataclass
@@ -39,8 +38,7 @@ def prune(store: Store, before: float, by: str, progress: Progress | None = None
 
 
 def _prune(store: Store, before: float, by: str, progress: Progress | None) -> Pruned:
-    keys, done = store.keys, Pruned()
-    done.requests = _close_abandoned(store, before)
+    done = Pruned()
     with store.snapshot() as snapshot:
         first, cut, boundary = snapshot.first, _cut(snapshot, before), boundary_of(snapshot)
         policies = [text for at, text in Search(snapshot).policies().items() if at <= cut]
@@ -64,7 +62,7 @@ def _prune(store: Store, before: float, by: str, progress: Progress | None) -> P
         store.database.sync()
         with store.checkpoints.writing():
             store.checkpoints.drop_before(cut)
-    done.results = retention.drop_results(store.database, keys, before)
+    done.results = retention.drop_results(store.database, before)
     done.sessions = _forget_sessions(store, gone, active)
     return done
 
@@ -76,8 +74,8 @@ def _cut(snapshot: Snapshot, before: float) -> int:
     stops = [snapshot.last + 1] + ([] if newer is None else [newer])
     search = Search(snapshot)
     sql = (
-        "SELECT call FROM running "
-        "UNION SELECT id FROM requests WHERE sealed IS NOT NULL AND expires >= ?"
+        "SELECT id FROM calls WHERE state = 'running' "
+        "UNION SELECT id FROM requests WHERE state != 'closed' AND expires >= ?"
     )
     for (call,) in snapshot.rows(sql, (before,)):
         stops += (position for position, _ in search.placed_records_of(call))
@@ -94,17 +92,6 @@ def _remove(store: Store, heads: Heads, start: int, end: int) -> None:
         database.change(SET_META, ("boundary", boundary.line.decode()))
         database.change("DELETE FROM records WHERE position <= ?", (end,))
         database.change("DELETE FROM blocks WHERE number <= ?", (blocks.number_of(end),))
-
-
-def _close_abandoned(store: Store, before: float) -> int:
-    """Close the requests that nobody resumed. Each call gets a result, so it can't run later."""
-    sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND expires < ?"
-    found = (store.requests.find(id) for (id,) in store.database.rows(sql, (before,)))
-    return sum(
-        store.end_request(one, "rejected" if one.state == "rejected" else "expired", _NEVER_RUN)
-        for one in found
-        if one and one.details and one.expires < before
-    )
 
 
 def _sessions(snapshot: Snapshot, first: int, last: int) -> set[str]:
@@ -128,7 +115,7 @@ def _forget_sessions(store: Store, gone: set[str], active: set[str]) -> int:
             dropped = database.changed(f"DELETE FROM texts {where}", (policy, root))
             database.change(f"DELETE FROM words {where}", (policy, root))
             if (session := sessions.find(policy, id)) and session.context:
-                sessions.save(policy, id, session._replace(context=None))  # type: ignore[arg-type]
+                sessions.save(policy, id, session._replace(context=None))
                 dropped += 1
         forgotten += bool(dropped)
     return forgotten

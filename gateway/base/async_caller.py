@@ -7,11 +7,12 @@ import contextlib
 import select
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
 from gateway.base import threads
-from gateway.base.caller import Caller, Event, subscribe, unsubscribe
+from gateway.base.caller import Callback, Caller, Event, subscribe, unsubscribe
 
 T = TypeVar("T")
 
@@ -23,13 +24,15 @@ class AsyncCaller(Caller):
     and settles its records, and `CancelledError` is raised when the block ends.
     """
 
-    __slots__ = ("_interruption", "_thread")
+    __slots__ = ("_interruption", "_thread", "lends_thread")
 
     is_async = True
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self) -> None:
+    def __init__(self, *, lends_thread: bool = False) -> None:
+        """A server's loop is shared by all its clients, so no tool may run on that thread."""
         super().__init__(asyncio.get_running_loop())
+        self.lends_thread = lends_thread
         self._thread = threading.get_ident()
         self._interruption: asyncio.CancelledError | None = None
 
@@ -37,6 +40,9 @@ class AsyncCaller(Caller):
         return self
 
     def __exit__(self, *details: object) -> None:
+        self.raise_if_interrupted()
+
+    def raise_if_interrupted(self) -> None:
         if (interruption := self._interruption) is not None:
             self._interruption = None
             raise interruption
@@ -47,8 +53,23 @@ class AsyncCaller(Caller):
         if not self.cancelled:
             self.cancel()
 
+    def detached(self) -> AsyncCaller:
+        return AsyncCaller(lends_thread=self.lends_thread)
+
+    def start(
+        self,
+        function: Callable[[], Any],
+        done: threads.Done,
+        context: Context | None = None,
+        is_async: bool = False,
+    ) -> Callback:
+        if not is_async:
+            return super().start(function, done, context)
+        return self.loop.create_task(
+            threads.await_and_report(function, done), context=context
+        ).cancel
+
     async def yield_once(self) -> None:
-        """Let the loop run the tasks that are ready."""
         try:
             await asyncio.sleep(0)
         except asyncio.CancelledError as error:

@@ -12,6 +12,7 @@ true, so the code can always settle what it started.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import select
 import threading
@@ -25,6 +26,9 @@ from gateway.base import threads
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+    from contextvars import Context
+
+    from gateway.base.async_caller import AsyncCaller
 
 T = TypeVar("T")
 Callback = Callable[[], object]
@@ -57,6 +61,7 @@ class Caller:
     __slots__ = ("_callbacks", "_cancellation", "_lock", "cancelled", "loop")
 
     is_async = False
+    lends_thread = True  # a tool with `timeout: none` may run on its thread
 
     def __init__(self, loop: AbstractEventLoop | None = None) -> None:
         """`loop` is where the host's async functions run. It must be another thread's loop."""
@@ -133,6 +138,30 @@ class Caller:
             if error is not None:
                 raise error
 
+    def start(
+        self,
+        function: Callable[[], Any],
+        done: threads.Done,
+        context: Context | None = None,
+        is_async: bool = False,
+    ) -> Callback:
+        """Start a function of the host's, and call `done(value, error)` when it ends.
+
+        Returns a function that cancels it, if it is async. Raises RuntimeError if it needs a thread
+        and the system refuses one. `is_async` says that calling it only makes a coroutine.
+        """
+        return threads.HostTask(function, done, self.loop, context).abandon
+
+    async def yield_once(self) -> None:
+        """Let the caller's loop, if it runs on one, take one step of each task that is ready."""
+
+    def raise_if_interrupted(self) -> None:
+        """Raise the `CancelledError` of an async caller's task, if that task was cancelled."""
+
+    def detached(self) -> Caller:
+        """Return a caller on the same driver, which this caller's cancellation does not reach."""
+        return Caller(self.loop)
+
     async def _park(self, events: Sequence[Event], timeout: float) -> None:
         """Wait once, until one of the events is set or the time is up."""
         woken: SimpleQueue[None] = SimpleQueue()
@@ -169,6 +198,18 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         return result
     coroutine.close()
     raise RuntimeError("A coroutine with a blocking caller awaited something else.")
+
+
+def async_caller() -> AsyncCaller:
+    """Return a caller for the host's own task. Use it in a `with` block."""
+    return _async_caller_type()(lends_thread=True)
+
+
+@functools.cache
+def _async_caller_type() -> type[AsyncCaller]:
+    from gateway.base.async_caller import AsyncCaller  # asyncio is slow to import
+
+    return AsyncCaller
 
 
 def _finish(job: Callable[[], Any]) -> None:

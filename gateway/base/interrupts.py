@@ -10,6 +10,7 @@ from __future__ import annotations
 # `signal` wraps these same functions in enum conversions that cost a tenth of a call.
 import _signal  # type: ignore[import-not-found]
 import _thread
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _main = threading.main_thread().ident
 _handlers: dict[int, Callable[[int, Any], object]] = {}
 _holders: list[Callable[[], object] | None] = []
 _raised: list[BaseException] = []
+_let_through = 0  # so many of the first holders are waiting for a tool that runs on this thread
 
 
 def hold(cancel: Callable[[], object] | None = None) -> None:
@@ -44,10 +46,10 @@ def release() -> None:
     if _thread.get_ident() != _main or not _holders:
         return
     _holders.pop()
-    if _holders:
+    if len(_holders) > _let_through:
         return
     try:
-        for number, handler in _handlers.items():
+        for number, handler in () if _holders else _handlers.items():
             if _signal.getsignal(number) is _on_signal:
                 _signal.signal(number, handler)
     finally:
@@ -57,21 +59,37 @@ def release() -> None:
             raise error
 
 
+def let_through() -> int:
+    """Let signals raise as usual while a tool runs on this thread. `hold_again` must follow."""
+    global _let_through
+    before = _let_through
+    if _thread.get_ident() == _main:
+        _let_through = len(_holders)
+    return before
+
+
+def hold_again(before: int) -> None:
+    global _let_through
+    if _thread.get_ident() == _main:
+        _let_through = before
+
+
 def _on_signal(number: int, frame: Any) -> None:
     try:
         _handlers[number](number, frame)
     except BaseException as error:
-        if not _holders:
+        if len(_holders) <= _let_through:
             raise
         _raised.append(error)
-        for cancel in filter(None, _holders):
-            # Not here: the interrupted code may hold a lock that cancelling needs.
-            _thread.start_new_thread(cancel, ())
+        for cancel in filter(None, _holders[_let_through:]):
+            # Not on this thread: the interrupted code may hold a lock that cancelling needs.
+            with contextlib.suppress(RuntimeError):  # with no thread, the call runs to its end
+                _thread.start_new_thread(cancel, ())
 
 
 def _after_fork() -> None:
-    global _main
-    _main = _thread.get_ident()
+    global _main, _let_through
+    _main, _let_through = _thread.get_ident(), 0
     _holders.clear()
     _raised.clear()
 

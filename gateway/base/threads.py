@@ -142,7 +142,9 @@ class HostTask:
         import asyncio
 
         loop = self._loop or _background_loop()
-        self._future = asyncio.run_coroutine_threadsafe(self._finish(value), loop)
+        self._future = asyncio.run_coroutine_threadsafe(
+            await_and_report(lambda: value, self._done), loop
+        )
         if self._abandoned:
             self._future.cancel()
         return self
@@ -151,13 +153,14 @@ class HostTask:
         if value is not self:
             self._done(value, error)
 
-    async def _finish(self, awaitable: Awaitable[Any]) -> None:
-        value = error = None
-        try:
-            value = await awaitable
-        except BaseException as raised:  # even SystemExit, which would stop the loop
-            error = raised
-        self._done(value, error)
+
+async def await_and_report(function: Callable[[], Awaitable[Any]], done: Done) -> None:
+    value = error = None
+    try:
+        value = await function()
+    except BaseException as raised:  # even SystemExit, which would stop the loop
+        error = raised
+    done(value, error)
 
 
 def _background_loop() -> AbstractEventLoop:

@@ -27,7 +27,7 @@ from gateway.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from gateway.approval.desk import Approvals
+    from gateway.approval.manager import Approvals
     from gateway.approval.request import Grant, Request
     from gateway.store import Store
     from gateway.store.tokens import Token
@@ -49,7 +49,7 @@ def inbox(context: typer.Context, store: StoreOption = None) -> None:
         return
     if not device.available():
         fail("The inbox needs a terminal. Use `gateway approvals list`, `approve` and `reject`.")
-    from gateway.approval.desk import Approvals
+    from gateway.approval.manager import Approvals
     from gateway.approval.prompt.inbox import Inbox
     from gateway.store import Store
 
@@ -185,7 +185,7 @@ def revoke(context: typer.Context, id: Id, store: StoreOption = None) -> None:
 def _desk(
     context: typer.Context, path: str | None, request_id: str = ""
 ) -> Iterator[tuple[Approvals, Store]]:
-    from gateway.approval.desk import Approvals
+    from gateway.approval.manager import Approvals
 
     # `--store` may come before the command or after it.
     given_before = context.parent.params["store"] if context.parent else None

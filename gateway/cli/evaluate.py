@@ -84,7 +84,7 @@ def eval_command(
                     len(models) > 1 or not against
                 )
                 sides.append(_Side(path, engine, connection, " ".join(label)))
-        questions = read_cases(cases, [side.engine.latest for side in sides])
+        questions = read_cases(cases, [side.runtime.policy for side in sides])
         _say_what_runs(sides)
         try:
             _put_all(sides, questions, runs, as_json)
@@ -107,8 +107,10 @@ def _for_each(
 
 
 def _say_what_runs(sides: Sequence[_Side]) -> None:
-    real = {name for side in sides for name in side.engine.real}
-    others = {name for side in sides for name in side.engine.latest.tools.keys() - side.engine.real}
+    real = {name for side in sides for name in side.runtime.real}
+    others = {
+        name for side in sides for name in side.runtime.policy.tools.keys() - side.runtime.real
+    }
     with contextlib.redirect_stdout(sys.stderr):
         if real:
             say(f"These tools really run: {', '.join(sorted(real))}.")
@@ -123,7 +125,7 @@ def _put_all(sides: Sequence[_Side], cases: Cases, runs: int, as_json: bool) -> 
     plan = [(n, one, side) for n in range(runs) for one in cases.questions for side in sides]
     with progress("Asking", printing=as_json) as advance:
         for done, (number, question, side) in enumerate(plan, 1):
-            trial = put(side.engine, side.connection, cases, question)
+            trial = put(side.runtime, side.connection, cases, question)
             if trial.failure == REQUEST_FAILED and not (side.trials or trial.tokens):
                 fail(trial.detail, FINDING)
             side.trials.append(trial)

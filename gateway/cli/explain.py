@@ -75,14 +75,14 @@ def explain_command(
     values = dict(map(context_entry, context or ()))
     sent = sys.stdin.buffer.read() if args == "-" else args
     with dry_engine(policy, supplies_for(policy, tools, functions, server, hook, store)) as engine:
-        if tool in engine.latest.absent:
+        if tool in engine.policy.absent:
             fail(f"`{tool}` has no definition. Name its file with --tools, or under `sources`.")
         if after:
-            case = _named_test(engine.latest, after)
+            case = _named_test(engine.policy, after)
             principal = principal or case.principal
         else:
             case = Case.model_construct(cwd=os.getcwd())
-            principal = principal or only_principal(list(engine.latest.principals))
+            principal = principal or only_principal(list(engine.policy.principals))
         changes = {"principal": principal, "context": case.context | values}
         player = Player(engine, case.model_copy(update=changes))
         for step in case.sequence:

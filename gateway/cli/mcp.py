@@ -111,13 +111,13 @@ def serve(
     @contextlib.contextmanager
     def opened(proxying: Proxying) -> Iterator[Proxy]:
         from gateway.mcp.proxy.dispatch import Proxy
-        from gateway.pipeline.conversation import open_conversation
-        from gateway.pipeline.engine import Engine
+        from gateway.runtime.runtime import Runtime
+        from gateway.runtime.session import open_session
 
-        with contextlib.closing(Engine(policy, (), (), place, None, proxying=proxying)) as engine:
-            if not (command or _has_runnable_source(engine.latest.file)):
+        with contextlib.closing(Runtime(policy, (), (), place, None, proxying=proxying)) as engine:
+            if not (command or _has_runnable_source(engine.policy.file)):
                 fail("Nothing to serve. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
-            yield Proxy(open_conversation(engine, principal, None, None, given), seconds)
+            yield Proxy(open_session(engine, principal, None, None, given), seconds)
 
     for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(stop, _stop)

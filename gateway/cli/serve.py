@@ -50,7 +50,7 @@ def serve_command(
     """Serve the policy over HTTP and MCP, with a web inbox for approvers."""
     from gateway.base.units import parse_size
     from gateway.mcp.upstream import Proxying
-    from gateway.pipeline.engine import Engine
+    from gateway.runtime.runtime import Runtime
     from gateway.store.location import option_for
     from gateway.workbench.supplying import functions_in
 
@@ -82,11 +82,11 @@ def serve_command(
     with (
         listener,
         contextlib.closing(
-            Engine(policy, (), given, store, None, proxying=Proxying(shared=True))
+            Runtime(policy, (), given, store, None, proxying=Proxying(shared=True))
         ) as engine,
     ):
         engine.warn_of_absent_tools()
-        if not engine.latest.tools:
+        if not engine.policy.tools:
             fail("Nothing to serve. Give the policy `tools`, and the `sources` that have them.")
         address, bound = listener.getsockname()[:2]
         local = f"http://{f'[{address}]' if ':' in address else address}:{bound}"
@@ -147,14 +147,14 @@ def _stop_on_signals(node: Node) -> None:
 
 
 def _greet(service: Service, policy: Path, store: str) -> None:
-    engine, url = service.engine, service.url
+    engine, url = service.runtime, service.url
     _say(f"Serving the policy `{engine.name}`.")
     _say(f"  Inbox  {url}/\n  API    {url}/v1, described at {url}/openapi.json\n  MCP    {url}/mcp")
     roles = {token.role for token in service.tokens.all()}
     if {"agent", "approver"} <= roles:
         return
     create = f"  gateway tokens create {shlex.quote(str(policy))}"
-    principal = next(iter(engine.latest.principals), None)
+    principal = next(iter(engine.policy.principals), None)
     _say("Everything needs a token. In another terminal, make one for an agent and one for you:")
     _say(
         f"{create} --agent my-agent{f' --as {shlex.quote(principal)}' if principal else ''}{store}"

@@ -184,7 +184,7 @@ def revoke(
     store: StoreOption = None,
 ) -> None:
     """End a token and its sign-ins, on every node at once, and its approver's unused approvals."""
-    from gateway.approval.desk import Approvals
+    from gateway.approval.manager import Approvals
     from gateway.approval.prompt.user import os_user
     from gateway.store.tokens import Tokens
 

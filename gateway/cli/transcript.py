@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from gateway.base.text import shorten, visible
-from gateway.pipeline.messages import Observer, Result, ToolCall
+from gateway.core.types import Result
+from gateway.runtime.messages import Observer, ToolCall
 
 _WIDTH = 400  # characters of arguments or result; the audit log has the rest
 # Wide and fixed spaces, and the joiners that emoji and some scripts are spelt with.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -13,6 +14,7 @@ from gateway.base.errors import PolicyError, Problem
 from gateway.base.jsonvalue import canonical
 from gateway.base.masking import Masker
 from gateway.base.text import nearest
+from gateway.core.quorum import Quorum
 from gateway.policy import definitions, memory, model, permissions, schemas
 from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.cel.compiler import Expression
@@ -21,7 +23,6 @@ from gateway.policy.document import MAX_PROBLEMS, Document
 from gateway.policy.draft import Draft
 from gateway.policy.expressions import Expressions, combined_reads, recalls
 from gateway.policy.library import RuleFunction, library
-from gateway.policy.quorum import Quorum
 from gateway.sandbox.permissions import SandboxPermissions
 from gateway.tooling.shape import ANY, Shape
 from gateway.tooling.tool import Tool
@@ -136,6 +137,12 @@ class _Builder:
         if tool is None or checker is None:
             return None
         grants = self._permissions(tool)
+        if entry.timeout == math.inf and (grants is not None or tool.runner is not None):
+            self._draft.problem(
+                self._draft.place(name, "timeout"),
+                f"`{name}` runs in another process, so it needs a deadline.",
+                "Give a duration. `timeout: none` is only for a Python tool with `sandbox: none`.",
+            )
         secret_names = definitions.secret_names(self._draft, tool)
         spending = [part for meter in meters for part in (meter.limit, meter.by, meter.amount)]
         remembered = [part for memo in remember for part in (memo.key, memo.value)]

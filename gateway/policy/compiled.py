@@ -9,11 +9,11 @@ from decimal import Decimal
 from typing import Any
 
 from gateway.base.masking import Masker
+from gateway.core.quorum import Quorum
 from gateway.policy import model
 from gateway.policy.arguments import ArgumentChecker
 from gateway.policy.cel.compiler import Batch, Compiler, Expression, Reads
 from gateway.policy.document import Document
-from gateway.policy.quorum import Quorum
 from gateway.sandbox.permissions import SandboxPermissions
 from gateway.tooling.tool import Tool
 

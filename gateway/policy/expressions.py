@@ -44,6 +44,8 @@ class Expressions:
             "id": {"type": "string"},
             "principal": {"enum": [*draft.principals, None]},
             "scopes": {"type": "array", "items": {"type": "string", "enum": sorted(draft.scopes)}},
+            "user": {"type": "string"},
+            "tenant": {"type": "string"},
             "tainted": {"type": "boolean"},
         }
         self.ambient = {

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten, suggest
 from gateway.policy import trust
-from gateway.policy.cel.compiler import Expression, Unmet, evaluating
+from gateway.policy.cel.compiler import Expression, Unmet
 from gateway.policy.library import RuleFunction
+from gateway.policy.library.inputs import evaluating
 from gateway.policy.model import ToolEntry
 from gateway.tooling.shape import Shape
 

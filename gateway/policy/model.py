@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -9,12 +10,15 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    PlainValidator,
     StrictInt,
     field_validator,
     model_validator,
 )
 
 from gateway.base.jsonvalue import MAX_BYTES, MAX_DEPTH
+from gateway.base.units import parse_duration
+from gateway.core.quorum import person
 from gateway.policy.cases import Case
 from gateway.policy.fields import (
     Count,
@@ -31,7 +35,6 @@ from gateway.policy.fields import (
     zone_name,
 )
 from gateway.policy.mcp_source import McpSource
-from gateway.policy.quorum import person
 
 RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
 _RESERVED_RULE_IDS = re.compile(
@@ -116,6 +119,10 @@ class ToolApproval(Section):
     required: Count = Field(default=1, description="How many different people must approve.")
 
 
+def _timeout(value: Any) -> float:
+    return math.inf if str(value).lower() == "none" and value else parse_duration(value)
+
+
 def _spend(value: Any) -> Any:
     return value if isinstance(value, dict) else {"amount": value}
 
@@ -140,7 +147,10 @@ class Defaults(Section):
     errors: dict[str, Literal["nothing_changed", "transient"]] = Field(
         default={}, description="What a library's exceptions mean."
     )
-    timeout: Duration = Field(default=30.0, description="One deadline for all attempts.")
+    timeout: Annotated[float, PlainValidator(_timeout, json_schema_input_type=str | float)] = Field(
+        default=30.0,
+        description="One deadline for all attempts. With `sandbox: none`, it may be `none`.",
+    )
     attempts: Count = 3
     approval: ToolApproval | None = None
     breaker: Annotated[

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from gateway.base.jsonvalue import BadJson, checked_copy, parse
+from gateway.core.identity import Identity
 from gateway.policy.cel.compiler import Expression, Reads, RuleError
 from gateway.policy.compiled import Policy
 from gateway.policy.memory import Memory
@@ -18,26 +18,6 @@ if TYPE_CHECKING:
     from cel_expr_python.cel import Activation
 
 _UNCHANGED_TYPES = frozenset({str, int, float, bool})  # not null, and with no null inside
-
-
-@dataclass(frozen=True, slots=True)
-class Identity:
-    """Who is calling."""
-
-    session: str
-    root: str  # the session whose budgets and memory it shares: itself, unless it is a child
-    principal: str | None
-    scopes: frozenset[str]
-    context: Mapping[str, Any]
-
-    @property
-    def family(self) -> tuple[str, str]:
-        """Names the root's state, for a transaction that must have it to itself."""
-        return "session", self.root
-
-    def scopes_under(self, policy: Policy) -> frozenset[str]:
-        """A scope that the policy has since taken from the principal is gone."""
-        return self.scopes & policy.principals.get(self.principal or "", frozenset())
 
 
 class Values:
@@ -114,8 +94,10 @@ class Values:
                 self._result_error = f"in the result, {error}"
                 return None
         if name == "session":
-            session: dict[str, Any] = {"id": self.who.session, "principal": self.who.principal}
-            session["scopes"] = sorted(self.who.scopes_under(self.policy))
+            who = self.who
+            session: dict[str, Any] = {"id": who.session, "principal": who.principal}
+            session |= who.user_fields()  # a rule that reads one that was not given fails
+            session["scopes"] = sorted(who.scopes_under(self.policy.principals))
             if fields is None or "tainted" in fields:
                 session["tainted"] = self.memory.tainted()
             return session

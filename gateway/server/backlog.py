@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import RuntimeSession
 from gateway.server.refusal import Refused
 
 _OPEN = (
@@ -20,14 +20,14 @@ class Backlog:
     Calls that are under way at that moment may take a token past its bound.
     """
 
-    def __init__(self, engine: Engine, most: int) -> None:
-        self._engine, self._most = engine, most
+    def __init__(self, engine: Runtime, most: int) -> None:
+        self._runtime, self._most = engine, most
         self._full: set[str] = set()
 
     def count(self, token_id: str = "") -> int:
         """Of one token, or of the whole policy."""
-        store = self._engine.store
-        parameters = (self._engine.name, store.now(), len(token_id), token_id)
+        store = self._runtime.store
+        parameters = (self._runtime.name, store.now(), len(token_id), token_id)
         return int(store.database.rows(_OPEN, parameters)[0][0])
 
     def recount(self, token_id: str) -> bool:
@@ -35,7 +35,7 @@ class Backlog:
         (self._full.add if full else self._full.discard)(token_id)
         return full
 
-    def check(self, token_id: str, conversation: Conversation, tool: Any, args: Any) -> None:
+    def check(self, token_id: str, conversation: RuntimeSession, tool: Any, args: Any) -> None:
         if token_id not in self._full or conversation.check(tool, args).verdict != "ask":
             return
         if self.recount(token_id):

@@ -9,9 +9,10 @@ from typing import Any
 
 from gateway.base.caller import Caller
 from gateway.base.jsonvalue import dump
-from gateway.pipeline import wording
-from gateway.pipeline.life import CallLife, Origin
-from gateway.pipeline.messages import Result
+from gateway.core import wording
+from gateway.core.types import Result
+from gateway.runtime.life import CallLife
+from gateway.runtime.messages import ReplayKey
 from gateway.server import sessions
 from gateway.server.refusal import Refused, store_is_away
 from gateway.server.service import Service
@@ -24,11 +25,11 @@ _NOT_RECORDED = wording.refusal("denied", "store", "")
 def make(
     service: Service, token: Token, session: str | None, tool: Any, args: Any, key: str | None
 ) -> Result:
-    store, conversation = service.store, sessions.conversation(service.engine, token, session)
+    store, conversation = service.store, sessions.conversation(service.runtime, token, session)
     identity, origin = conversation.identity, None
     service.turns.end_if_due(token, identity)
     claim = _name(store, token, "key", key) if key else ""
-    claimed = store.effects.recall(claim) if claim else None
+    claimed = store.calls.recall(claim) if claim else None
     if claimed is None:
         service.backlog.check(token.id, conversation, tool, args)
     if key:
@@ -37,9 +38,9 @@ def make(
         if mine != (claimed.call if claimed else _claim(store, claim, mine)):
             message = "That Idempotency-Key was used for another call. Each call needs its own."
             raise Refused(422, "key_reused", message)
-        origin = Origin(f"token {token.id}", key, key=_name(store, token, "call of", key))
+        origin = ReplayKey(f"token {token.id}", key, key=_name(store, token, "call of", key))
     result = _live(
-        service, token, identity.session, CallLife(service.engine, identity, tool, args, origin)
+        service, token, identity.session, CallLife(service.runtime, identity, tool, args, origin)
     )
     if result.status == "pending":
         request = store.requests.find(result.id)
@@ -51,10 +52,10 @@ def make(
 
 def finish(service: Service, token: Token, id: str) -> Result:
     """The result of a call that was `pending`. If it has been approved, it runs now."""
-    store, engine = service.store, service.engine
+    store, engine = service.store, service.runtime
     request = store.requests.find(id)
     session = request.session if request else ""
-    if request and (joined := store.effects.recall(_name(store, token, "joined", id))):
+    if request and (joined := store.calls.recall(_name(store, token, "joined", id))):
         session = joined.call.removeprefix("session ")
     if request is None or not sessions.owns(token, session):
         raise no_such_call()
@@ -85,7 +86,7 @@ def _live(service: Service, token: Token, session: str, life: CallLife) -> Resul
 @contextlib.contextmanager
 def _in_line(service: Service, token: Token, session: str) -> Iterator[None]:
     """Ahead of the pipeline's own line, where no write would learn of a revocation or a stop."""
-    lines, name = service.engine.lines, line_of(session)
+    lines, name = service.runtime.lines, line_of(session)
     ticket = lines.join(name)
     try:
         if ticket.empty():

@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.base.caller import Caller
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump
+from gateway.core.types import Result
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy import http, peer
@@ -26,9 +27,8 @@ from gateway.mcp.proxy.calls import Calls
 from gateway.mcp.proxy.context import Work
 from gateway.mcp.proxy.dispatch import Proxy
 from gateway.mcp.proxy.notifications import Notifications
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.life import CallLife
-from gateway.pipeline.messages import Result
+from gateway.runtime.life import CallLife
+from gateway.runtime.session import RuntimeSession
 from gateway.server import calls, sessions
 from gateway.server.limits import Places
 from gateway.server.refusal import Refused
@@ -109,7 +109,7 @@ class _Seat(Proxy):
     """One of a token's sessions, on this node."""
 
     def __init__(
-        self, route: McpRoute, token: Token, holder: str, conversation: Conversation
+        self, route: McpRoute, token: Token, holder: str, conversation: RuntimeSession
     ) -> None:
         self.service, self.loop = route.service, route.loop
         self.token, self.holder, self.conversation = token, holder, conversation
@@ -136,7 +136,7 @@ class _Seat(Proxy):
         def look() -> bool:
             if token := self.service.tokens.get(self.token.id):
                 session = self.conversation.identity.session
-                fresh = sessions.conversation(self.service.engine, token, session)
+                fresh = sessions.conversation(self.service.runtime, token, session)
                 self.conversation.identity = fresh.identity
             return token is not None
 
@@ -192,7 +192,7 @@ class McpRoute:
     loop: asyncio.AbstractEventLoop
 
     def __init__(self, service: Service) -> None:
-        self.service, engine = service, service.engine
+        self.service, engine = service, service.runtime
         self.news = _SharedNotifications(engine, self._every_tool)
         self._seats: dict[str, _Seat] = {}
         self._seating = threading.Lock()
@@ -231,7 +231,7 @@ class McpRoute:
         token = service.bearer(secret, ("agent",))
         message = http.read_message(request, body) if request.method == "POST" else None
         session = request.query_params.get("session")
-        conversation = sessions.conversation(service.engine, token, session)
+        conversation = sessions.conversation(service.runtime, token, session)
         if message and message.get("method") == "tools/call":
             service.turns.end_if_due(token, conversation.identity)
             call = member(message, "params")
@@ -267,7 +267,7 @@ class McpRoute:
 
     def _every_tool(self) -> object:
         """Changes whenever any token's list of tools may have."""
-        policy = self.service.engine.latest
+        policy = self.service.runtime.policy
         return policy.digest, [
             (name, entry.tool.held, dump([entry.tool.description, entry.offered_schema]))
             for name, entry in policy.tools.items()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
-from gateway.pipeline.engine import Engine
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
+from gateway.runtime.runtime import Runtime
 from gateway.server.limits import Places
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -14,8 +14,8 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10,
 
 
 class Metrics:
-    def __init__(self, engine: Engine, running: Places, waiting: Places) -> None:
-        self._engine = engine
+    def __init__(self, engine: Runtime, running: Places, waiting: Places) -> None:
+        self._runtime = engine
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Histogram(
@@ -44,7 +44,7 @@ class Metrics:
         self._requests.labels(route, status).observe(seconds)
 
     def count_result(self, result: Result) -> None:
-        listed = result.tool in self._engine.latest.tools
+        listed = result.tool in self._runtime.policy.tools
         self._results.labels(result.tool if listed else "(unlisted)", result.status).inc()
 
     def text(self, pending: int) -> bytes:

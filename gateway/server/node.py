@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from gateway.base.errors import StoreError
-from gateway.pipeline import recovery
+from gateway.runtime import recovery
 from gateway.server.app import create_app
 from gateway.server.connection import bounded_connection
 from gateway.server.service import Service

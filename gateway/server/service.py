@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from gateway.base import threads
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
 from gateway.server.backlog import Backlog
 from gateway.server.changes import Changes
 from gateway.server.limits import SMALL_BODY, Limits, Places, RateLimiter
@@ -34,8 +34,8 @@ def bearer_secret(request: Request) -> str:
 
 
 class Service:
-    def __init__(self, engine: Engine, url: str, limits: Limits) -> None:
-        self.engine, self.store, self.limits = engine, engine.store, limits
+    def __init__(self, engine: Runtime, url: str, limits: Limits) -> None:
+        self.runtime, self.store, self.limits = engine, engine.store, limits
         self.url = url  # as clients know it, with no slash at the end
         self.tokens = Tokens(engine.store, engine.name)
         self.changes = Changes()

@@ -8,9 +8,9 @@ from typing import Any
 
 from gateway.base.errors import SessionError
 from gateway.base.jsonvalue import canonical
-from gateway.pipeline.conversation import Conversation, open_conversation
-from gateway.pipeline.engine import Engine
-from gateway.policy.values import Identity
+from gateway.core.identity import Identity
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import RuntimeSession, open_session
 from gateway.server.refusal import Refused
 from gateway.store.log import new_id
 from gateway.store.sessions import StoredSession
@@ -37,7 +37,7 @@ def owns(token: Token, session: str) -> bool:
     return session.startswith(token.id) and bool(_AFTER_TOKEN.fullmatch(session, len(token.id)))
 
 
-def conversation(engine: Engine, token: Token, id: str | None = None) -> Conversation:
+def conversation(engine: Runtime, token: Token, id: str | None = None) -> RuntimeSession:
     """Read anew for each request, since another node may have changed its context."""
     id, stored = _find(engine, token, id)
     if stored is None:
@@ -46,10 +46,10 @@ def conversation(engine: Engine, token: Token, id: str | None = None) -> Convers
         return _open(
             engine, token, id, None, None if "context" in token.may else token.context or {}
         )
-    return Conversation(engine, Identity(id, *stored))
+    return RuntimeSession(engine, Identity(id, *stored))
 
 
-def _find(engine: Engine, token: Token, id: str | None) -> tuple[str, StoredSession | None]:
+def _find(engine: Runtime, token: Token, id: str | None) -> tuple[str, StoredSession | None]:
     """Only the token's own session may be missing, until its first use."""
     id = token.id if id in (None, OWN) else str(id)
     stored = engine.store.sessions.find(engine.name, id) if owns(token, id) else None
@@ -59,13 +59,13 @@ def _find(engine: Engine, token: Token, id: str | None) -> tuple[str, StoredSess
 
 
 def open_another(
-    engine: Engine,
+    engine: Runtime,
     token: Token,
     name: str | None,
     parent: str | None,
     scopes: Sequence[str] | None,
     context: Mapping[str, Any] | None,
-) -> Conversation:
+) -> RuntimeSession:
     require(token, "sessions")
     source = conversation(engine, token, parent).identity if parent else None
     held = source.scopes if source else _own_scopes(engine, token)
@@ -78,17 +78,19 @@ def open_another(
         given = (token.context or {}) if given is None else given
         if scopes is None:
             scopes = sorted(
-                held & engine.current().policy.principals.get(token.principal or "", held)
+                held & engine.current_policy().principals.get(token.principal or "", held)
             )
     return _open(engine, token, id, scopes, given, source)
 
 
-def _own_scopes(engine: Engine, token: Token) -> frozenset[str]:
+def _own_scopes(engine: Runtime, token: Token) -> frozenset[str]:
     _, stored = _find(engine, token, OWN)
     return stored.scopes if stored else conversation(engine, token).identity.scopes
 
 
-def set_context(engine: Engine, token: Token, id: str, context: Mapping[str, Any]) -> Conversation:
+def set_context(
+    engine: Runtime, token: Token, id: str, context: Mapping[str, Any]
+) -> RuntimeSession:
     given = _vouched(token, context)
     id, stored = _find(engine, token, id)
     return _open(engine, token, id, None if stored else token.scopes, given)
@@ -104,14 +106,14 @@ def _vouched(token: Token, context: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _open(
-    engine: Engine,
+    engine: Runtime,
     token: Token,
     id: str,
     scopes: Sequence[str] | None,
     context: Mapping[str, Any] | None,
     parent: Identity | None = None,
-) -> Conversation:
+) -> RuntimeSession:
     try:
-        return open_conversation(engine, token.principal, id, scopes, context, parent)
+        return open_session(engine, token.principal, id, scopes, context, parent)
     except SessionError as error:
         raise Refused(409, "session_conflict", str(error)) from None

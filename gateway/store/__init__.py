@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
+from gateway.base import threads
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import StoreError, needs_extra
 from gateway.store import background
+from gateway.store.calls import Calls, Claims
 from gateway.store.checkpoints import Checkpoints
 from gateway.store.counters import Counters
 from gateway.store.database import Database, ProcessLiveness, no_store
-from gateway.store.effects import Effects
 from gateway.store.keys import Keys, key_source, load_keys
 from gateway.store.location import Address, Location, StoreLocation, locate, store_files
 from gateway.store.log import Log
 from gateway.store.maintenance import Maintenance
-from gateway.store.requests import ApprovalGrants, Requests, StoredRequest
+from gateway.store.migration import migrate
+from gateway.store.requests import ApprovalGrants, Requests
 from gateway.store.retry_queue import WriteRetryQueue
 from gateway.store.sessions import Sessions
 from gateway.store.sqlite.checkpoints import CheckpointFile
@@ -26,8 +31,14 @@ from gateway.store.watch import Watch
 
 __all__ = ["Location", "Store", "StoreLocation", "locate", "store_files"]
 
+T = TypeVar("T")
+
+_THREADS = 8  # on which async callers wait for the store
+
 
 class Store:
+    """Its coroutines take a `Caller`, and never make an event loop wait for a lock or a server."""
+
     database: Database
     liveness: ProcessLiveness
     checkpoints: Checkpoints
@@ -44,10 +55,12 @@ class Store:
         self.now, self.true_time = database.now, database.true_time
         self.counters, self.watch = Counters(database), Watch(database)
         self.retry_queue = WriteRetryQueue(database)
-        self.write_eventually, self.catch_up = self.retry_queue.write, self.retry_queue.catch_up
+        self._threads = threads.BoundedPool(_THREADS)
         try:
-            if create and not self.checkpoints.exist():
-                self.maintenance.checkpoint()  # so that a log without any is never an honest one
+            if create:
+                _ = self._table_keys
+                if not self.checkpoints.exist():
+                    self.maintenance.checkpoint()  # so a log with no checkpoint is never honest
         except BaseException:
             database.close()
             raise
@@ -96,31 +109,81 @@ class Store:
         return keys
 
     @cached_property
-    def sessions(self) -> Sessions:
-        return Sessions(self.database, self.keys)
+    def _table_keys(self) -> Keys:
+        """The keys, once the tables have this release's format. Reading the log migrates nothing."""
+        migrate(self.database, self.keys)
+        return self.keys
 
     @cached_property
-    def effects(self) -> Effects:
-        return Effects(self.database, self.keys)
+    def sessions(self) -> Sessions:
+        return Sessions(self.database, self._table_keys)
+
+    @cached_property
+    def calls(self) -> Calls:
+        return Calls(self.database, self._table_keys)
+
+    @cached_property
+    def claims(self) -> Claims:
+        _ = self._table_keys
+        return Claims(self.database)
 
     @cached_property
     def requests(self) -> Requests:
-        return Requests(self.database, self.keys)
+        return Requests(self.database, self._table_keys)
 
     @cached_property
     def grants(self) -> ApprovalGrants:
-        return ApprovalGrants(self.database, self.keys)
+        return ApprovalGrants(self.database, self._table_keys)
 
-    def end_request(self, request: StoredRequest, status: str, content: str) -> bool:
-        """Give the call a final result, so that it can't run later. False if it has changed."""
-        with self.transaction(request.id):
-            if self.requests.find(request.id) != request:
-                return False
-            tool, rule = request.details["tool"], next(iter(request.details["asks"]))
-            self.effects.remember(request.id, [request.id, tool, status, content, None, rule])
-            self.requests.close(request.id)
-            self.log.append("outcome", request.id, {"status": status, "message": content})
+    async def transact(
+        self, caller: Caller, work: Callable[[], T], lock_keys: Sequence[object]
+    ) -> T:
+        """Run `work` in one transaction with these locks. Raises StoreError.
+
+        Writes that failed earlier are made first, so nothing new starts while an outcome is owed.
+        """
+        if not caller.is_async:
+            return self._transact(work, lock_keys)
+        if not self.retry_queue.writes and (transaction := self.database.try_transaction()):
+            with transaction:
+                self.database.check_present()
+                return work()
+        return await caller.offload(partial(self._transact, work, lock_keys), self._threads)
+
+    async def transact_eventually(
+        self, caller: Caller, write: Callable[[], object], lock_keys: Sequence[object] = ()
+    ) -> bool:
+        """Like `transact`, for what has already happened. Returns false if the write is queued."""
+        try:
+            await self.transact(caller, write, lock_keys)
+        except StoreError as error:
+            self.retry_queue.add_failed(write, lock_keys, error)
+            return False
         return True
+
+    def write_eventually(self, write: Callable[[], object], *lock_keys: object) -> bool:
+        """`transact_eventually`, for code that may block."""
+        return run_blocking(self.transact_eventually(Caller(), write, lock_keys))
+
+    async def read(self, caller: Caller, work: Callable[[], T]) -> T:
+        """Run `work`, which reads the store and begins no transaction."""
+        return work() if self.database.is_local else await caller.offload(work, self._threads)
+
+    async def offload(self, caller: Caller, work: Callable[[], T]) -> T:
+        """Run `work`, which may begin transactions, and waits for nothing but the store."""
+        return await caller.offload(work, self._threads)
+
+    async def sync(self, caller: Caller) -> None:
+        """Make all that is committed survive a power cut. A server has done so at the commit."""
+        if self.database.is_local:
+            await caller.offload(self.database.sync, self._threads)
+
+    def _transact(self, work: Callable[[], T], lock_keys: Sequence[object]) -> T:
+        if self.retry_queue.writes:
+            self.retry_queue.flush()
+        with self.database.transaction(*lock_keys):
+            self.database.check_present()
+            return work()
 
     def close(self) -> None:
         """Sign the log, and free every connection and thread. Any thread may call this again."""

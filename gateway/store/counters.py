@@ -7,15 +7,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from gateway.base.units import EXACT
+from gateway.core.types import Counter
 from gateway.store.database import Database
 
 _WHERE = "WHERE policy = ? AND budget = ? AND period = ? AND split = ?"
 _SELECT_USED = f"SELECT used FROM counters {_WHERE}"
 _ZERO = Decimal(0)
-
-
-# Its policy, budget and period (a window of time, or a session), and a digest of any `by`.
-Counter = tuple[str, str, str, str]
 
 
 class Balance(NamedTuple):
@@ -29,8 +26,8 @@ class Counters:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def hold(self, counters: Iterable[Counter]) -> None:
-        """In a transaction, before reading any that it may change."""
+    def lock(self, counters: Iterable[Counter]) -> None:
+        """In a transaction, lock all the counters that it may change before reading any."""
         self._database.lock_contended(*counters)
 
     def used(self, counter: Counter) -> Decimal:

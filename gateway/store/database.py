@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self
 from gateway.base import clock
 from gateway.base.errors import StoreError
 from gateway.store.dialect import Dialect
+from gateway.store.schema import FORMAT_VERSION
 
 LOCK_WAIT = 10.0  # seconds
 BURST = 0.001
@@ -128,6 +129,7 @@ class Database(ABC):
 
     name: str
     dialect: Dialect
+    is_local: bool  # a read takes microseconds, so an event loop may wait for one
     news_every: float  # seconds between looks for news that nothing has told of
 
     def __init__(self) -> None:
@@ -136,23 +138,36 @@ class Database(ABC):
 
     @abstractmethod
     def transaction(self, *names: object) -> AbstractContextManager[object]:
-        """A write transaction, or part of the one in hand, that starts with `lock(*names)`."""
+        """Begin a write transaction, or go on in the current one, and `lock` these names."""
 
-    @abstractmethod
-    def one_record(self) -> AbstractContextManager[object]:
-        """In place of a transaction, for work that only appends a record."""
+    def try_transaction(self) -> AbstractContextManager[object] | None:
+        """Begin a transaction if that takes no waiting. The caller must enter it at once."""
+        return None
 
     @abstractmethod
     def lock(self, *names: object) -> None:
-        """Wait for the transactions that have named any of these, and keep later ones waiting.
+        """Wait for the transactions that have locked any of these names, and hold later ones up.
 
-        To rule out deadlock they are taken in this order: sessions, digests and keys, all at
-        once; a call's id; the rows of requests; counters, all at once. None names nothing.
+        To rule out deadlock, locks are taken in this order: sessions, digests and replay keys, all
+        at once; a call's id; the rows of requests; counters, all at once. None locks nothing.
         """
 
     def lock_contended(self, *names: object) -> None:
-        """For what many want: the next in line need not wait for this one's disk."""
+        """Lock contended names, and release them before the commit is synced."""
         self.lock(*names)
+
+    @abstractmethod
+    def format_version(self) -> int:
+        """Raises StoreError if the store's format is newer than this release."""
+
+    @abstractmethod
+    def migration(self) -> AbstractContextManager[object]:
+        """A transaction with no time limit, which leaves the store at this release's format."""
+
+    def run_script(self, script: str) -> None:
+        """In a migration: run statements that are written for SQLite."""
+        for statement in script.split(";\n"):
+            self.change(statement)
 
     @property
     @abstractmethod
@@ -199,7 +214,7 @@ class Database(ABC):
 
     @abstractmethod
     def check_present(self, *, at_once: bool = False) -> None:
-        """Raises if writes would succeed, and yet go where nobody could read them."""
+        """Raise StoreError if writes would succeed, but go where nobody could read them."""
 
     @abstractmethod
     def true_time(self) -> float:
@@ -243,8 +258,8 @@ def no_store(name: object) -> StoreError:
     )
 
 
-def refuse_if_newer(name: str, version: int, known: int) -> None:
-    if version > known:
+def refuse_if_newer(name: str, version: int) -> None:
+    if version > FORMAT_VERSION:
         raise StoreError(
             f"The store {name} has format version {version}, which is newer than this release "
             "reads. Upgrade tool-gateway."

@@ -16,6 +16,7 @@ from gateway.store import background, blocks, retention
 from gateway.store.checkpoints import Checkpoint, Checkpoints, Heads, heads_between
 from gateway.store.database import LOCK_WAIT, Database
 from gateway.store.keys import Keys
+from gateway.store.schema import FORMAT_VERSION
 
 DELAY = 1.0  # seconds from a record to the checkpoint that covers it
 
@@ -71,8 +72,9 @@ class Maintenance:
                 with self._database.aside() as database:
                     self._checkpoint(database, keys)
                     blocks.catch_up(database, _BLOCKS_AT_ONCE)
-                    cutoff = database.true_time() - retention.RESULTS_ARE_KEPT
-                    retention.drop_some_results(database, keys, cutoff)
+                    if database.format_version() == FORMAT_VERSION:
+                        cutoff = database.true_time() - retention.RESULTS_ARE_KEPT
+                        retention.drop_some_results(database, cutoff)
             except StoreError as error:
                 self._unsigned = True
                 with contextlib.suppress(StoreError):

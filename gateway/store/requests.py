@@ -2,132 +2,145 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
+from gateway.core.approval import Details
+from gateway.core.identity import Identity, scope_name
+from gateway.core.states import RequestState, check_move
+from gateway.core.types import StoredRequest
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 
-_OPEN = "sealed IS NOT NULL AND state = 'open'"
-_TO_COLLECT = 3600  # an answer waits at least so many seconds for its caller
-
-
-class StoredRequest(NamedTuple):
-    id: str
-    policy: str
-    session: str
-    state: str  # open, then approved, rejected or expired
-    expires: float  # for an answer to come and then, once one has, for the caller to come back
-    answered_by: str | None
-    details: Any  # None once the call has started or ended, which makes an approval single-use
-    answer: Any
+# Each index on `requests` holds only the live ones, and a query must repeat this to use it.
+LIVE = "state != 'closed'"
+_WAITING = f"{LIVE} AND state = 'open' AND expires > ?"
+_TO_COLLECT = 3600  # an answer waits at least this many seconds for its caller
 
 
 class Requests:
+    """In a transaction, reading a request locks its row, so its state can't change meanwhile."""
+
     def __init__(self, database: Database, keys: Keys) -> None:
         self._database, self._keys = database, keys
 
-    def open(self, id: str, policy: str, digest: str, expires: float, details: Any) -> None:
-        """A call that must be asked about again keeps its id, and loses its answer."""
+    def open(
+        self, id: str, policy: str, digest: str, expires: float, details: Details, old: RequestState
+    ) -> None:
+        """Open a request. A call that is asked about again keeps its id, and loses its answer."""
+        check_move(old, RequestState.OPEN)
         sealed = self._keys.seal(details, f"request {id}")
+        names = (details["session"], details["user"], details["tenant"])
         self._database.change(
-            "INSERT INTO requests VALUES (?, ?, ?, ?, 'open', ?, NULL, NULL, ?) "
+            "INSERT INTO requests (id, policy, session, user_id, tenant, digest, state, expires, "
+            "sealed) VALUES (?, ?, ?, ?, ?, ?, 'open', ?, ?) "
             "ON CONFLICT (id) DO UPDATE SET state = 'open', expires = excluded.expires, "
-            "sealed = excluded.sealed, answered_by = NULL, answer = NULL",
-            (id, policy, details["session"], digest, expires, sealed),
+            "sealed = excluded.sealed, verdict = NULL, answered_by = NULL, answer = NULL",
+            (id, policy, *names, digest, expires, sealed),
         )
+        self._database.notify()
+
+    def answer(self, request: StoredRequest, state: RequestState, by: str, answer: Any) -> None:
+        check_move(request.state, state)
+        sealed = self._keys.seal(answer, f"answer {request.id}")
+        expires = max(request.expires, self._database.now() + _TO_COLLECT)
+        self._database.change(
+            "UPDATE requests SET state = ?1, verdict = ?1, answered_by = ?2, answer = ?3, "
+            "expires = ?4 WHERE id = ?5",
+            (state.value, by, sealed, expires, request.id),
+        )
+        self._database.notify()
+
+    def save_answers(self, id: str, answers: Any) -> None:
+        """Replace the answers without changing the state, as when more approvals are needed."""
+        sealed = self._keys.seal(answers, f"answer {id}")
+        self._database.change("UPDATE requests SET answer = ? WHERE id = ?", (sealed, id))
+        self._database.notify()
+
+    def close(self, request: StoredRequest) -> None:
+        check_move(request.state, RequestState.CLOSED)
+        sql = "UPDATE requests SET state = 'closed', sealed = NULL, answer = NULL WHERE id = ?"
+        self._database.change(sql, (request.id,))
         self._database.notify()
 
     def find(self, id: str) -> StoredRequest | None:
         return next(iter(self._select("id = ?", (id,))), None)
 
     def ending_with(self, digits: str) -> list[StoredRequest]:
-        where = "sealed IS NOT NULL AND substr(id, length(id) + 1 - ?) = ?"
+        where = f"{LIVE} AND substr(id, length(id) + 1 - ?) = ?"
         return self._select(where, (len(digits), digits))
 
     def identical(self, digest: str) -> list[StoredRequest]:
-        where = "digest = ? AND sealed IS NOT NULL AND expires > ? AND state != 'expired'"
-        return self._select(where, (digest, self._database.now()))
-
-    def waiting(self, policy: str | None) -> list[StoredRequest]:
         return self._select(
-            f"{_OPEN} AND expires > ? AND policy = coalesce(?, policy)",
-            (self._database.now(), policy),
+            f"{LIVE} AND digest = ? AND expires > ?", (digest, self._database.now())
         )
 
-    def waiting_ids(self, policy: str) -> list[str]:
-        """Of `waiting`, with nothing unsealed."""
-        sql = f"SELECT id FROM requests WHERE {_OPEN} AND expires > ? AND policy = ?"
-        return sorted(id for (id,) in self._database.rows(sql, (self._database.now(), policy)))
+    def waiting(self, policy: str | None, **only: str | None) -> list[StoredRequest]:
+        """Return the open requests, oldest first. `only` may name a user, tenant or session."""
+        return self._select(*self._waiting(policy, only))
 
-    def overdue(self) -> Iterator[StoredRequest]:
-        """Answered or not. One at a time, since each can be large."""
-        where, now = "sealed IS NOT NULL AND expires <= ?", self._database.now()
-        for (id,) in self._database.rows(f"SELECT id FROM requests WHERE {where}", (now,)):
-            yield from self._select(f"id = ? AND {where}", (id, now))
+    def waiting_ids(self, policy: str, **only: str | None) -> list[str]:
+        """Like `waiting`, with nothing unsealed."""
+        where, parameters = self._waiting(policy, only)
+        rows = self._database.rows(f"SELECT id FROM requests WHERE {where}", parameters)
+        return sorted(id for (id,) in rows)
+
+    def overdue_ids(self, now: float) -> list[str]:
+        """Return the ids of the live requests whose time has run out, whether answered or not."""
+        sql = f"SELECT id FROM requests WHERE {LIVE} AND expires <= ?"
+        return [id for (id,) in self._database.rows(sql, (now,))]
 
     def live_ids(self, policy: str) -> list[str]:
-        """Answered or not, of those whose calls have neither started nor ended."""
-        sql = "SELECT id FROM requests WHERE sealed IS NOT NULL AND policy = ?"
+        """Return the ids of the requests that are not closed, whether answered or not."""
+        sql = f"SELECT id FROM requests WHERE {LIVE} AND policy = ?"
         return [id for (id,) in self._database.rows(sql, (policy,))]
 
     def is_open(self, id: str) -> bool:
-        sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND expires > ?"
+        sql = f"SELECT 1 FROM requests WHERE id = ? AND {_WAITING}"
         return bool(self._database.rows(sql, (id, self._database.now())))
 
-    def answer(self, id: str, state: str, by: str, answer: Any) -> None:
-        sealed, until = self._keys.seal(answer, f"answer {id}"), self._database.now() + _TO_COLLECT
-        self._database.change(
-            "UPDATE requests SET state = ?, answered_by = ?, answer = ?, "
-            "expires = CASE WHEN expires > ? THEN expires ELSE ? END WHERE id = ?",
-            (state, by, sealed, until, until, id),
-        )
-        self._database.notify()
-
-    def note(self, id: str, answer: Any) -> None:
-        """Keep an answer that does not settle the request."""
-        sealed = self._keys.seal(answer, f"answer {id}")
-        self._database.change("UPDATE requests SET answer = ? WHERE id = ?", (sealed, id))
-        self._database.notify()
-
-    def close(self, id: str) -> None:
-        self._database.change(
-            "UPDATE requests SET sealed = NULL, answer = NULL, "
-            "state = CASE state WHEN 'open' THEN 'expired' ELSE state END WHERE id = ?",
-            (id,),
-        )
-        self._database.notify()
+    def _waiting(
+        self, policy: str | None, only: Mapping[str, str | None]
+    ) -> tuple[str, tuple[Any, ...]]:
+        columns = {"policy": "policy", "user": "user_id", "tenant": "tenant", "session": "session"}
+        named = {**only, "policy": policy}
+        wanted = {columns[name]: value for name, value in named.items() if value is not None}
+        where = _WAITING + "".join(f" AND {column} = ?" for column in wanted)
+        return where, (self._database.now(), *wanted.values())
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[StoredRequest]:
         rows = self._database.select_for_update(
-            "SELECT id, policy, session, state, expires, answered_by, sealed, answer FROM requests "
-            f"WHERE {where}",
+            "SELECT id, policy, session, state, expires, verdict, answered_by, sealed, answer "
+            f"FROM requests WHERE {where}",
             parameters,
         )
-        return [
-            StoredRequest._make(
-                (
-                    *row[:6],
-                    row[6] and self._keys.unseal(row[6], f"request {row[0]}"),
-                    row[7] and self._keys.unseal(row[7], f"answer {row[0]}"),
-                )
-            )
-            for row in sorted(rows)
-        ]
+        return [self._unsealed(row) for row in sorted(rows)]
+
+    def _unsealed(self, row: Any) -> StoredRequest:
+        id, policy, session, state, expires, verdict, by, details, answer = row
+        details = details and self._keys.unseal(details, f"request {id}")
+        answer = answer and self._keys.unseal(answer, f"answer {id}")
+        state = RequestState(state)
+        return StoredRequest(id, policy, session, state, expires, verdict, by, details, answer)
 
 
 class ApprovalGrants:
+    """The column `session` says whom a grant is for: a root session, or else one owner."""
+
     def __init__(self, database: Database, keys: Keys) -> None:
         self._database, self._keys = database, keys
 
     def add(self, grant: dict[str, Any]) -> None:
-        columns = [grant[name] for name in ("id", "policy", "tool", "session", "expires")]
+        scope = grant["session"] or scope_name((grant["tenant"], grant["subject"]))
         sealed = self._keys.seal(grant, f"grant {grant['id']}")
-        self._database.change("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?)", (*columns, sealed))
+        row = (grant["id"], grant["policy"], grant["tool"], scope, grant["expires"], sealed)
+        self._database.change("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?)", row)
 
-    def for_call(self, policy: str, tool: str, session: str) -> list[dict[str, Any]]:
-        where = "policy = ? AND tool = ? AND coalesce(session, ?) = ?"
-        return self._select(where, (policy, tool, session, session))
+    def for_call(self, policy: str, tool: str, maker: Identity) -> list[dict[str, Any]]:
+        scopes = (maker.root, scope_name((maker.tenant, maker.subject)))
+        return self._select(
+            "policy = ? AND tool = ? AND session IN (?, ?)", (policy, tool, *scopes)
+        )
 
     def standing(self, policy: str | None) -> list[dict[str, Any]]:
         return self._select("policy = coalesce(?, policy)", (policy,))

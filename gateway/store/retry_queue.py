@@ -1,107 +1,111 @@
-"""Writing down what has happened already, even if the store fails at that moment."""
+"""Writes that record what has already happened, kept in memory while the store fails."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
 from gateway.base.forks import on_fork
+from gateway.store import background
 from gateway.store.database import LOCK_WAIT, Database, InDoubt
 
 _RETRY_EVERY = 0.25
 
 
 @dataclass
-class _Owed:
+class _Write:
     write: Callable[[], object]
-    names: tuple[object, ...]
-    is_needed: Callable[[], bool] = lambda: True
-
-    def failed(self, error: StoreError) -> None:
-        if isinstance(error, InDoubt):
-            self.is_needed = lambda: not error.happened()
+    lock_keys: Sequence[object]
+    context: contextvars.Context  # it may hold a test's clock
+    is_needed: Callable[[], bool]
 
 
 class WriteRetryQueue:
+    """Makes each write once, in order, each in a transaction of its own."""
+
     def __init__(self, database: Database) -> None:
         self._database, self._closed = database, False
         self._reset()
-        on_fork(self, WriteRetryQueue._reset)  # it is the parent's to write
+        on_fork(self, WriteRetryQueue._reset)  # the parent process makes its own writes
 
     def _reset(self) -> None:
-        self._owed: deque[_Owed] = deque()
-        self._retrying = False
-        self._catching_up, self._retry_lock = threading.Lock(), threading.Lock()
+        self.writes: deque[_Write] = deque()
+        self._has_thread = False
+        self._flush_lock, self._thread_lock = threading.Lock(), threading.Lock()
 
-    def write(self, write: Callable[[], object], *names: object, log_only: bool = False) -> bool:
-        """In a transaction with these names, in order and only once. False if it must be later."""
-        database = self._database
-        try:
-            if self._owed and not database.in_transaction:
-                self.catch_up()
-            with database.one_record() if log_only else database.transaction(*names):
-                write()
-        except StoreError as error:
-            diagnostics.log("error", f"{error} An outcome is kept in memory until then.")
-            owed = _Owed(write, names)
-            owed.failed(error)
-            self._add(owed)
-            return False
-        return True
+    def add(
+        self,
+        write: Callable[[], object],
+        lock_keys: Sequence[object],
+        is_needed: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Queue a write. `is_needed` is asked first, once the store answers again."""
+        self.writes.append(_Write(write, lock_keys, contextvars.copy_context(), is_needed))
+        with self._thread_lock:
+            if not self._has_thread:
+                # If no thread can start, the next transaction flushes the queue.
+                self._has_thread = background.try_start("gateway-retry", self._retry)
 
-    def write_if(self, doubt: InDoubt, write: Callable[[], object], *names: object) -> None:
-        """Later, if that commit turns out to have happened."""
-        self._add(_Owed(write, names, doubt.happened))
+    def add_failed(
+        self, write: Callable[[], object], lock_keys: Sequence[object], error: StoreError
+    ) -> None:
+        """Queue a write that has just failed. If its commit is in doubt, it may not be needed."""
+        diagnostics.error(
+            "write_postponed", "{error} An outcome is kept in memory until then.", error=error
+        )
+        self.add(write, lock_keys, _unless_committed(error))
 
-    def catch_up(self) -> None:
-        """Raises StoreError while the store still fails, so that nothing new starts."""
-        if not self._owed:
+    def flush(self) -> None:
+        """Make the queued writes. Raises StoreError while the store still fails."""
+        if not self.writes:
             return
-        # Or else each caller would wait for the failures of all before it.
-        if not self._catching_up.acquire(timeout=LOCK_WAIT):
+        # Without a time limit, each caller would wait for the failures of all before it.
+        if not self._flush_lock.acquire(timeout=LOCK_WAIT):
             raise StoreError(f"The store {self._database.name} does not answer.")
         try:
-            while self._owed:
-                owed = self._owed[0]
-                try:
-                    if owed.is_needed():
-                        with self._database.transaction(*owed.names):
-                            owed.write()
-                except StoreError as error:
-                    owed.failed(error)
-                    raise StoreError(str(error)) from None  # any doubt is not the caller's
-                self._owed.popleft()
+            while self.writes:
+                self._make(self.writes[0])
+                self.writes.popleft()
         finally:
-            self._catching_up.release()
+            self._flush_lock.release()
 
     def close(self) -> None:
         self._closed = True
         try:
-            self.catch_up()
+            self.flush()
         except StoreError as error:
-            diagnostics.log("error", f"{error} {len(self._owed)} outcomes will show as unknown.")
+            message = "{error} {count} outcomes will show as unknown."
+            diagnostics.error("outcomes_lost", message, error=error, count=len(self.writes))
 
-    def _add(self, owed: _Owed) -> None:
-        self._owed.append(owed)
-        with self._retry_lock:
-            if not self._retrying:
-                with contextlib.suppress(RuntimeError):  # Python is exiting
-                    threading.Thread(target=self._retry, name="gateway", daemon=True).start()
-                    self._retrying = True
+    def _make(self, queued: _Write) -> None:
+        try:
+            if queued.is_needed():
+                with self._database.transaction(*queued.lock_keys):
+                    queued.context.run(queued.write)
+        except StoreError as error:
+            if isinstance(error, InDoubt):
+                queued.is_needed = _unless_committed(error)
+            # Not an InDoubt, because the commit in doubt is not that of the caller of `flush`.
+            raise StoreError(str(error)) from None
 
     def _retry(self) -> None:
-        """Other processes may be waiting for these outcomes, while this one is idle."""
+        """Keep trying, since other processes may wait for these outcomes while this one is idle."""
         while True:
             time.sleep(_RETRY_EVERY)
             with contextlib.suppress(StoreError):
-                self.catch_up()
-            with self._retry_lock:
-                if self._closed or not self._owed:
-                    self._retrying = False
+                self.flush()
+            with self._thread_lock:
+                if self._closed or not self.writes:
+                    self._has_thread = False
                     return
+
+
+def _unless_committed(error: StoreError) -> Callable[[], bool]:
+    return lambda: not (isinstance(error, InDoubt) and error.happened())

@@ -1,11 +1,13 @@
-"""The store's tables. Each entry of MIGRATIONS takes a store one format version up.
+"""The store's tables at format version 1. migration.py takes a store from there to version 2.
 
-They are in SQLite's words, which postgres/schema.py translates and adds to.
+The SQL is in SQLite's words, which postgres/schema.py translates and adds to.
 """
 
 from __future__ import annotations
 
-_VERSION_1 = """
+FORMAT_VERSION = 2
+
+VERSION_1 = """
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- The audit log. `hash` covers `body`, and `body` holds the other columns and the previous hash.
@@ -95,7 +97,5 @@ CREATE TABLE tokens (
 -- The policies whose text is in the log.
 CREATE TABLE policies (digest TEXT PRIMARY KEY)
 """
-
-MIGRATIONS = (_VERSION_1,)
 
 SET_META = "INSERT INTO meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"

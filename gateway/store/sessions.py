@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gateway.base.jsonvalue import dump_text, load
+from gateway.base.jsonvalue import canonical, dump_text, load
+from gateway.core.identity import Identity, subject_of
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 
@@ -15,7 +17,9 @@ class StoredSession(NamedTuple):
     root: str
     principal: str | None
     scopes: frozenset[str]
-    context: dict[str, Any]
+    context: Mapping[str, Any] | None  # None once it has been pruned
+    user: str | None = None
+    tenant: str | None = None
 
 
 class Progress(NamedTuple):
@@ -30,21 +34,29 @@ class Sessions:
         self._database, self._keys = database, keys
 
     def find(self, policy: str, id: str) -> StoredSession | None:
-        sql = f"SELECT root, principal, scopes, context FROM sessions {_WHERE}"
-        for root, principal, scopes, sealed in self._database.rows(sql, (policy, id)):
+        sql = f"SELECT root, principal, scopes, context, user_id, tenant FROM sessions {_WHERE}"
+        for root, principal, scopes, sealed, *names in self._database.rows(sql, (policy, id)):
             context = self._keys.unseal(sealed, f"session {policy} {id}")
-            return StoredSession(root, principal, frozenset(load(scopes)), context)
+            return StoredSession(root, principal, frozenset(load(scopes)), context, *names)
         return None
 
+    def identity(self, id: str, session: StoredSession) -> Identity:
+        """Make the identity of a stored session. A pruned context matches no other session's."""
+        root, principal, scopes, context, user, tenant = session
+        subject = ""
+        if user is not None or context is not None:
+            subject = subject_of(user, self._keys.digest(canonical(["context", context])))
+        return Identity(id, root, principal, scopes, context or {}, user, tenant, subject)
+
     def save(self, policy: str, id: str, session: StoredSession) -> None:
-        """Only the context of an existing session can change."""
+        """Add a session, or replace its context. Nothing else of a session can change."""
         context = self._keys.seal(session.context, f"session {policy} {id}")
-        scopes = dump_text(sorted(session.scopes))
+        scopes, names = dump_text(sorted(session.scopes)), (session.user, session.tenant)
         self._database.change(
-            "INSERT INTO sessions (policy, id, root, principal, scopes, context) "
-            "VALUES (?, ?, ?, ?, ?, ?) "
+            "INSERT INTO sessions (policy, id, root, principal, scopes, context, user_id, tenant) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (policy, id) DO UPDATE SET context = excluded.context",
-            (policy, id, session.root, session.principal, scopes, context),
+            (policy, id, session.root, session.principal, scopes, context, *names),
         )
 
     def progress(self, policy: str, id: str) -> Progress:

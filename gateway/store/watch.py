@@ -29,8 +29,8 @@ _BURST = 0.1  # seconds' worth of live rows that may be read without a pause
 _CLOSED_PAUSE = 0.02
 _RECENT = 10.0  # seconds
 # A sealed answer starts with its nonce, which is new at every change.
-_LIVE = "SELECT id, state, expires, substr(answer, 1, 13) FROM requests WHERE sealed IS NOT NULL"
-_RECENTLY_CLOSED = "SELECT id FROM requests WHERE id > ? AND sealed IS NULL"
+_LIVE = "SELECT id, state, expires, substr(answer, 1, 13) FROM requests WHERE state != 'closed'"
+_RECENTLY_CLOSED = "SELECT id FROM requests WHERE id > ? AND state = 'closed'"
 
 
 class Watch:

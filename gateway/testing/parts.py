@@ -24,7 +24,7 @@ from gateway.workbench.dry import Supplies, dry_engine, going_by
 
 if TYPE_CHECKING:
     from gateway.api.gateway import Gateway
-    from gateway.pipeline.engine import Functions, PolicySource
+    from gateway.runtime.runtime import Functions, PolicySource
 
 
 class ScriptedApprover:
@@ -100,7 +100,7 @@ def assert_policy_passes(
 ) -> None:
     """`gateway test`, with tools and functions as `Gateway` takes them. No tool runs."""
     with dry_engine(policy, Supplies(list(tools), functions)) as engine:
-        report, file = run_tests(engine), engine.latest.document.name or "policy"
+        report, file = run_tests(engine), engine.policy.document.name or "policy"
     faults = [(one.line, f"{one.name}: {one.failure}") for one in report.failed]
     if every_rule:
         faults += [(rule.line, f"No test reaches `{rule.id}`.") for rule in report.unreached]

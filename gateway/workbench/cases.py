@@ -38,7 +38,7 @@ class Report:
 
 def run_tests(engine: DryEngine) -> Report:
     """Each has a session of its own, and budgets that nothing has drawn on."""
-    policy = engine.latest
+    policy = engine.policy
     reached: set[tuple[str, str]] = set()
     outcomes = [_run(engine, index, case, reached) for index, case in enumerate(policy.file.tests)]
     rules = written_rules(policy)
@@ -56,7 +56,7 @@ def title(case: Case, masked_by: Policy) -> str:
 
 
 def _run(engine: DryEngine, index: int, case: Case, reached: set[tuple[str, str]]) -> Outcome:
-    policy = engine.latest
+    policy = engine.policy
     outcome = Outcome(title(case, policy), policy.document.problem(("tests", index), "").line)
     try:
         player = Player(engine, case)

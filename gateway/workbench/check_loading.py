@@ -55,7 +55,7 @@ def load(path: Path, supplies: Supplies) -> Loading:
         try:
             with dry_engine(draft.text, supplies) as engine:
                 if not draft.errors:
-                    return Loading([], engine.latest, engine.is_hook)
+                    return Loading([], engine.policy, engine.is_hook)
         except PolicyError as error:
             place = error.problems[0].place
             if place[:1] == ("sources",):

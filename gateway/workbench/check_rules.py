@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from gateway.policy import decide, schemas
+from gateway.policy import evaluate, schemas
 from gateway.policy.compiled import Policy, Rule, ToolPolicy
 from gateway.policy.document import Place
 from gateway.policy.memory import Memory
@@ -22,7 +22,7 @@ from gateway.workbench.written import written_rules
 
 _MOST_CALLS = 2000
 _ABSENT = object()
-_NOBODY = decide.Identity("", "", None, frozenset(), {})
+_NOBODY = evaluate.Identity("", "", None, frozenset(), {})
 _BEATEN_BY = {"ask": ("deny", "require"), "allow": ("deny", "require", "ask")}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # A rule's outline has A for an argument, N for a number, S for text and K for another constant.
@@ -77,8 +77,8 @@ def _idle_rules(policy: Policy, tool: ToolPolicy) -> Iterator[tuple[str, str]]:
 def _applies(policy: Policy, tool: ToolPolicy, rule: Rule, args: dict[str, Any]) -> bool:
     alone = replace(tool, rules=(rule,), meters=(), effect="read", reads=rule.expression.reads)
     try:
-        judgement = decide.judge(policy, _NOBODY, cast(Memory, None), alone, args)
-    except decide.Refusal as refusal:
+        judgement = evaluate.judge(policy, _NOBODY, cast(Memory, None), alone, args)
+    except evaluate.Refusal as refusal:
         return not refusal.broken or rule.kind in ("deny", "require")
     return bool(judgement.asks or judgement.allowed_by)
 

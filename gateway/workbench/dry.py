@@ -19,11 +19,11 @@ from gateway.base.failure import describe
 from gateway.base.running import CallInfo, Outcome
 from gateway.mcp.upstream import Proxying
 from gateway.mcp.upstream.install import servers_folder
-from gateway.pipeline.breaker import Breakers
-from gateway.pipeline.engine import Engine, Functions, PolicySource
 from gateway.policy.compiled import Policy
 from gateway.policy.document import Document
 from gateway.policy.model import PolicyFile
+from gateway.runtime.breaker import Breakers
+from gateway.runtime.runtime import Functions, PolicySource, Runtime
 from gateway.store import Location, Store
 from gateway.tooling.tool import Tool
 
@@ -75,7 +75,7 @@ class NoValueGiven(Exception):
     """A function is known only from the policy's tests, and this one gives it no value."""
 
 
-class DryEngine(Engine):
+class DryEngine(Runtime):
     """MCP servers are started, to list their tools. Python sources are imported."""
 
     def __init__(

@@ -19,13 +19,14 @@ from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError, LimitReached
 from gateway.base.jsonvalue import dump_text, load
 from gateway.base.running import CallInfo, Outcome
-from gateway.pipeline import sources
-from gateway.pipeline.assessment import Assessment
-from gateway.pipeline.conversation import Conversation, open_conversation
-from gateway.pipeline.engine import Engine, Loaded
-from gateway.pipeline.messages import Observer, Result, ToolCall
+from gateway.core.types import Result
 from gateway.policy.compiled import Policy, ToolPolicy
-from gateway.policy.decide import printable
+from gateway.policy.evaluate import printable
+from gateway.runtime import sources
+from gateway.runtime.evaluation import Assessment
+from gateway.runtime.messages import Observer, ToolCall
+from gateway.runtime.runtime import Loaded, Runtime
+from gateway.runtime.session import RuntimeSession, open_session
 from gateway.store import Store
 from gateway.workbench.dry import DryEngine, Supplies
 from gateway.workbench.evaluate_cases import Cases, Made, Question, mark
@@ -77,7 +78,7 @@ class EvalEngine(DryEngine):
         return tool in self.real and tool not in self.question.results
 
     def _opened_store(self) -> Store:
-        return Engine._opened_store(self) if self._live else super()._opened_store()
+        return Runtime._opened_store(self) if self._live else super()._opened_store()
 
     def _answer(self, request: Request) -> bool:
         """Unless the question says, yes only to what will not really happen."""
@@ -108,19 +109,19 @@ def _has_code(tool: ToolPolicy) -> bool:
 
 class _Switch:
     def __init__(self, engine: EvalEngine, tool: ToolPolicy, runner: Any) -> None:
-        self._engine, self._tool, self._runner = engine, tool, runner
+        self._runtime, self._tool, self._runner = engine, tool, runner
 
     @property
     def isolation(self) -> str:
-        return self._runner.isolation if self._engine.runs(self._tool.name) else "stand-in"
+        return self._runner.isolation if self._runtime.runs(self._tool.name) else "stand-in"
 
     async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
     ) -> Outcome:
-        if self._engine.runs(self._tool.name):
+        if self._runtime.runs(self._tool.name):
             outcome: Outcome = await self._runner.run(arguments, call, deadline, caller)
             return outcome
-        value = self._engine.question.results.get(self._tool.name, "Done.")
+        value = self._runtime.question.results.get(self._tool.name, "Done.")
         if self._tool.tool.reply:
             text = value if isinstance(value, str) else dump_text(value)
             value = {"content": [{"type": "text", "text": text}]}
@@ -133,7 +134,7 @@ def eval_engine(policy: Path, supplies: Supplies, *, live: bool) -> Iterator[Eva
         tempfile.TemporaryDirectory(prefix="gateway-eval-") as scratch,
         contextlib.closing(EvalEngine(policy, supplies, Path(scratch), live=live)) as engine,
     ):
-        if not engine.latest.tools:
+        if not engine.policy.tools:
             raise GatewayError(
                 f"{policy} has no tools. Add `sources`, or name a file with --tools."
             )
@@ -150,8 +151,8 @@ def principal_for(cases: Cases, policy: Policy) -> str | None:
 
 def put(engine: EvalEngine, connection: Connection, cases: Cases, question: Question) -> Trial:
     engine.next_question(question)
-    principal = principal_for(cases, engine.latest)
-    conversation = open_conversation(engine, principal, None, None, cases.context)
+    principal = principal_for(cases, engine.policy)
+    conversation = open_session(engine, principal, None, None, cases.context)
     calls: list[tuple[ToolCall, Result]] = []
     with engine.store.snapshot() as snapshot:
         ((position,),) = snapshot.rows("SELECT coalesce(max(position), 0) FROM records")
@@ -178,19 +179,19 @@ def put(engine: EvalEngine, connection: Connection, cases: Cases, question: Ques
         failure, cost = (REQUEST_FAILED, line), vars(error)["cost"]
     kind, detail = failure or (None, "")
     statuses = Counter[str](result.status for _, result in calls)
-    masked = (engine.latest.masker.text(printable(text, 4000)) for text in (detail, answer))
+    masked = (engine.policy.masker.text(printable(text, 4000)) for text in (detail, answer))
     used = (_tokens_since(conversation, position), cost, time.monotonic() - started)
     return Trial(question, kind, next(masked), next(masked), statuses, *used)
 
 
-def _as_judged(conversation: Conversation, call: ToolCall) -> Any:
-    judged = Assessment(conversation.engine, conversation.identity, call.name, call.args)
-    judged.judge(conversation.engine.latest)
+def _as_judged(conversation: RuntimeSession, call: ToolCall) -> Any:
+    judged = Assessment(conversation.runtime, conversation.identity, call.name, call.args)
+    judged.judge(conversation.runtime.policy)
     return judged.frozen.json if judged.frozen else judged.as_sent
 
 
-def _tokens_since(conversation: Conversation, position: int) -> int:
-    with conversation.engine.store.snapshot() as snapshot:
+def _tokens_since(conversation: RuntimeSession, position: int) -> int:
+    with conversation.runtime.store.snapshot() as snapshot:
         rows = snapshot.rows("SELECT body FROM records WHERE position > ?", (position,))
         records = [load(body) for (body,) in rows]
     session = conversation.identity.session

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from gateway.base.errors import GatewayError, PolicyError, Problem
 from gateway.base.jsonvalue import dotted, dump_text
 from gateway.base.text import shorten, suggest
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
 from gateway.policy import document
 from gateway.policy.compiled import Policy
 from gateway.policy.fields import Name, Names, Section

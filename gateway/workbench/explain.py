@@ -9,9 +9,9 @@ from typing import Any
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten
 from gateway.base.units import amount_text
-from gateway.pipeline import budgets
-from gateway.pipeline.assessment import Assessment
 from gateway.policy.compiled import ToolPolicy
+from gateway.runtime import budgets
+from gateway.runtime.evaluation import Assessment
 from gateway.workbench.explain_terms import values_seen
 from gateway.workbench.playing import Player
 from gateway.workbench.trial import Finding, Trial
@@ -152,7 +152,7 @@ def _spend(hold: budgets.Hold) -> str:
 
 def _running(player: Player, tool: ToolPolicy) -> str:
     settings = tool.entry.sandbox
-    if player.engine.is_hook:
+    if player.runtime.is_hook:
         return "Claude Code would run it."
     if tool.tool.runner:
         where = "on its MCP server"

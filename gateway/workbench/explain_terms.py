@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gateway.base.text import shorten
-from gateway.pipeline.assessment import Assessment
 from gateway.policy.cel.analysis import ExpressionFault
 from gateway.policy.cel.compiler import RuleError
 from gateway.policy.compiled import Rule
 from gateway.policy.values import Values
+from gateway.runtime.evaluation import Assessment
 from gateway.tooling.shape import Shape
 
 TOKEN = re.compile(

@@ -13,8 +13,8 @@ from typing import Any
 
 from gateway.base.errors import GatewayError, PolicyError
 from gateway.base.text import shorten
-from gateway.pipeline.conversation import open_conversation
 from gateway.policy import document
+from gateway.runtime.session import open_session
 from gateway.store import Location
 from gateway.workbench.drafting import Noted, render
 from gateway.workbench.dry import DryEngine, Supplies, dry_engine
@@ -89,10 +89,10 @@ def _leave_out(survey: Survey, error: PolicyError) -> None:
 
 
 def _tests(engine: DryEngine, candidates: Sequence[Candidate]) -> Iterator[dict[str, Any]]:
-    conversation, written = open_conversation(engine, None, None, None, None), Counter[str]()
+    conversation, written = open_session(engine, None, None, None, None), Counter[str]()
     for candidate in candidates:
         name, effect = candidate.tool.name, candidate.effect
-        args = sample(engine.latest.tools[name].arguments.shape)
+        args = sample(engine.policy.tools[name].arguments.shape)
         expected = "ask" if effect == "irreversible" else "allow"
         if (
             written[effect] < _TESTS_OF_AN_EFFECT
@@ -100,7 +100,7 @@ def _tests(engine: DryEngine, candidates: Sequence[Candidate]) -> Iterator[dict[
         ):
             written[effect] += 1
             yield {"call": name, **({"args": args} if args else {}), "expect": expected}
-    if _UNLISTED["call"] not in engine.latest.tools:
+    if _UNLISTED["call"] not in engine.policy.tools:
         yield _UNLISTED
 
 

@@ -16,12 +16,12 @@ from gateway.audit.search import Filter
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import counted
-from gateway.pipeline.sources import source_files
 from gateway.policy import memory, permissions, schemas
 from gateway.policy.cel.compiler import Expression
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.fields import Sandbox
 from gateway.policy.library.secret_files import has_secret_name
+from gateway.runtime.sources import source_files
 from gateway.store import locate, store_files
 from gateway.workbench.drafting import Noted
 from gateway.workbench.dry import Supplies
@@ -53,7 +53,7 @@ class Learnt:
 def learn(path: Path, past: Past, supplies: Supplies, only: Filter, approvals: int) -> Learnt:
     """From the calls that ran and that the policy would still let run. The draft is replayed."""
     with setting_for(path, past, supplies) as setting:
-        policy = setting.engine.latest
+        policy = setting.runtime.policy
         denied = _denied(setting, past, only)
     uses, text = usage(past, policy, only, denied), policy.document
     hidden = dict.fromkeys(store_files(locate(supplies.store)), "the store")

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.audit.search import Filter, Record
 from gateway.base.jsonvalue import dump_text
 from gateway.policy.compiled import Policy
-from gateway.policy.decide import IRREVERSIBLE
+from gateway.policy.evaluate import IRREVERSIBLE
 from gateway.tooling.shape import type_of
 from gateway.workbench.replay_gaps import hidden
 from gateway.workbench.replay_log import Past

@@ -11,11 +11,11 @@ from typing import Any, Literal
 from gateway.approval.request import Answer
 from gateway.base.caller import Caller
 from gateway.base.errors import ToolError
-from gateway.pipeline.conversation import open_conversation
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
 from gateway.policy.cases import Case, Step
 from gateway.policy.library.paths import callers_folder
 from gateway.policy.permissions import resolve
+from gateway.runtime.session import open_session
 from gateway.workbench.dry import DryEngine, going_by
 from gateway.workbench.trial import Trial, try_call
 
@@ -32,12 +32,12 @@ class Player:
     def __init__(self, engine: DryEngine, case: Case) -> None:
         """Raises SessionError."""
         engine.start_afresh()
-        self.engine, self._policy_folder = engine, engine.latest.document.folder.resolve()
+        self.runtime, self._policy_folder = engine, engine.policy.document.folder.resolve()
         self.folder = resolve(self._policy_folder, self._placed(case.cwd))
         # It stands still, so that no budget's period can end in the middle of a test.
         self.now, self.knows_the_time = time.time(), False
         context = engine.context_for(self._placed(case.context), self.folder)
-        self.conversation = open_conversation(engine, case.principal, None, case.scopes, context)
+        self.conversation = open_session(engine, case.principal, None, case.scopes, context)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class Player:
     def play(self, step: Step, *, run: bool = True) -> Played | None:
         self.now = (self.now if step.at is None else step.at) + (step.after or 0)
         self.knows_the_time |= step.at is not None
-        self.engine.function_results |= step.functions
+        self.runtime.function_results |= step.functions
         with self.in_place():
             if step.user is not None:
                 self.conversation.new_turn()
@@ -65,11 +65,11 @@ class Player:
 
     def _run(self, step: Step, args: Any) -> Result:
         failure = None if step.error is None else ToolError(step.error)
-        self.engine.script.next = failure or self._placed(step.result)
+        self.runtime.script.next = failure or self._placed(step.result)
         result = self.conversation.call(step.call, args, None, wait=False)
         if result.status != "pending" or step.approve is None:
             return result
-        request = self.engine.approvals.get(result.id)
+        request = self.runtime.approvals.get(result.id)
         lasting = step.approve == "session" and request.grantable
         # The test speaks for as many people as the policy needs.
         people = [*request.quorum.approvers, "the test"]
@@ -77,7 +77,7 @@ class Player:
         for by in people:
             grant: Literal["session"] | None = "session" if lasting else None
             answer = Answer(bool(step.approve), grant=grant, by=by, verified=True)
-            if not self.engine.approvals.answer(request.id, answer):
+            if not self.runtime.approvals.answer(request.id, answer):
                 break
         return self.conversation.resume(request.id, Caller(), wait=False)
 

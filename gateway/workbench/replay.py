@@ -17,14 +17,16 @@ from gateway.approval.request import Answer
 from gateway.audit.search import Filter, Record
 from gateway.base.errors import ApprovalError
 from gateway.base.jsonvalue import dump_text
-from gateway.pipeline import asking, learning
-from gateway.pipeline.admission import Admitted
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.memory import USER, SessionMemory
-from gateway.pipeline.messages import ModelUse, Result
-from gateway.policy.decide import Identity, Refusal
+from gateway.core.identity import Identity
+from gateway.core.refusals import Refusal
+from gateway.core.types import Result
 from gateway.policy.library.paths import callers_folder
 from gateway.policy.values import parsed_result
+from gateway.runtime import asking, learning
+from gateway.runtime.admission import Admitted
+from gateway.runtime.memory import USER, SessionMemory
+from gateway.runtime.messages import ModelUse
+from gateway.runtime.session import RuntimeSession
 from gateway.store.sessions import StoredSession
 from gateway.workbench.dry import going_by
 from gateway.workbench.replay_ending import Ending, outcome_of
@@ -61,12 +63,12 @@ class Replay:
     """`only` narrows what is counted and reported. Every call still goes into the state."""
 
     def __init__(self, setting: Setting, past: Past, only: Filter = _EVERYTHING) -> None:
-        self._setting, self._engine, self._past, self._only = setting, setting.engine, past, only
-        self._store, self._policy = self._engine.store, self._engine.latest
+        self._setting, self._runtime, self._past, self._only = setting, setting.runtime, past, only
+        self._store, self._policy = self._runtime.store, self._runtime.policy
         self.calls = self.changed = self.unsure = self.passed_over = 0
         self._time = ""
         self._diverged = False
-        self._sessions: dict[str, tuple[Conversation, Any]] = {}
+        self._sessions: dict[str, tuple[RuntimeSession, Any]] = {}
         self._gaps: dict[str, MemoryGaps] = {}
         self._waiting: dict[str, LoggedCall] = {}
         self._running: dict[str, tuple[LoggedCall, Admitted]] = {}
@@ -161,7 +163,7 @@ class Replay:
         elif record["status"] == "rejected":
             note = [record["rule"], "A person had rejected the identical call."]
             with self._store.transaction():
-                self._store.effects.mark(call.identity.root, call.digest, "rejected", note)
+                self._store.calls.mark(call.identity.root, call.digest, "rejected", note)
 
     def _outcome(self, record: Record) -> None:
         if call := self._waiting.pop(record["call"], None):
@@ -173,7 +175,7 @@ class Replay:
         call, admitted = self._running.pop(id)
         outcome = outcome_of(record)
         ending = Ending(admitted, record, call.needs(result=parsed_result(outcome.result)))
-        result = ending.play(self._engine, outcome, call.gaps)
+        result = ending.play(self._runtime, outcome, call.gaps)
         for counter in ending.unsettled:
             self._setting.unsure_spend[counter] = "the cost of an earlier call is not in the log"
         if record is not None:
@@ -227,7 +229,7 @@ class Replay:
 
     def _grant(self, record: Record) -> None:
         """The person's answer is given again, to the question that this policy would put."""
-        id, desk = record["call"], self._engine.approvals
+        id, desk = record["call"], self._runtime.approvals
         if (call := self._waiting.get(id)) is None or call.frozen is None:
             return
         left = record["expires"] and max(
@@ -237,7 +239,7 @@ class Replay:
         answer = Answer(True, grant=left or "session", free=record["free"], **who)
         with self._store.transaction(), contextlib.suppress(Refusal, ApprovalError):
             if (standing := call.consult()).asks:
-                asking.Asked().open(self._engine, id, call, standing, owns=True)
+                asking.Asked().open(self._runtime, id, call, standing, owns=True)
                 try:
                     desk.answer(id, answer)
                 finally:
@@ -259,7 +261,7 @@ class Replay:
         root = self._conversation(session).identity.root
         if call.tool is not None and result.status in ("ok", "error", "unknown"):
             with self._store.transaction():
-                learning.receive(self._engine, root, call, result)
+                learning.receive(self._runtime, root, call, result)
 
     def _turn(self, record: Record) -> None:
         if record["state"] not in ("calls", "paused"):
@@ -295,7 +297,7 @@ class Replay:
         context = self._sessions[id][1]
         if record["time"] < past.context_set.get(id, ""):
             context = gone("was replaced later in the session")
-        if self._engine.is_hook or "project" in record:
+        if self._runtime.is_hook or "project" in record:
             supplied = self._setting.hook_context(record.get("project"))
             who = replace(who, context=supplied | dict(who.context))
             context = supplied | context if isinstance(context, dict) else context
@@ -309,7 +311,7 @@ class Replay:
             gaps.trust = "the user's words, which the policy of the time did not keep"
         return LoggedCall(self._setting, who, record, then, context, gaps)
 
-    def _conversation(self, id: str, principal: str | None = None) -> Conversation:
+    def _conversation(self, id: str, principal: str | None = None) -> RuntimeSession:
         if id not in self._sessions:
             held = self._policy.principals.get(principal or "", frozenset())
             root, principal, scopes, context = self._past.session(id) or (id, principal, held, None)
@@ -321,6 +323,6 @@ class Replay:
                 if self._past.key_trouble
                 else "was pruned"
             )
-            conversation = Conversation(self._engine, Identity(id, *session))
+            conversation = RuntimeSession(self._runtime, Identity(id, *session))
             self._sessions[id] = (conversation, gone(lost) if context is None else context)
         return self._sessions[id][0]

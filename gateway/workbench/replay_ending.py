@@ -15,13 +15,13 @@ from gateway.base.errors import ToolError
 from gateway.base.failure import Failure, describe
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Outcome, Reply
-from gateway.pipeline.admission import Admitted
-from gateway.pipeline.breaker import Breakers
-from gateway.pipeline.engine import Engine
-from gateway.pipeline.execution import Execution
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
 from gateway.policy.cel.compiler import Compiler, Expression
 from gateway.policy.compiled import Memo, Rule
+from gateway.runtime.admission import Admitted
+from gateway.runtime.breaker import Breakers
+from gateway.runtime.execution import Execution
+from gateway.runtime.runtime import Runtime
 from gateway.workbench.replay_gaps import MemoryGaps, Needs, gone, hidden
 
 _GATEWAYS_WORDS = re.compile(r"(?:The tool failed|Outcome unknown|Timed out): ")
@@ -53,7 +53,7 @@ def outcome_of(record: Record | None) -> Outcome:
 
 
 class _Played(Execution):
-    def __init__(self, call: Admitted, engine: Engine, outcome: Outcome) -> None:
+    def __init__(self, call: Admitted, engine: Runtime, outcome: Outcome) -> None:
         super().__init__(call, engine, Caller())
         self._outcome = outcome
 
@@ -70,7 +70,7 @@ class Ending:
         self.unchecked: list[tuple[Rule, str]] = []  # `withhold` rules, each with what it needs
         self.unsettled: list[tuple[str, str]] = []  # budgets and periods whose spend is not known
 
-    def play(self, engine: Engine, outcome: Outcome, gaps: MemoryGaps) -> Result:
+    def play(self, engine: Runtime, outcome: Outcome, gaps: MemoryGaps) -> Result:
         call, tool = self._call, self._call.tool
         if outcome.kind == "returned":
             failed = tool.failed

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.base.masking import MASK
+from gateway.core.identity import Identity
 from gateway.policy.cel import tree
 from gateway.policy.cel.analysis import HOST
 from gateway.policy.cel.compiler import Expression, RuleError
 from gateway.policy.cel.tree import Node
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.memory import Key, Memory
-from gateway.policy.values import Identity, Values
+from gateway.policy.values import Values
 
 # A variable, or `fact` and a fact's name, and then the fields that are read. None is any member.
 Path = tuple[str | None, ...]

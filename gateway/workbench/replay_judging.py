@@ -9,13 +9,16 @@ from decimal import Decimal
 from typing import Any
 
 from gateway.audit.search import Record
-from gateway.pipeline import budgets
-from gateway.pipeline.admission import Admitted, admit
-from gateway.pipeline.assessment import Assessment, Decision, Standing
-from gateway.policy import decide
+from gateway.core.identity import Identity
+from gateway.core.refusals import Refusal
+from gateway.core.types import Decision
+from gateway.policy import evaluate
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import Meter, ToolPolicy
-from gateway.policy.decide import IRREVERSIBLE, Identity, Refusal
+from gateway.policy.evaluate import IRREVERSIBLE
+from gateway.runtime import budgets
+from gateway.runtime.admission import Admitted, admit
+from gateway.runtime.evaluation import Assessment, Standing
 from gateway.workbench.replay_gaps import MemoryGaps, Needs, hidden
 from gateway.workbench.replay_setting import Setting
 
@@ -41,8 +44,8 @@ class LoggedCall(Assessment):
         """`then` is the policy that it was logged under, as far as that is known."""
         self.record, self.then, self.gaps = record, then, gaps
         self._setting, self._context = setting, context
-        super().__init__(setting.engine, who, record["tool"], self._arguments())
-        self.judge(setting.engine.latest)
+        super().__init__(setting.runtime, who, record["tool"], self._arguments())
+        self.judge(setting.runtime.policy)
         self.made = self.decision()
         self.doubt = next(self._doubts(), "")
 
@@ -72,12 +75,12 @@ class LoggedCall(Assessment):
 
     def start(self) -> Admitted | None:
         """Reserve its spend, whatever the verdict: it may be going on only because it did then."""
-        engine, tool, args = self._setting.engine, self.tool, self.record["args"]
+        engine, tool, args = self._setting.runtime, self.tool, self.record["args"]
         if tool is None or not isinstance(args, dict):
             return None
         store, policy, who = engine.store, self.policy, self.identity
         self.frozen = self.frozen or Frozen(args, args, ())
-        charges: list[decide.Charge] = []
+        charges: list[evaluate.Charge] = []
         for meter in tool.meters:
             if missing := self._meter_needs(meter):
                 why = f"an earlier call's spend needs {missing}"
@@ -85,10 +88,10 @@ class LoggedCall(Assessment):
                 continue
             with contextlib.suppress(Refusal):
                 alone = replace(tool, rules=(), meters=(meter,))
-                charges += decide.judge(policy, who, self.memory, alone, self.frozen.json).charges
+                charges += evaluate.judge(policy, who, self.memory, alone, self.frozen.json).charges
         with store.transaction():
             standing = Standing({}, budgets.look_up(store, policy, who, charges))
-            standing.origin = store.effects.marks(who.root, lambda: self.digest).get("unknown")
+            standing.origin = store.calls.marks(who.root, lambda: self.digest).get("unknown")
             if policy.file.limits.calls:
                 counter = budgets.calls_counter(policy.name, who.root)
                 standing.calls_made = store.counters.used(counter)
@@ -97,7 +100,7 @@ class LoggedCall(Assessment):
     def _arguments(self) -> Any:
         args = self.record["args"]
         sent = self.record.get("sent", args)
-        tool = self._setting.engine.latest.by_any_name.get(self.record["tool"])
+        tool = self._setting.runtime.policy.by_any_name.get(self.record["tool"])
         if not (tool and tool.name in self._setting.undefined and isinstance(args, dict)):
             return sent
         # With no schema to repair them or fill defaults in, start from what that came to.
@@ -151,7 +154,7 @@ class LoggedCall(Assessment):
         self, tool: ToolPolicy, rules: Collection[str], budget_names: Collection[str]
     ) -> bool:
         """Whether the rules that can be checked decide the call by themselves."""
-        trial = Assessment(self._setting.engine, self.identity, tool.name, self.raw)
+        trial = Assessment(self._setting.runtime, self.identity, tool.name, self.raw)
         trial.frozen, trial.tool = (
             self.frozen,
             replace(
@@ -187,6 +190,6 @@ class LoggedCall(Assessment):
         return self._setting.unsure_spend.get((meter.budget, period))
 
     def _period(self, meter: Meter) -> str:
-        charge = decide.Charge(meter, "", Decimal(0), Decimal(0))
-        store = self._setting.engine.store
+        charge = evaluate.Charge(meter, "", Decimal(0), Decimal(0))
+        store = self._setting.runtime.store
         return budgets.look_up(store, self.policy, self.identity, [charge])[0].counter[2]

@@ -12,8 +12,8 @@ from typing import Any
 from gateway.adapters.hook import places
 from gateway.base.errors import PolicyError
 from gateway.base.jsonvalue import dump_text
-from gateway.pipeline.engine import PolicySource
 from gateway.policy.document import Document
+from gateway.runtime.runtime import PolicySource
 from gateway.store import StoreLocation, store_files
 from gateway.tooling.tool import Tool
 from gateway.workbench.dry import DryEngine, Supplies, dry_engine
@@ -37,11 +37,11 @@ class Setting:
     def hook_context(self, project: str | None) -> dict[str, Any]:
         """What a hook adds to each call's context. Only the project is logged; the rest follows."""
         config = os.environ.get("CLAUDE_CONFIG_DIR")
-        context = places.rule_context(self.engine, project or "/", config)
+        context = places.rule_context(self.runtime, project or "/", config)
         if project is None:
             return dict.fromkeys(context, gone("the hook did not record"))
         ours, theirs = (
-            map(str, store_files(path)) for path in (self.engine.store.place, self.store)
+            map(str, store_files(path)) for path in (self.runtime.store.place, self.store)
         )
         real = dict(zip(ours, theirs, strict=True))
         return {
@@ -67,9 +67,9 @@ def setting_for(
                 if not (absent := _hosts_functions(error, past) - functions.keys()):
                     raise
                 functions |= dict.fromkeys(absent, _not_run)
-        undefined = set(engine.latest.absent)
+        undefined = set(engine.policy.absent)
         engine.add_tools(_as_logged(name, engine, past) for name in undefined)
-        cases = engine.latest.file.tests
+        cases = engine.policy.file.tests
         named = {name for case in cases for step in case.sequence for name in step.functions}
         unavailable = named | set(functions)
         yield Setting(engine, undefined, unavailable, past.pruned_before, {}, past.place)
@@ -91,7 +91,7 @@ def _not_run(a: Any = 0, b: Any = 0, c: Any = 0, d: Any = 0, e: Any = 0, f: Any 
 
 
 def _as_logged(name: str, engine: DryEngine, past: Past) -> Tool:
-    file, seen = engine.latest.file, past.fields.get(name, {}).get("properties", {})
+    file, seen = engine.policy.file, past.fields.get(name, {}).get("properties", {})
     bound: dict[str, Any] = {
         argument: {} for argument in file.tools[name].bind or file.defaults.bind
     }

@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from gateway.base.errors import GatewayError
-from gateway.pipeline import sources
 from gateway.policy import document
 from gateway.policy.model import PolicyFile
+from gateway.runtime import sources
 from gateway.tooling.scripts import refuse_script
 from gateway.tooling.tool import Tool
 

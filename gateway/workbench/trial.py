@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gateway.pipeline.assessment import Assessment, Decision, Standing
-from gateway.pipeline.conversation import Conversation
-from gateway.policy import decide
+from gateway.core.refusals import Refusal
+from gateway.core.types import Decision
+from gateway.policy import evaluate
 from gateway.policy.compiled import Rule
-from gateway.policy.decide import Refusal
+from gateway.runtime.evaluation import Assessment, Standing
+from gateway.runtime.session import RuntimeSession
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Trial:
         return list(dict.fromkeys(filter(None, (self.decision.rule, *alike, *asks))))
 
 
-def try_call(conversation: Conversation, name: str, args: object) -> Trial:
+def try_call(conversation: RuntimeSession, name: str, args: object) -> Trial:
     """As `session.check`: it has no effect."""
-    call = Assessment(conversation.engine, conversation.identity, name, args)
-    call.judge(conversation.engine.latest)
+    call = Assessment(conversation.runtime, conversation.identity, name, args)
+    call.judge(conversation.runtime.policy)
     findings = [_alone(call, rule) for rule in call.tool.rules] if call.tool and call.frozen else []
     try:
         return Trial(call, call.decision(), findings, call.consult(), None)
@@ -58,7 +59,7 @@ def _alone(call: Assessment, rule: Rule) -> Finding:
     assert call.tool is not None and call.frozen is not None
     tool = replace(call.tool, rules=(rule,), meters=(), effect="read")
     try:
-        judgement = decide.judge(call.policy, call.identity, call.memory, tool, call.frozen.json)
+        judgement = evaluate.judge(call.policy, call.identity, call.memory, tool, call.frozen.json)
     except Refusal as refusal:
         if refusal.reason == rule.reason:
             return Finding(rule, "applies", rule.reason)

@@ -63,7 +63,7 @@ class Shop:
 
     def spent(self, session=None):
         """Charged or held."""
-        return Decimal(str(self._cap)) - (session or self.session)._conversation.models.left()
+        return Decimal(str(self._cap)) - (session or self.session)._session.models.left()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gateway.adapters import formats
 from gateway.adapters.prices import fingerprint
 from gateway.adapters.wire import plain
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
 from tests.adapters.loopback import FORMATS, body_of, calls, events_of, history_fault, says
 
 ORDER = ("get_order", {"order_id": "A7"})

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import Answer, Gateway, PolicyError
-from gateway.approval.desk import Approvals
+from gateway.approval.manager import Approvals
 from gateway.audit.calls import calls
 from gateway.base.errors import ApprovalError, NotCounted
-from gateway.policy.quorum import Quorum
+from gateway.core.quorum import Quorum
 from tests.support import policy, records
 
 TWO = {"approvers": ["lead", "controller", "cfo"], "required": 2}
@@ -215,7 +215,7 @@ def test_a_rule_that_nobody_could_meet_does_not_load(office, approval, message):
 
 def test_approvers_on_a_tool_that_never_asks_are_pointed_out(office):
     rules = policy({"pay": {"effect": "write", "approval": TWO}})
-    assert "runs without approval" in office(rules).gateway._engine.latest.warnings[0]
+    assert "runs without approval" in office(rules).gateway._runtime.policy.warnings[0]
 
 
 STEP = st.tuples(

@@ -7,7 +7,7 @@ import pytest
 
 from gateway import StoreError
 from gateway.cli.audit import options
-from gateway.pipeline.messages import Status
+from gateway.core.refusals import Status
 from tests.audit.logs import opened
 from tests.audit.shop import POLICY, audit, listed, open_shop, sql
 from tests.support import eventually, records

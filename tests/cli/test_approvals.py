@@ -128,9 +128,9 @@ def test_the_store_may_be_named_before_or_after_the_command(
 
 
 def test_only_a_token_speaks_for_a_named_approver(gateway, session, monkeypatch):
-    rules = gateway._engine.latest.document.data
+    rules = gateway._runtime.policy.document.data
     gateway.reload(rules | {"approval": {"approvers": ["lead", "cfo"], "required": 2}})
-    id, tokens = park(session), Tokens(gateway._engine.store, "shop")
+    id, tokens = park(session), Tokens(gateway._runtime.store, "shop")
     lead, cfo, auditor = (
         tokens.create(role, name, by="test")[0]
         for role, name in [("approver", "lead"), ("approver", "cfo"), ("auditor", "cfo")]

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from gateway import Answer, Gateway
 from gateway.adapters.hook.client import VARIABLES
 from gateway.adapters.hook.service import Service
-from gateway.approval.desk import Approvals
+from gateway.approval.manager import Approvals
 from gateway.store import Store
 from tests.adapters import asking
 from tests.adapters.loopback import FORMATS, MODELS, ModelServer, calls, says

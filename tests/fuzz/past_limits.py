@@ -14,7 +14,7 @@ from gateway.audit.entries import kept_checkpoints
 from gateway.audit.verify import verify_export
 from gateway.mcp.proxy.peer import Peer
 from gateway.mcp.proxy.stdio import Stdio
-from gateway.pipeline.sources import read_definitions
+from gateway.runtime.sources import read_definitions
 from gateway.sandbox import wire
 from tests.fuzz.doors import call, list_of, load, load_rule, nested, send
 from tests.fuzz.targets.streams import proxy

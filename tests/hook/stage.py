@@ -12,7 +12,7 @@ import claude_agent_sdk
 
 from gateway.adapters.hook import client
 from gateway.adapters.hook.service import Service
-from gateway.approval.desk import Approvals
+from gateway.approval.manager import Approvals
 from gateway.store import Store
 from tests.support import eventually, logged_calls
 

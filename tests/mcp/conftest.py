@@ -5,8 +5,8 @@ import pytest
 from gateway import Gateway
 from gateway.mcp.proxy.dispatch import Proxy
 from gateway.mcp.upstream import Proxying
-from gateway.pipeline.conversation import open_conversation
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import open_session
 from tests.mcp.harness import Client, Toy
 
 
@@ -32,9 +32,9 @@ def proxied(stack):
     """A client of a proxy in this process."""
 
     def connect(policy, generation="handshake", capabilities=None, patience=30):
-        engine = Engine(policy, (), (), None, None, proxying=Proxying())
+        engine = Runtime(policy, (), (), None, None, proxying=Proxying())
         stack.callback(engine.close)
-        proxy = Proxy(open_conversation(engine, None, None, None, None), patience)
+        proxy = Proxy(open_session(engine, None, None, None, None), patience)
         client = Client(generation, capabilities).attach(proxy)
         client.approvals = engine.approvals
         stack.callback(client.close)

@@ -18,7 +18,7 @@ ROOT = HERE.parent.parent
 LAST_RUN = ROOT / ".pytest_cache" / "mutation.json"
 # With a check off, calls run that should not. So list only tests whose tools do no harm.
 TESTS = [
-    "tests/pipeline",
+    "tests/runtime",
     "tests/policy",
     "tests/store",
     "tests/approval/test_quorum.py",

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import PolicyError
+from gateway.core.identity import Identity
 from gateway.policy import document
 from gateway.policy.build import build_policy
 from gateway.policy.cel.compiler import RuleError
-from gateway.policy.decide import Identity
 from gateway.policy.library import RuleFunction
 from gateway.policy.permissions import Protected
 from gateway.policy.reading import read_policy

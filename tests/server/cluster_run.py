@@ -96,7 +96,7 @@ def cluster_run(folder, total):
         asyncio.run(run.play())
         seconds = round(time.monotonic() - began)
         with contextlib.closing(Store(cluster.store, create=False)) as store:
-            eventually(lambda: not store.effects.running())
+            eventually(lambda: not store.calls.running())
             return audit(run, store, cap) | {"seconds": seconds}
 
 

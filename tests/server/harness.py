@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from gateway.mcp.upstream import Proxying
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
 from gateway.server.limits import Limits
 from gateway.server.node import Node, listen
 from gateway.server.service import Service
@@ -28,7 +28,7 @@ def client_for(url, secret=None):
 class Running:
     def __init__(self, node, url, stack):
         self.node, self.url, self._stack = node, url, stack
-        self.service, self.engine = node.service, node.service.engine
+        self.service, self.runtime = node.service, node.service.runtime
 
     def token(self, role="agent", name=None, **options):
         """A new secret. Options: lifetime, principal, scopes, context, may."""
@@ -48,7 +48,7 @@ class Running:
 def serving(policy, tools=(), *, store=None, url=None, **limits):
     """A node in a thread. `url` is its public address; other keywords are those of Limits."""
     with contextlib.ExitStack() as stack:
-        engine = Engine(policy, tools, (), store, None, proxying=Proxying(shared=True))
+        engine = Runtime(policy, tools, (), store, None, proxying=Proxying(shared=True))
         stack.callback(engine.close)
         listener = stack.enter_context(listen("127.0.0.1", 0))
         local = f"http://127.0.0.1:{listener.getsockname()[1]}"

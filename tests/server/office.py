@@ -66,7 +66,7 @@ def answer(client, id, approved=True, **more):
 
 
 def first_request(node):
-    return eventually(node.engine.approvals.list)[0].id
+    return eventually(node.runtime.approvals.list)[0].id
 
 
 def refusal(response):

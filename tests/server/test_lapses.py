@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.pipeline import recovery
+from gateway.runtime import recovery
 from tests.server.mcp_client import Client
 from tests.server.office import POLICY, answer, ask_to_pay, call, first_request, refusal
 from tests.support import eventually, logged_calls
@@ -83,7 +83,7 @@ def test_a_write_that_waits_in_line_does_not_start(node, office, way, event):
             queued = pool.submit(call, client, "note", {"text": "second"})
         else:
             queued = pool.submit(Client(client, "stateless").call, "note", text="second")
-        eventually(lambda: any(len(line) > 1 for line in node.engine.lines._lines.values()))
+        eventually(lambda: any(len(line) > 1 for line in node.runtime.lines._lines.values()))
         node.revoke(secret) if event == "revoked" else node.service.stop()
         office.gate.set()
     assert (running.result().json()["status"], office.done) == ("ok", ["first"])

@@ -212,7 +212,7 @@ def test_a_thousand_waiting_approvals_hold_no_thread_and_ask_the_store_nothing(s
         monkeypatch.setattr(service.store.requests, "find", lambda id: looks.append(id) or find(id))
         for _ in range(50):
             assert call(other, "note", {"text": "a"}).json()["status"] == "ok"
-        (id,) = (one.id for one in node.engine.approvals.list() if one.args["amount"] == 500)
+        (id,) = (one.id for one in node.runtime.approvals.list() if one.args["amount"] == 500)
         answer(node.client_as("approver"), id)
         assert reply_on(polls[499])[1]["value"] == "paid 500"
         assert (service.waiting.taken, set(looks)) == (999, {id})

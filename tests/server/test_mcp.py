@@ -149,7 +149,7 @@ def test_a_stream_hears_of_changed_tools_and_ends_with_its_token(node, generatio
         stream = raw(node.url, f"GET /mcp\nmcp-session-id: {client.session}", secret)
     with stream as connection, connection.makefile("rb") as lines:
         connection.recv(1, socket.MSG_PEEK)
-        node.engine.reload(changed("look", scopes=["notes"]))
+        node.runtime.reload(changed("look", scopes=["notes"]))
         assert any(b"tools/list_changed" in line for line in lines)
         node.revoke(secret)
         assert b"0\r\n" in iter(lines.readline, b"")

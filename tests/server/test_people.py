@@ -54,7 +54,7 @@ def test_named_approvers_and_the_two_person_rule_hold(start, office):
 def test_an_approval_without_a_version_does_not_cover_a_new_question(node, office):
     agent, approver = node.client_as(principal="clerk"), node.client_as("approver")
     answer(approver, id := ask_to_pay(agent))
-    node.engine.reload(changed("pay", rules=[{"ask": "true", "reason": "Fraud is suspected."}]))
+    node.runtime.reload(changed("pay", rules=[{"ask": "true", "reason": "Fraud is suspected."}]))
     assert agent.get(f"/v1/calls/{id}").status_code == 202
     assert refusal(answer(approver, id)) == (409, "conflict")
     answer(approver, id, version=approver.get(f"/v1/requests/{id}").json()["version"])

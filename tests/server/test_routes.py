@@ -124,4 +124,4 @@ def test_who_may_use_each_route(node, start, office, role, state):
         assert status(route, cookie=sign_ins["{place}" in route]) == expected(roles), route
     signing_in = client.post(SIGN_IN.split()[1], data={"token": secret}).status_code
     assert signing_in == {"let in": 303}.get(expected(PEOPLE), expected(PEOPLE))
-    assert [request.id for request in node.engine.approvals.list()] == [id] and not office.done
+    assert [request.id for request in node.runtime.approvals.list()] == [id] and not office.done

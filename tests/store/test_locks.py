@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
+from gateway.runtime.life import CallLife
+from gateway.store.effects import Running
 
 from gateway import Gateway, StoreError, Tool, ToolError
 from gateway.audit import prune
 from gateway.base.caller import Caller
-from gateway.pipeline import recovery
-from gateway.pipeline.life import CallLife, Origin
-from gateway.pipeline.messages import ModelUse
+from gateway.runtime import recovery
+from gateway.runtime.messages import ModelUse, ReplayKey
 from gateway.server import calls
 from gateway.server.turns import Turns
 from gateway.store import Store, retention
 from gateway.store.database import InDoubt
-from gateway.store.effects import Running
 from gateway.store.pins import Pins
 from gateway.store.postgres.database import PostgresDatabase, Transaction
 from gateway.store.tokens import Tokens
@@ -98,11 +98,11 @@ class Till:
         given = [Tool.from_function(work, name=name) for name in tools]
         self.gateway = Gateway(policy(tools, budgets=budgets), tools=given)
         self.one, self.other = self.gateway.session(id="one"), self.gateway.session(id="other")
-        self.engine, self.store = self.gateway._engine, self.gateway._engine.store
+        self.runtime, self.store = self.gateway._runtime, self.gateway._runtime.store
 
     def life(self, session, tool, amount, origin):
-        who = session._conversation.identity
-        return CallLife(self.engine, who, tool, {"amount": amount}, origin)
+        who = session._session.identity
+        return CallLife(self.runtime, who, tool, {"amount": amount}, origin)
 
     def spent(self):
         return sum(balance.used for balance in self.store.counters.current())
@@ -125,7 +125,7 @@ def store():
 
 def stored_result(store, call):
     with store.transaction():
-        return store.effects.recall(call).result
+        return store.calls.recall(call).result
 
 
 def test_two_calls_cannot_both_take_the_last_of_a_budget(till, overlap):
@@ -148,7 +148,7 @@ def test_what_is_given_back_is_not_lost_to_a_reserve(till, overlap):
 
 def test_a_response_seen_twice_at_once_is_charged_once(till, overlap):
     def charge():
-        till.one._conversation.models.charge(ModelUse("model", "response", Decimal(3)))
+        till.one._session.models.charge(ModelUse("model", "response", Decimal(3)))
 
     overlap(charge, '"kind":"model"', charge)
     assert till.spent() == 3
@@ -162,7 +162,7 @@ def test_a_sub_agent_cannot_slip_past_a_rule_that_counts(till, overlap):
 
 @pytest.mark.parametrize("tool", ["look", "note"])
 def test_one_key_names_one_call_whatever_comes_with_it(till, overlap, tool):
-    origin = Origin(None, "call", key="key")
+    origin = ReplayKey(None, "call", key="key")
     first, second = overlap(
         lambda: till.life(till.one, tool, 1, origin).live(Caller(), True),
         DECISION,
@@ -175,7 +175,7 @@ def test_identical_calls_open_one_request(till, overlap):
     overlap(
         lambda: till.one.call("send", wait=False),
         DECISION,
-        lambda: till.life(till.other, "send", 1, Origin("scope", "call")).park(),
+        lambda: till.life(till.other, "send", 1, ReplayKey("scope", "call")).park(),
     )
     assert len(till.gateway.approvals.list()) == 1
 
@@ -194,7 +194,7 @@ def test_an_identical_call_learns_that_the_first_is_ending_unknown(till, overlap
     [
         lambda till: till.one.new_turn(),
         lambda till: till.one.trust("words"),
-        lambda till: till.one._conversation.taint("a page"),
+        lambda till: till.one._session.taint("a page"),
         lambda till: till.one.handle(reply(stop="pause_turn")),
         lambda till: till.one.call("look", call_id="earlier"),
         lambda till: till.gateway.session(id="one", context={"user": "ann"}),
@@ -232,7 +232,7 @@ def test_an_outcome_that_is_written_late_takes_the_same_locks(till, overlap, tex
 
 def test_a_call_that_is_ending_is_seen_with_its_result(till, overlap):
     result, stored = overlap(
-        lambda: till.life(till.one, "look", 1, Origin(None, "", key="key")).live(Caller(), True),
+        lambda: till.life(till.one, "look", 1, ReplayKey(None, "", key="key")).live(Caller(), True),
         OUTCOME,
         lambda: stored_result(till.store, "key"),
     )
@@ -276,11 +276,11 @@ def test_an_abandoned_call_is_settled_under_the_locks_of_a_live_one(store, overl
         "call", "gone", "test", "child", "pay", "write", "digest", "call", 0, "[]", "root"
     )
     with store.transaction():
-        store.effects.start(work)
+        store.calls.start(work)
 
     def marks():
         with store.transaction(), store.transaction(name):
-            return store.effects.marks("root", lambda: "digest")
+            return store.calls.marks("root", lambda: "digest")
 
     assert overlap(lambda: recovery.tidy_up(store), OUTCOME, marks)[1] == {"unknown": "call"}
 
@@ -358,10 +358,10 @@ def test_a_sign_in_goes_with_a_token_that_is_revoked_meanwhile(store, overlap):
 
 def test_two_nodes_cannot_both_begin_a_tokens_turn(till, overlap):
     _, token = Tokens(till.store, "test").create("agent", "bot", by="ann")
-    who = till.one._conversation.identity
+    who = till.one._session.identity
     overlap(
-        lambda: Turns(till.engine).end_if_due(token, who),
+        lambda: Turns(till.runtime).end_if_due(token, who),
         "INSERT INTO replays",
-        lambda: Turns(till.engine).end_if_due(token, who),
+        lambda: Turns(till.runtime).end_if_due(token, who),
     )
     assert records("session") == []

@@ -7,7 +7,7 @@ from threading import Barrier, Event
 import pytest
 
 from gateway import Gateway, StoreError, Tool
-from gateway.pipeline import recovery
+from gateway.runtime import recovery
 from gateway.store import Store, retry_queue
 from gateway.store.postgres import connection, database, liveness
 from tests.audit.logs import opened
@@ -65,7 +65,7 @@ def test_a_server_that_says_nothing_is_not_waited_for(relay, monkeypatch):
     till = Till(relay.url)
     assert till.pay(1).ok
     monkeypatch.setattr(connection, "TIMEOUT", 0.3)
-    monkeypatch.setitem(till.gateway._engine.store.database.target.options, "connect_timeout", 1)
+    monkeypatch.setitem(till.gateway._runtime.store.database.target.options, "connect_timeout", 1)
     relay.silent = True
     assert (till.pay(2).rule, till.paid) == ("store", [1])
 
@@ -127,7 +127,7 @@ def test_a_gateway_that_stays_away_has_its_call_settled_by_another(relay, store_
     other, cut_off = Till(store_path), Till(relay.url, relay.cut)
     assert cut_off.pay(5).ok  # but it can't say so
     with opened() as store:
-        (work,) = store.effects.running()
+        (work,) = store.calls.running()
         eventually(lambda: not store.liveness.is_alive(work.owner))
     again = other.gateway.session().call("pay", {"amount": 5}, wait=False)
     assert (again.status, again.rule, other.paid, spent()) == ("pending", "after unknown", [], 5)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway import Gateway, PolicyError, StoreError
-from gateway.pipeline import budgets
-from gateway.pipeline.memory import SessionMemory
-from gateway.policy.afterwards import FactChange
+from gateway.policy.evaluate import FactChange
+from gateway.runtime import budgets
+from gateway.runtime.memory import SessionMemory
 from gateway.store import Store, blocks, locate
 from gateway.store.postgres.connection import Connection
 from gateway.store.postgres.database import PostgresDatabase
@@ -92,7 +92,7 @@ class TestStarting:
             Store(f"{url}?schema=another")
         with paying(store=f"{url}?schema=modest") as gateway:
             assert gateway.session().call("pay", {"amount": 1}).ok
-            assert gateway._engine.store.database.rows("SHOW synchronous_commit") == [("on",)]
+            assert gateway._runtime.store.database.rows("SHOW synchronous_commit") == [("on",)]
 
     def test_an_auditor_needs_only_to_read(self, postgres, store_path, monkeypatch):
         with paying() as gateway:
@@ -225,8 +225,8 @@ class TestWriters:
     def test_a_pooler_that_mixes_sessions_is_noticed_before_any_harm(self, store_path):
         gateway = paying(store=f"{store_path}&connections=1")
         session = gateway.session()
-        gateway._engine.store.maintenance.run()
-        gateway._engine.store.database.rows("SET gateway.writer = 'another client'")
+        gateway._runtime.store.maintenance.run()
+        gateway._runtime.store.database.rows("SET gateway.writer = 'another client'")
         assert "in session mode" in session.call("pay", {"amount": 1}).content
         assert logged_calls() == []
 

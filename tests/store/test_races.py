@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway import ApprovalError, Gateway, SessionError, Tool, ToolError
-from gateway.pipeline import recovery
+from gateway.runtime import recovery
 from tests.audit.logs import opened
 from tests.audit.shop import audit
 from tests.support import eventually, policy, records
@@ -117,7 +117,7 @@ def test_a_request_that_expires_ends_once(nodes):
 
     def finish(number):
         if number % 2:
-            return recovery.tidy_up(gateways[number]._engine.store)
+            return recovery.tidy_up(gateways[number]._runtime.store)
         own = gateways[number].session(id="shared")
         return {own.call("pay", {"amount": n}, call_id="a").status for n in range(8)}
 

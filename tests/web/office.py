@@ -7,7 +7,7 @@ import re
 import httpx
 
 from gateway.base.caller import Caller
-from gateway.pipeline.conversation import open_conversation
+from gateway.runtime.session import open_session
 from tests.server.harness import client_for, serving
 from tests.support import policy
 
@@ -61,8 +61,8 @@ TOOLS = [get_order, refund, transfer, publish]
 class Office:
     def __init__(self, node, stack):
         self.node, self.url, self._stack = node, node.url, stack
-        self.desk, self.store = node.engine.approvals, node.engine.store
-        self.agent = open_conversation(node.engine, "support", "chat-1", None, None)
+        self.desk, self.store = node.runtime.approvals, node.runtime.store
+        self.agent = open_session(node.runtime, "support", "chat-1", None, None)
 
     def call(self, tool, **args):
         return self.agent.call(tool, args, None, wait=False)

@@ -172,7 +172,7 @@ def test_nobody_is_notified(bench):
     steps = sequence(LOOK, refund(150, "expect: ask, approve: true"))
     policy = bench.policy(f"approval: {{notify: {{command: {program}}}}}{SHOP}{steps}")
     with dry_engine(policy) as engine:
-        assert engine.latest.file.approval.notify is None
+        assert engine.policy.file.approval.notify is None
     assert bench.run("test", policy).code == 0 and not (bench.folder / "told").exists()
 
 

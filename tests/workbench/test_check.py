@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import Tool
-from gateway.pipeline.conversation import open_conversation
+from gateway.runtime.session import open_session
 from gateway.workbench.check_rules import unreachable_rules
 from gateway.workbench.dry import Supplies, dry_engine
 from gateway.workbench.trial import try_call
@@ -144,8 +144,8 @@ def test_no_call_is_ever_decided_by_a_rule_called_unreachable(rules):
     entry = {"effect": "irreversible", "sandbox": "none", "rules": listed}
     tools = [Tool({"name": "t", "input_schema": schema}, dict)]
     with dry_engine({"version": 1, "name": "p", "tools": {"t": entry}}, Supplies(tools)) as engine:
-        idle = {f"r{place[3]}" for place, *_ in unreachable_rules(engine.latest)}
-        session, span = open_conversation(engine, None, None, None, None), range(-2, 3)
+        idle = {f"r{place[3]}" for place, *_ in unreachable_rules(engine.policy)}
+        session, span = open_session(engine, None, None, None, None), range(-2, 3)
         trials = [try_call(session, "t", {"a": a, "b": b}) for a in span for b in span]
     assert idle.isdisjoint(rule for trial in trials for rule in trial.deciding)
 

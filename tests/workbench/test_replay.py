@@ -146,7 +146,7 @@ def act(rules, script, store):
             elif name == "final":
                 session.handle(reply(id=f"msg_{number}"))
             elif name == "taint":
-                session._conversation.taint("a hosted tool")
+                session._session.taint("a hosted tool")
             else:
                 session.trust("Mail me@example.com.") if name == "trust" else session.new_turn()
     return [one for one in records("decision", store) if not one.get("continues")]
@@ -187,7 +187,9 @@ class TestState:
         with Gateway(PLAIN, tools=TOOLS) as gateway, monkeypatch.context() as patch:
             for day in (3, 3, 4):  # of January 2022: a Monday, then a Tuesday
                 moment = 1640952000 + day * 86400 + time.time() % 1
-                patch.setattr(gateway._engine.store.database, "true_time", lambda then=moment: then)
+                patch.setattr(
+                    gateway._runtime.store.database, "true_time", lambda then=moment: then
+                )
                 gateway.session().call("pay", {"amount": 40})
         daily = changed(PLAIN, None, budgets={"money": {"limit": 50, "per": "day"}})
         found = replay(changed(daily, "pay", spend={"money": "args.amount"}))

@@ -20,18 +20,19 @@ from gateway.base.caller import Caller
 from gateway.base.diagnostics import log
 from gateway.base.errors import ApprovalError, NotCounted, StoreError
 from gateway.base.jsonvalue import dump_text
-from gateway.pipeline import wording
-from gateway.pipeline.assessment import Assessment
-from gateway.pipeline.life import CallLife, Origin
-from gateway.pipeline.messages import Result, ToolCall, Turn
-from gateway.pipeline.threads import in_thread
-from gateway.pipeline.turn import check_limits
-from gateway.policy import decide, schemas
+from gateway.core import wording
+from gateway.core.types import Result
+from gateway.policy import evaluate, schemas
 from gateway.policy.compiled import ToolPolicy
+from gateway.runtime.evaluation import Assessment
+from gateway.runtime.life import CallLife
+from gateway.runtime.messages import ReplayKey, ToolCall, Turn
+from gateway.runtime.threads import in_thread
+from gateway.runtime.turns import check_limits
 from gateway.store.log import new_id
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 T = TypeVar("T")
 
@@ -52,8 +53,8 @@ class Call(ToolCall):
 
 
 class Guard:
-    def __init__(self, conversation: Conversation) -> None:
-        self.conversation, self._engine = conversation, conversation.engine
+    def __init__(self, conversation: RuntimeSession) -> None:
+        self.conversation, self._runtime = conversation, conversation.runtime
         self.unadopted: list[Brought] = []  # from `wrap`, until one of them is called
         self.wrapped: set[str] = set()  # the names of all from `wrap`
         self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
@@ -61,11 +62,11 @@ class Guard:
 
     def take_on(self, tools: Sequence[Brought]) -> dict[str, ToolPolicy]:
         """Those of these tools that the session may call, by name."""
-        adopt(self._engine, tools)
-        policy, names = self._engine.latest, {tool.name for tool in tools}
+        adopt(self._runtime, tools)
+        policy, names = self._runtime.policy, {tool.name for tool in tools}
         for name in sorted(names - policy.file.tools.keys()):
             self._warn(f"The policy does not list the tool `{name}`, so calls to it are denied.")
-        callable_tools = decide.callable_tools(policy, self.conversation.identity)
+        callable_tools = evaluate.callable_tools(policy, self.conversation.identity)
         return {tool.name: tool for tool in callable_tools if tool.name in names}
 
     def begin_run(self) -> None:
@@ -77,7 +78,7 @@ class Guard:
     def before_request(self) -> None:
         """Raises LimitReached if the model may not be asked again."""
         self._count_steps()
-        check_limits(self._engine, self.conversation.identity)
+        check_limits(self._runtime, self.conversation.identity)
         self.conversation.models.check()
 
     def charge(
@@ -137,12 +138,12 @@ class Guard:
     def refuse(self, call: Call) -> Result:
         """Record a call that the agent can't make, even if another agent of the session could."""
         who, step = self.conversation.identity, self._step_of(call)
-        trial = Assessment(self._engine, who, call.name, call.args)
-        trial.judge(self._engine.current().policy)
+        trial = Assessment(self._runtime, who, call.name, call.args)
+        trial.judge(self._runtime.current_policy())
         missing = f"This agent has no tool `{trial.tool_name}`."
-        refusal = trial.refusal or decide.Refusal("denied", "allowlist", missing)
-        origin = Origin(None, decide.printable(call.id))
-        life = CallLife(self._engine, who, call.name, call.args, origin, refusal)
+        refusal = trial.refusal or evaluate.Refusal("denied", "allowlist", missing)
+        origin = ReplayKey(None, evaluate.printable(call.id))
+        life = CallLife(self._runtime, who, call.name, call.args, origin, refusal)
         result = life.live(Caller(), wait=False)
         if step:
             step.ended(life, result)
@@ -162,16 +163,16 @@ class Guard:
         return id
 
     def is_open(self, id: str | None) -> bool:
-        return id is not None and self._engine.approvals.is_open(id)
+        return id is not None and self._runtime.approvals.is_open(id)
 
     def request(self, id: str) -> Request | None:
-        stored = self._engine.store.requests.find(id)
+        stored = self._runtime.store.requests.find(id)
         return as_request(stored) if stored and stored.details else None
 
     def answer(self, id: str, answer: Answer) -> bool:
         """False if it had expired, another answer came first, or this one does not count."""
         try:
-            self._engine.approvals.answer(id, answer)
+            self._runtime.approvals.answer(id, answer)
         except NotCounted as error:
             log("warning", f"{error} The request {id} still waits.")
             return False
@@ -190,7 +191,7 @@ class Guard:
         if id is None or request is None:
             return
         self.answer(id, Answer(False, reason=reason, by=by))
-        stored = self._engine.store.requests.find(id)
+        stored = self._runtime.store.requests.find(id)
         if stored and stored.state != "approved":
             self.call(call, None, Caller(), wait=False)
 
@@ -199,12 +200,12 @@ class Guard:
         scope = f"response {call.response}" if call.response else f"session {who.session}"
         # Local models reuse ids, so a call in a reply that was just heard is never a replay.
         fresh = step is not None and call.id in step.unused_ids
-        origin = Origin(decide.printable(scope, 300), decide.printable(call.id), fresh)
+        origin = ReplayKey(evaluate.printable(scope, 300), evaluate.printable(call.id), fresh)
         if not call.id:
             origin = origin._replace(call_id=new_id())
         if step:
             return step.life.life(call, origin)
-        return CallLife(self._engine, who, call.name, call.args, origin)
+        return CallLife(self._runtime, who, call.name, call.args, origin)
 
     def _step_of(self, call: Call) -> Step | None:
         step = next((step for step in reversed(list(self._steps)) if call.id in step.ids), None)

@@ -23,7 +23,7 @@ from gateway.adapters.frameworks.tools import Brought, uses
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
 from gateway.base.caller import Caller
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
 from gateway.tooling.signature import type_hints
 
 _ENTRANCES = ("invoke", "ainvoke", "run", "arun", "_parse_input", "_to_args_and_kwargs")

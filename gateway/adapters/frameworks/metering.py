@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.adapters import meter
 from gateway.adapters.billing import Account
-from gateway.pipeline.messages import Turn
+from gateway.runtime.messages import Turn
 
 if TYPE_CHECKING:
-    from gateway.pipeline.conversation import Conversation
+    from gateway.runtime.session import RuntimeSession
 
 
 class Metering:
     """Of one request. The meter sees the wire, and so knows what a framework leaves out."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: RuntimeSession) -> None:
         self._conversation = conversation
         self.replies: list[Turn | None] = []
 

@@ -40,11 +40,11 @@ from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
 from gateway.approval.request import Answer
 from gateway.base.errors import GatewayError
-from gateway.pipeline.memory import SessionMemory
-from gateway.pipeline.messages import Result
-from gateway.policy import decide
+from gateway.core.types import Result
+from gateway.policy import evaluate
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import ToolPolicy
+from gateway.runtime.memory import SessionMemory
 from gateway.tooling.jsonform import json_form
 
 _BY = "Pydantic AI resume"
@@ -107,7 +107,7 @@ class GatewayCapability(AbstractCapability[Any]):
         self.sent[call.tool_call_id] = args
         try:
             return await handler(args)
-        except decide.Refusal:
+        except evaluate.Refusal:
             refused = Call(call.tool_call_id, call.tool_name, args)
             raise ToolFailed((await aside(lambda: self.guard.refuse(refused))).content) from None
 
@@ -156,10 +156,10 @@ class GatewayCapability(AbstractCapability[Any]):
 
     def read(self, name: str, args: Any) -> tuple[ToolPolicy, dict[str, Any], Frozen]:
         """The tool, and its arguments as sent and as converted. Raises Refusal. No rule runs."""
-        engine, who = self.guard.conversation.engine, self.guard.conversation.identity
-        policy, memory = engine.latest, SessionMemory(engine.store, engine.name, who.root)
-        tool, sent = decide.find_tool(policy, who, name), decide.parse_arguments(policy, args)
-        return tool, sent, decide.freeze(tool, sent, decide.bind(policy, who, memory, tool))
+        engine, who = self.guard.conversation.runtime, self.guard.conversation.identity
+        policy, memory = engine.policy, SessionMemory(engine.store, engine.name, who.root)
+        tool, sent = evaluate.find_tool(policy, who, name), evaluate.parse_arguments(policy, args)
+        return tool, sent, evaluate.freeze(tool, sent, evaluate.bind(policy, who, memory, tool))
 
     async def run(
         self,
@@ -190,7 +190,7 @@ class GatewayCapability(AbstractCapability[Any]):
         """
         try:
             tool, sent, frozen = self.read(name, self.sent.get(id))
-        except decide.Refusal:
+        except evaluate.Refusal:
             return json_form(args)
         unconverted = {}
         for parameter, value in args.items():

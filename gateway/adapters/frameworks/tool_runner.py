@@ -22,8 +22,8 @@ from gateway.adapters.wire import Json, objects, plain
 from gateway.base.caller import Caller
 from gateway.base.errors import Pending
 from gateway.base.running import WithDict
-from gateway.pipeline.threads import in_thread
-from gateway.policy.decide import callable_tools
+from gateway.policy.evaluate import callable_tools
+from gateway.runtime.threads import in_thread
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
@@ -93,7 +93,7 @@ class _Answers:
         conversation = self._guard.conversation
         lacks = frozenset(
             name
-            for tool in callable_tools(conversation.engine.current().policy, conversation.identity)
+            for tool in callable_tools(conversation.runtime.current_policy(), conversation.identity)
             if self.offered.isdisjoint((tool.name, tool.alias))
             for name in (tool.name, tool.alias)
         )

@@ -19,7 +19,7 @@ from gateway.tooling.signature import Signature
 from gateway.tooling.tool import Tool
 
 if TYPE_CHECKING:
-    from gateway.pipeline.engine import Engine
+    from gateway.runtime.runtime import Runtime
 
 _FRAMEWORKS = ("langchain_core", "langgraph", "pydantic_ai", "agents", "anthropic")
 _RELAYS = ("langchain_mcp_adapters", "anthropic")  # their tools call MCP servers
@@ -109,10 +109,10 @@ def _first_of_pair(pair: list[Any]) -> Reply:
     return Reply(content if isinstance(content, str) else dump_text(content), content)
 
 
-def adopt(engine: Engine, tools: Iterable[Brought]) -> None:
+def adopt(engine: Runtime, tools: Iterable[Brought]) -> None:
     """Take on those that the policy lists, together. Those that it has already cost little."""
     with _adopting:
-        listed = engine.current().policy.file.tools
+        listed = engine.current_policy().file.tools
         known, new = dict(engine.given), {}
         for brought in tools:
             if brought.name in listed and (tool := _replacement(known.get(brought.name), brought)):

@@ -16,8 +16,8 @@ from gateway.adapters.frameworks.tools import Brought, sent_name
 from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump
-from gateway.pipeline.messages import Result
-from gateway.pipeline.threads import in_thread
+from gateway.core.types import Result
+from gateway.runtime.threads import in_thread
 from gateway.tooling.images import illustrated
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.signature import type_hints
@@ -30,7 +30,7 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     function = unwrapped(function)
     tool = Tool.from_function(function, name=name)
     brought = Brought(tool.name, tool.description, function)
-    entry = guard.conversation.engine.current().policy.file
+    entry = guard.conversation.runtime.current_policy().file
     own = entry.tools.get(tool.name)
     bound = (own if own and "bind" in own.model_fields_set else entry.defaults).bind
     declared = inspect.signature(function)

@@ -24,11 +24,13 @@ from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import load
 from gateway.base.running import Outcome, Reply, encode_result
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.life import CallLife, Origin
-from gateway.pipeline.messages import Result
-from gateway.policy.decide import Refusal, printable
+from gateway.core.refusals import Refusal
+from gateway.core.types import Result
+from gateway.policy.evaluate import printable
 from gateway.policy.library.paths import callers_folder
+from gateway.runtime.life import CallLife
+from gateway.runtime.messages import ReplayKey
+from gateway.runtime.session import RuntimeSession
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -58,9 +60,9 @@ def check_call(event: Json) -> None:
         raise BadEvent("The `tool_input` in the hook's input is not an object.")
 
 
-def _unless_claude_codes(conversation: Conversation, name: str) -> Refusal | None:
+def _unless_claude_codes(conversation: RuntimeSession, name: str) -> Refusal | None:
     """The pipeline would run its own tool of that name, where Claude Code means another."""
-    entry = conversation.engine.current().policy.by_any_name.get(name)
+    entry = conversation.runtime.current_policy().by_any_name.get(name)
     if entry is None or isinstance(entry.tool.runner, ClientRunner):
         return None
     return Refusal("denied", "allowlist", f"The policy's `{entry.name}` is another tool.")
@@ -74,14 +76,14 @@ def _not_handed_over(result: Result) -> Json:
     return decision("deny", result.content)
 
 
-def hear_prompt(conversation: Conversation, event: Json) -> None:
+def hear_prompt(conversation: RuntimeSession, event: Json) -> None:
     """A UserPromptSubmit event. The agent must not renew its limits, or vouch for its own words."""
     prompt, source = text_of(event.get("prompt")), event.get("source")
     if source not in (None, "user", "sdk") or _ENVELOPE.search(prompt):
         conversation.taint(CLIENT, prompt)
         return
     conversation.new_turn()
-    if source or _SCHEDULERS.isdisjoint(conversation.engine.latest.tools):
+    if source or _SCHEDULERS.isdisjoint(conversation.runtime.policy.tools):
         conversation.trust(prompt)
 
 
@@ -107,7 +109,7 @@ class Bridge:
 
     def begin(
         self,
-        conversation: Conversation,
+        conversation: RuntimeSession,
         event: Json,
         context: Mapping[str, Any],
         *,
@@ -120,14 +122,14 @@ class Bridge:
         call, who = Handover(event, loop), conversation.identity
         who = dataclasses.replace(who, context={**context, **who.context})
         # Claude Code runs whatever is let through, so a stored result can't stand in for a call.
-        origin = Origin(None, printable(call.id)) if call.id else None
+        origin = ReplayKey(None, printable(call.id)) if call.id else None
         name, asker = event["tool_name"], CLIENT if client_asks else None
 
         def live() -> Json:
             callers_folder.set(event["cwd"])
             forced = refused or _unless_claude_codes(conversation, name)
             arguments = catalog.as_it_is_read(name, call.arguments)
-            life = CallLife(conversation.engine, who, name, arguments, origin, forced, asker)
+            life = CallLife(conversation.runtime, who, name, arguments, origin, forced, asker)
             return _not_handed_over(life.live(call, wait))
 
         def ended(answer: Json, error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gateway.base.caller import Caller
 from gateway.base.running import CallInfo, Outcome
 from gateway.base.text import visible
-from gateway.pipeline import wording
+from gateway.core import wording
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -14,7 +14,7 @@ from typing import Any
 
 import gateway
 from gateway.adapters.hook.client import socket_folder
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
 from gateway.store import store_files
 
 _SETTINGS = ("settings.json", "settings.local.json")
@@ -53,11 +53,11 @@ def is_usual_settings(path: Path) -> bool:
 
 
 def rule_context(
-    engine: Engine, project: str, config: str | None, more_settings: Sequence[str] = ()
+    engine: Runtime, project: str, config: str | None, more_settings: Sequence[str] = ()
 ) -> dict[str, Any]:
     store = [*map(str, store_files(engine.store.place)), socket_folder()]
     settings = [file for files in settings_files(project, config).values() for file in files]
-    policy = engine.latest.document.path
+    policy = engine.policy.document.path
     files = [*settings, *filter(None, [*more_settings, policy])]
     return {
         "project": project,

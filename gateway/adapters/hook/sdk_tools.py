@@ -15,9 +15,9 @@ from gateway.adapters.hook.bridge import text_in
 from gateway.adapters.wire import member, objects, text_of
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Reply, WithDict
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.messages import Result
-from gateway.pipeline.threads import in_thread
+from gateway.core.types import Result
+from gateway.runtime.session import RuntimeSession
+from gateway.runtime.threads import in_thread
 from gateway.tooling.tool import Tool
 
 
@@ -49,13 +49,13 @@ def functions_in(server: Any) -> list[tuple[SdkMcpTool[Any], dict[str, Any]]] | 
 
 
 def guarded_server(
-    name: str, conversation: Conversation, tools: Mapping[str, str], wait: bool
+    name: str, conversation: RuntimeSession, tools: Mapping[str, str], wait: bool
 ) -> Server[Any]:
     """`tools` maps each name on this server to the policy's."""
 
     async def list_tools(_context: Any, _params: Any) -> ListToolsResult:
         offers = {offer.name: offer for offer in conversation.offers()}
-        entries = conversation.engine.latest.tools
+        entries = conversation.runtime.policy.tools
         listed = [
             {
                 **(offer.extras if offer.format == "mcp" else {}),

@@ -13,14 +13,14 @@ from claude_agent_sdk import SessionStore
 from gateway.adapters import anthropic_messages
 from gateway.adapters.prices import PriceList, UnknownPrice
 from gateway.adapters.wire import Json, digest, member, text_of
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.messages import ModelUse
+from gateway.runtime.messages import ModelUse
+from gateway.runtime.session import RuntimeSession
 
 
 class UsageMirror:
     """A session store that charges what passes through it, in front of the user's own if any."""
 
-    def __init__(self, conversation: Conversation, inner: Any) -> None:
+    def __init__(self, conversation: RuntimeSession, inner: Any) -> None:
         self._models, self._inner = conversation.models, inner
         self._charged: dict[str, ModelUse] = {}
         self._unpriced: str | None = None

@@ -16,8 +16,8 @@ from gateway.adapters.wire import member, text_of
 from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError, PolicyError, SessionError, StoreError
 from gateway.base.text import visible
-from gateway.pipeline.conversation import Conversation, open_conversation
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import RuntimeSession, open_session
 from gateway.store import Location
 
 _BEAT_SECONDS = 0.2
@@ -32,12 +32,12 @@ class Response(NamedTuple):
     stderr: str = ""
 
 
-def open_engine(policy: str, store: Location) -> Engine:
-    return Engine(policy, (), (), store, None, client=fitting.for_hook)
+def open_engine(policy: str, store: Location) -> Runtime:
+    return Runtime(policy, (), (), store, None, client=fitting.for_hook)
 
 
-def choose_principal(engine: Engine, stated: str | None) -> str | None:
-    principals = list(engine.latest.principals)
+def choose_principal(engine: Runtime, stated: str | None) -> str | None:
+    principals = list(engine.policy.principals)
     if stated in principals or (not stated and len(principals) <= 1):
         return stated or next(iter(principals), None)
     if not principals:
@@ -49,7 +49,7 @@ class Service:
     def __init__(self, policy: str, store: str, principal: str) -> None:
         self._policy, self._store, self._principal = policy, store, principal
         self.bridge = Bridge()
-        self._engine: Engine | None = None
+        self._runtime: Runtime | None = None
         self._policy_stamp: object = None
         self._lock = threading.RLock()
         self._clients: dict[Handover, Callable[[], bool]] = {}
@@ -89,9 +89,9 @@ class Service:
     def close(self) -> None:
         self.bridge.abandon()
         with self._lock:
-            if self._engine is not None:
-                self._engine.close()
-            self._engine = None
+            if self._runtime is not None:
+                self._runtime.close()
+            self._runtime = None
 
     def _read(self, raw: bytes) -> Json:
         try:
@@ -113,7 +113,7 @@ class Service:
         client_asks = client_asks and not places.has_permission_hook(project, config, settings)
         with self._lock:
             conversation = self._conversation(event)
-            context = places.rule_context(conversation.engine, project, config, [settings])
+            context = places.rule_context(conversation.runtime, project, config, [settings])
             call = self.bridge.begin(conversation, event, context, client_asks=client_asks)
         while True:
             try:
@@ -125,32 +125,32 @@ class Service:
         self._clients[call] = _watch(variables["CLAUDE_PID"])
         return answer
 
-    def _conversation(self, event: Json) -> Conversation:
+    def _conversation(self, event: Json) -> RuntimeSession:
         engine = self._current_engine()
         principal = choose_principal(engine, self._principal)
-        return open_conversation(engine, principal, text_of(event.get("session_id")), None, None)
+        return open_session(engine, principal, text_of(event.get("session_id")), None, None)
 
-    def _current_engine(self) -> Engine:
+    def _current_engine(self) -> Runtime:
         """As a new process would find it, so that no answer depends on this one's age."""
         try:
-            if self._engine is not None:
-                self._engine.store.database.check_present(at_once=True)
+            if self._runtime is not None:
+                self._runtime.store.database.check_present(at_once=True)
         except StoreError:
             self.close()  # records would go to a file that nobody can read
         stamp = file_stamp(self._policy)
-        if self._engine is not None and stamp != self._policy_stamp:
-            self._engine.current()  # waits for a save to end
+        if self._runtime is not None and stamp != self._policy_stamp:
+            self._runtime.current()  # waits for a save to end
             stamp = file_stamp(self._policy)
             try:
-                self._engine.reload()
+                self._runtime.reload()
             except PolicyError:
                 if self.bridge.calls():
                     raise
                 self.close()  # a new engine can take a new `name`
-        if self._engine is None:
-            self._engine = open_engine(self._policy, self._store or None)
+        if self._runtime is None:
+            self._runtime = open_engine(self._policy, self._store or None)
         self._policy_stamp = stamp
-        return self._engine
+        return self._runtime
 
 
 def _response(answer: Json) -> Response:

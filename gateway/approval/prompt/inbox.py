@@ -18,7 +18,7 @@ from gateway.approval.request import Answer, Request
 from gateway.base.errors import ApprovalError, StoreError
 
 if TYPE_CHECKING:
-    from gateway.approval.desk import Approvals
+    from gateway.approval.manager import Approvals
     from gateway.store.tokens import Token
 
 _LOOK_EVERY_SECONDS = 0.25

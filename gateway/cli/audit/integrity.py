@@ -107,6 +107,7 @@ def prune_command(
     """Remove old records, leaving a signed boundary."""
     from gateway.approval.prompt.user import os_user
     from gateway.audit.prune import prunable, prune
+    from gateway.runtime.recovery import end_overdue_requests
     from gateway.store.log import timestamp
 
     opened, moment = open_store(store), options.moment(before, "--before")
@@ -120,7 +121,9 @@ def prune_command(
             fail(f"This would remove {what} for good. Pass --yes to do it.")
         typer.confirm(f"Remove {what} for good?", abort=True)
     with contextlib.closing(opened), progress("Pruning") as shown:
+        requests = end_overdue_requests(opened, moment)
         done = prune(opened, moment, os_user(), shown)
+        done.requests = requests
     say(
         f"Removed {counted(done.records, 'record')}, and the sealed values of "
         f"{counted(done.results, 'result')}, {counted(done.requests, 'request')} and "

@@ -11,12 +11,12 @@ from gateway.approval.request import Answer
 from gateway.approval.request import Request as Approval
 from gateway.base import threads
 from gateway.base.errors import ApprovalError, StoreError
+from gateway.core.types import Result
 from gateway.mcp.protocol import Message, member
 from gateway.mcp.proxy.peer import POLL, Request
 from gateway.mcp.waiting import Abandoned
-from gateway.pipeline.engine import Engine
-from gateway.pipeline.life import CallLife
-from gateway.pipeline.messages import Result
+from gateway.runtime.life import CallLife
+from gateway.runtime.runtime import Runtime
 
 KEY = "tool-gateway/approval"
 _LONGEST_REST = 10.0
@@ -33,7 +33,7 @@ _FORM = {
 
 
 class Approving:
-    def __init__(self, engine: Engine, patience: float, store_option: str) -> None:
+    def __init__(self, engine: Runtime, patience: float, store_option: str) -> None:
         self._desk, self._store = engine.approvals, engine.store
         self._patience, self._store_option = patience, store_option
         self._dialogs: dict[tuple[str, float], threading.Event] = {}

@@ -9,22 +9,22 @@ from typing import Any
 from gateway.approval.request import Request as Approval
 from gateway.base.diagnostics import log
 from gateway.base.errors import GatewayError
+from gateway.core.types import Result
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy import approvals, results
 from gateway.mcp.proxy.context import CallContext, SuspendedRequests, Work
 from gateway.mcp.proxy.peer import Request
 from gateway.mcp.upstream import catalog, transport
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.life import CallLife
-from gateway.pipeline.messages import Result
 from gateway.policy.compiled import Policy
+from gateway.runtime.life import CallLife
+from gateway.runtime.session import RuntimeSession
 
 
 class Calls:
-    def __init__(self, conversation: Conversation, patience: float, store_option: str) -> None:
-        self._conversation, self._engine = conversation, conversation.engine
-        self._approving = approvals.Approving(self._engine, patience, store_option)
+    def __init__(self, conversation: RuntimeSession, patience: float, store_option: str) -> None:
+        self._conversation, self._runtime = conversation, conversation.runtime
+        self._approving = approvals.Approving(self._runtime, patience, store_option)
         self._parking = SuspendedRequests()
         self._visits: set[CallContext] = set()
         self._line = f"mcp {conversation.identity.session}"
@@ -51,10 +51,10 @@ class Calls:
 
     def _in_order(self, request: Request, name: str, begin: Callable[[], CallLife]) -> Work:
         """A pending call gives up its place in the pipeline's line, so it keeps one here."""
-        tool = self._engine.latest.by_any_name.get(name)
+        tool = self._runtime.policy.by_any_name.get(name)
         if tool is None or tool.effect == "read":
             return lambda: self._run(request, name, begin)
-        lines = self._engine.lines
+        lines = self._runtime.lines
         ticket = lines.join(self._line)
 
         def work() -> None:
@@ -107,11 +107,11 @@ class Calls:
 
     def _body(self, request: Request, result: Result) -> Message:
         if request.method == "tools/call":
-            return results.for_tool(self._engine.latest, result)
+            return results.for_tool(self._runtime.policy, result)
         return results.for_catalog(result)
 
     def _policy(self) -> Policy:
-        return self._engine.latest
+        return self._runtime.policy
 
 
 def internal_error(error: Exception) -> Message:

@@ -24,8 +24,8 @@ from gateway.mcp.upstream.catalog import COMPLETE, GET, READ
 from gateway.mcp.upstream.server import Server
 from gateway.mcp.upstream.transport import ConnectionLost
 from gateway.mcp.waiting import Abandoned
-from gateway.pipeline.conversation import Conversation
-from gateway.policy import decide
+from gateway.policy import evaluate
+from gateway.runtime.session import RuntimeSession
 
 MAX_OPEN_REQUESTS = 1024
 SETTLE_PATIENCE = 5
@@ -39,20 +39,20 @@ class Proxy:
 
     def __init__(
         self,
-        conversation: Conversation,
+        conversation: RuntimeSession,
         patience: float,
         calls: Calls | None = None,
         news: Notifications | None = None,
     ) -> None:
         """Several proxies of one engine must share their `news`."""
-        self._conversation, self._engine = conversation, conversation.engine
+        self._conversation, self._runtime = conversation, conversation.runtime
         self.busy: list[None] = []  # one for each piece of work that has not ended
-        assert self._engine.upstreams is not None
-        self._upstreams = self._engine.upstreams
+        assert self._runtime.upstreams is not None
+        self._upstreams = self._runtime.upstreams
         self._calls = calls or Calls(conversation, patience, self._upstreams.store_option)
-        self._news = news or Notifications(self._engine, lambda: self._definitions(stateless=True))
+        self._news = news or Notifications(self._runtime, lambda: self._definitions(stateless=True))
         self._upstreams.clients = self._news
-        self._identity = protocol.identity() | {"title": self._engine.name}
+        self._identity = protocol.identity() | {"title": self._runtime.name}
         shared: dict[str, _Handler] = dict.fromkeys(catalog.LISTS, self._list_catalog)
         shared["tools/list"] = self._list_tools
         self._stateless_handlers = shared | {
@@ -106,7 +106,7 @@ class Proxy:
             self._news.remove(listener)
 
     def input_schema(self, name: Any) -> Any:
-        tool = self._engine.latest.by_any_name.get(name) if type(name) is str else None
+        tool = self._runtime.policy.by_any_name.get(name) if type(name) is str else None
         return tool and tool.offered_schema
 
     def _accept(self, request: Request) -> Work | None:
@@ -189,23 +189,23 @@ class Proxy:
         )
 
     def _list_tools(self, request: Request) -> Message:
-        self._engine.current()
+        self._runtime.current()
         for server in self._servers:
             run_blocking(server.refresh(Caller()))
-        self._engine.warn_of_absent_tools()
+        self._runtime.warn_of_absent_tools()
         return {"result": {"tools": self._definitions(stateless=request.stateless)}}
 
     def _definitions(self, *, stateless: bool) -> list[Message]:
-        policy = self._engine.latest
+        policy = self._runtime.policy
         return [
             results.definition(policy, tool, stateless=stateless)
-            for tool in decide.callable_tools(policy, self._conversation.identity)
+            for tool in evaluate.callable_tools(policy, self._conversation.identity)
             if tool.name not in catalog.DEFINITIONS
         ]
 
     def _list_catalog(self, request: Request) -> Message:
         """Only what could be read is listed."""
-        self._engine.current()
+        self._runtime.current()
         key = catalog.LISTS[request.method][0]
         tool, argument = (GET, "name") if key == "prompts" else (READ, "uri")
         items = []
@@ -220,7 +220,7 @@ class Proxy:
             ]
         items = self._masked(items)
         # Unlike a tool's definition, these words are not pinned.
-        if items and not self._engine.latest.tools[tool].trusted:
+        if items and not self._runtime.policy.tools[tool].trusted:
             self._conversation.taint(f"the result of `{request.method}`", dump_text(items))
         return {"result": {key: items}}
 
@@ -277,11 +277,11 @@ class Proxy:
         return self._upstreams.catalog.servers
 
     def _callable(self) -> set[str]:
-        tools = decide.callable_tools(self._engine.latest, self._conversation.identity)
+        tools = evaluate.callable_tools(self._runtime.policy, self._conversation.identity)
         return {tool.name for tool in tools}
 
     def _masked(self, value: Any) -> Any:
-        return self._engine.latest.masker.for_model(value)
+        return self._runtime.policy.masker.for_model(value)
 
 
 def malformed(message: Any) -> Message | None:

@@ -17,7 +17,7 @@ from gateway.mcp.proxy.peer import Channel, Peer, check_capabilities, is_loud_en
 from gateway.mcp.upstream.server import Server
 from gateway.mcp.upstream.transport import ConnectionLost
 from gateway.mcp.waiting import Abandoned
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
 
 # Each notification, by the name that a listener asks for it with.
 LIST_CHANGES = {
@@ -55,8 +55,8 @@ class Listener:
 
 
 class Notifications:
-    def __init__(self, engine: Engine, tools: Callable[[], object]) -> None:
-        self._engine, self._tools = engine, tools
+    def __init__(self, engine: Runtime, tools: Callable[[], object]) -> None:
+        self._runtime, self._tools = engine, tools
         self._listeners: list[Listener] = []
         self._last_tools = tools()
         self._subscribing, self._telling = threading.Lock(), threading.Lock()
@@ -94,7 +94,7 @@ class Notifications:
                     run_blocking(server.subscribe(uri, Caller(), wanted=False))
 
     def notify(self, message: Message) -> None:
-        policy = self._engine.latest
+        policy = self._runtime.policy
         if message["method"] == "notifications/message" and withholds(policy):
             return
         with self._telling:
@@ -109,7 +109,7 @@ class Notifications:
         if len(peers) != 1:
             raise RpcError(protocol.METHOD_NOT_FOUND, "There is no one client to ask.")
         check_capabilities(peers[0].capabilities, requests)
-        questions = {key: masked(self._engine.latest, one) for key, one in requests.items()}
+        questions = {key: masked(self._runtime.policy, one) for key, one in requests.items()}
         return peers[0].ask_each(peers[0].channel, questions, deadline, caller)
 
     def policy_changed(self) -> None:

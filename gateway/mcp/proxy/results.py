@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from gateway.base.jsonvalue import dump
+from gateway.core import wording
+from gateway.core.types import Result
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member, objects
 from gateway.mcp.upstream.runners import ToolRunner, block_text, is_protocol_error, text_of
 from gateway.mcp.upstream.sources import ServedTool
-from gateway.pipeline import wording
-from gateway.pipeline.messages import Result
 from gateway.policy.compiled import Policy, ToolPolicy
 
 # Outside the range that JSON-RPC and MCP keep for themselves.

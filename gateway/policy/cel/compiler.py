@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import re
-import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,6 +28,7 @@ from gateway.policy.cel.analysis import (
 )
 from gateway.policy.cel.syntax import refuse_misreadings, syntax_fault, too_deep
 from gateway.policy.library import RuleFunction
+from gateway.policy.library.inputs import evaluating
 from gateway.policy.library.paths import PathTest
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.shape import ANY, NUMBERS, Shape, type_of
@@ -60,11 +60,6 @@ _COMMON_FUNCTIONS = (
     "timestamp duration int double string exists all filter map has"
 )
 _PYTHON_NAMES = {"len": "size", "str": "string", "float": "double", "lower": "lowerAscii"}
-
-# CEL gives a Python function only its arguments, so the current `Values` are in `.values`.
-# `.failure` holds a function's first error. In CEL, `error || true` is true, but a function that
-# failed must deny the call whatever surrounds the function.
-evaluating = threading.local()
 
 
 class RuleError(Exception):

@@ -49,8 +49,7 @@ def library(policy_folder: Path, working_folder: Path) -> Sequence[RuleFunction]
 
 def _absolute_for_mcp(function: Callable[..., Any]) -> Callable[..., Any]:
     """Refuse relative paths for an MCP tool, whose server may resolve them from any folder."""
-    from gateway.policy.cel.compiler import evaluating
-    from gateway.policy.library.inputs import Texts, quoted, texts
+    from gateway.policy.library.inputs import Texts, evaluating, quoted, texts
 
     def call(paths: Texts, *rest: Any) -> Any:
         if (values := getattr(evaluating, "values", None)) and values.served:

@@ -12,10 +12,9 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gateway.policy.cel.compiler import evaluating
 from gateway.policy.library import git
 from gateway.policy.library.file_access import files_reached
-from gateway.policy.library.inputs import Texts, quoted, texts
+from gateway.policy.library.inputs import Texts, evaluating, quoted, texts
 from gateway.policy.library.paths import Location, PathRules
 from gateway.policy.library.programs import WRITE, CommandLine, Part, command_line, may_have
 from gateway.policy.library.shell_words import TooLarge, Unknowable, Word

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 from gateway.base.text import shorten
+
+# CEL gives a Python function only its arguments, so the current `Values` are in `.values`.
+# `.failure` holds a function's first error. In CEL, `error || true` is true, but a function that
+# failed must deny the call whatever surrounds the function.
+evaluating = threading.local()
 
 Texts = str | Sequence[str]
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from gateway.policy.library.inputs import Texts, quoted, texts
+from gateway.policy.library.inputs import Texts, evaluating, quoted, texts
 from gateway.policy.library.secret_files import has_secret_name
 
 _MAX_LENGTH = 4096
@@ -19,9 +18,6 @@ _NO_LINK = (errno.EINVAL, errno.ENOENT, errno.ENOTDIR)
 
 # `named` with patterns, `inside` with folders, or `not`, `all` or `any` with other tests.
 PathTest = tuple[str, tuple[Any, ...]]
-
-# Set by an adapter whose client runs the call, in a working folder of its own.
-callers_folder: ContextVar[str | None] = ContextVar("callers_folder", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +115,7 @@ class PathRules:
 
     @property
     def working_folder(self) -> str:
-        return callers_folder.get() or self.own_folder
+        return evaluating.values.who.folder or self.own_folder
 
     def folders(self, folders: Texts) -> list[str]:
         """Resolve the folders that a policy names."""

@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from gateway.adapters import turns
 from gateway.base.errors import StoreError
-from gateway.pipeline.conversation import Conversation
-from gateway.pipeline.messages import Result
+from gateway.core.types import Result
+from gateway.runtime.session import RuntimeSession
 from gateway.server import calls, sessions
 from gateway.server.api import shapes
 from gateway.server.api.operation import Asked, Later, Operation, as_json, bad_request
@@ -104,7 +104,7 @@ def list_tools(asked: Asked) -> Any:
 
 def open_session(asked: Asked) -> Any:
     """Open another session. The token needs `--may sessions`."""
-    return _described(sessions.open_another(asked.service.engine, asked.token, **vars(asked.body)))
+    return _described(sessions.open_another(asked.service.runtime, asked.token, **vars(asked.body)))
 
 
 def get_session(asked: Asked) -> Any:
@@ -114,7 +114,7 @@ def get_session(asked: Asked) -> Any:
 
 def set_context(asked: Asked) -> Any:
     """Replace what rules see as `context`. The token needs `--may context`."""
-    engine, session = asked.service.engine, asked.path["session"]
+    engine, session = asked.service.runtime, asked.path["session"]
     return _described(sessions.set_context(engine, asked.token, session, asked.body.context))
 
 
@@ -130,13 +130,13 @@ def new_turn(asked: Asked) -> None:
     _session(asked, asked.path["session"]).new_turn()
 
 
-def _session(asked: Asked, id: str | None) -> Conversation:
-    return sessions.conversation(asked.service.engine, asked.token, id)
+def _session(asked: Asked, id: str | None) -> RuntimeSession:
+    return sessions.conversation(asked.service.runtime, asked.token, id)
 
 
-def _described(conversation: Conversation) -> Any:
+def _described(conversation: RuntimeSession) -> Any:
     who = conversation.identity
-    scopes = sorted(who.scopes_under(conversation.engine.current().policy))
+    scopes = sorted(who.scopes_under(conversation.runtime.current_policy()))
     return {"id": who.session, "root": who.root, "principal": who.principal, "scopes": scopes}
 
 

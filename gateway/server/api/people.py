@@ -17,7 +17,7 @@ from gateway.audit.search import Filter, Search
 from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import dump
 from gateway.base.units import amount_text
-from gateway.pipeline import asking
+from gateway.runtime import asking
 from gateway.server.api import shapes
 from gateway.server.api.operation import Asked, Operation, bad_request
 from gateway.server.refusal import Refused
@@ -34,21 +34,21 @@ def list_requests(asked: Asked) -> Any:
     service, query = asked.service, asked.query
     page: list[dict[str, Any]] = []
     size = 0
-    for id in service.store.requests.waiting_ids(service.engine.name):
+    for id in service.store.requests.waiting_ids(service.runtime.name):
         if id <= (query.cursor or ""):
             continue
         if len(page) == query.limit or size > PAGE_BYTES:
             return {"requests": page, "next": page[-1]["id"]}
         with contextlib.suppress(ApprovalError):  # it has just been answered
-            if (request := service.engine.approvals.get(id)).quorum.includes(asked.token.name):
-                page.append(_shown(asking.appraised(service.engine, request)))
+            if (request := service.runtime.approvals.get(id)).quorum.includes(asked.token.name):
+                page.append(_shown(asking.appraised(service.runtime, request)))
                 size += len(dump(page[-1]))
     return {"requests": page, "next": None}
 
 
 def get_request(asked: Asked) -> Any:
     """Show one waiting call, whole."""
-    return _shown(asking.appraised(asked.service.engine, _request(asked)))
+    return _shown(asking.appraised(asked.service.runtime, _request(asked)))
 
 
 def answer_request(asked: Asked) -> Any:
@@ -64,9 +64,9 @@ def answer_request(asked: Asked) -> Any:
         answer = Answer(**given, by=asked.token.name, verified=True)
     except ValueError as error:
         raise bad_request(str(error)) from None
-    engine = asked.service.engine
+    engine = asked.service.runtime
     # Another gateway's tool is checked by that gateway, when the call goes on.
-    edit = answer.args if answer.approved and request.tool in engine.latest.tools else None
+    edit = answer.args if answer.approved and request.tool in engine.policy.tools else None
     if edit is not None and (fault := asking.edit_fault(engine, request, edit)):
         raise Refused(422, "edit_refused", f"The edited call would be refused. {fault}")
     approvals = engine.approvals
@@ -81,10 +81,10 @@ def answer_request(asked: Asked) -> Any:
 def _request(asked: Asked) -> Request:
     service, id = asked.service, asked.path["id"]
     stored = service.store.requests.find(id) if re.fullmatch(shapes.ID, id) else None
-    if stored is None or stored.policy != service.engine.name:
+    if stored is None or stored.policy != service.runtime.name:
         raise Refused(404, "not_found", "There is no such request.")
     try:
-        request = service.engine.approvals.get(id)
+        request = service.runtime.approvals.get(id)
     except ApprovalError as error:
         raise Refused(409, "conflict", str(error)) from None
     if not request.quorum.includes(asked.token.name):
@@ -129,13 +129,13 @@ def revoke_grant(asked: Asked) -> None:
     """End a standing approval."""
     if asked.path["id"] in {grant.id for grant in _grants(asked)}:
         with contextlib.suppress(ApprovalError):
-            return asked.service.engine.approvals.revoke(asked.path["id"], by=asked.token.name)
+            return asked.service.runtime.approvals.revoke(asked.path["id"], by=asked.token.name)
     raise Refused(404, "not_found", "There is no such grant.")
 
 
 def _grants(asked: Asked) -> Iterator[Grant]:
-    engine = asked.service.engine
-    tools = engine.current().policy.tools
+    engine = asked.service.runtime
+    tools = engine.current_policy().tools
     for grant in engine.approvals.grants():
         if grant.tool in tools and tools[grant.tool].quorum.includes(asked.token.name):
             yield grant
@@ -144,7 +144,7 @@ def _grants(asked: Asked) -> Iterator[Grant]:
 def list_budgets(asked: Asked) -> Any:
     """Show each budget's limit, what is spent and what running calls hold."""
     service = asked.service
-    return {"budgets": balances(service.store, service.engine.current().policy.file)}
+    return {"budgets": balances(service.store, service.runtime.current_policy().file)}
 
 
 def search_log(asked: Asked) -> Any:
@@ -157,7 +157,7 @@ def search_log(asked: Asked) -> Any:
         time, _, id = cursor.partition("Z")
         before = (f"{time}+00:00", id)
     with _searching():
-        page, more = newest(asked.service.engine, Filter(since, until, **wanted), before, limit)
+        page, more = newest(asked.service.runtime, Filter(since, until, **wanted), before, limit)
     # With no plus sign, it can be put in a URL as it is.
     following = "".join(place_of(page[-1])).replace("+00:00", "Z") if more else None
     return {"calls": page, "next": following}
@@ -169,7 +169,7 @@ def get_story(asked: Asked) -> Any:
     if re.fullmatch(shapes.ID, id):
         with _searching(), service.store.snapshot() as snapshot:
             records = Search(snapshot).records_of(id)
-    if not any(record.get("policy") == service.engine.name for record in records):
+    if not any(record.get("policy") == service.runtime.name for record in records):
         raise Refused(404, "not_found", "The log has no such call.")
     return {"call": summary(service.store, records), "records": records}
 

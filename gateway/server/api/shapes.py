@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SkipValidation
 
-from gateway.pipeline.messages import Status
+from gateway.core.refusals import Status
 from gateway.server.sessions import NAME
 from gateway.store.tokens import Permission, Role
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def routes(service: Service) -> list[Route]:
-    site, inbox = Site(service), Inbox(service.engine)
+    site, inbox = Site(service), Inbox(service.runtime)
     pages = [
         ("", "GET", site.page(inbox.page, "approver", "auditor")),
         ("/calls/{id}", "GET", site.page(answering.show, "approver", "auditor")),

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from gateway.approval.request import Answer, Request
 from gateway.base.errors import ApprovalError, NotCounted
-from gateway.pipeline import asking
+from gateway.runtime import asking
 from gateway.server.refusal import Refused
 from gateway.server.web import values
 from gateway.server.web.pages import Page, redirect
@@ -43,7 +43,7 @@ def answer(visit: Visit) -> Page | Response:
         given = Answer(
             action != "reject", reason=reason or None, args=args, by=visit.token.name, verified=True
         )
-        visit.engine.approvals.answer(request.id, given, shown=request)
+        visit.runtime.approvals.answer(request.id, given, shown=request)
     except ApprovalError as error:
         now = _open_request(visit)
         if now is None or now.created != request.created:
@@ -58,17 +58,17 @@ def _open_request(visit: Visit) -> Request | None:
     """Whole arguments are for those who may answer, and for as long as they can."""
     if visit.token.role != "approver":
         return None
-    request = visit.engine.approvals.find(visit.id)
+    request = visit.runtime.approvals.find(visit.id)
     return request if request and request.quorum.includes(visit.token.name) else None
 
 
 def _question(visit: Visit, request: Request, *, editing: bool = False) -> Page:
     context: dict[str, Any] = {
-        "request": asking.appraised(visit.engine, request),
+        "request": asking.appraised(visit.runtime, request),
         "editing": editing,
         "typed": {},
         "mine": request.is_approved_by(visit.token.name),
-        "now": visit.engine.store.now(),
+        "now": visit.runtime.store.now(),
     }
     live = [request.created, request.approved_by, str(request.quorum)]
     return Page("request", context, live=live)
@@ -77,8 +77,8 @@ def _question(visit: Visit, request: Request, *, editing: bool = False) -> Page:
 def _checked_edit(visit: Visit, request: Request) -> dict[str, Any]:
     args = values.edited(request, visit.form)
     # Another gateway's tool is checked by that gateway, when the call goes on.
-    is_ours = request.tool in visit.engine.current().policy.tools
-    if is_ours and (fault := asking.edit_fault(visit.engine, request, args)):
+    is_ours = request.tool in visit.runtime.current_policy().tools
+    if is_ours and (fault := asking.edit_fault(visit.runtime, request, args)):
         raise ApprovalError(f"The edited call would be refused. {fault}")
     return args
 

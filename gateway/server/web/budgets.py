@@ -10,7 +10,7 @@ PAGE = 60
 
 
 def page(visit: Visit) -> Page:
-    rows = balances(visit.engine.store, visit.engine.current().policy.file)
+    rows = balances(visit.runtime.store, visit.runtime.current_policy().file)
     # There can be one for each session or customer, and those must not bury the shared ones.
     rows.sort(key=lambda row: (bool(row["session"] or row["by"]), -_share_used(row)))
     text = visit.query.get("from", "")

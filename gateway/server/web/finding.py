@@ -9,7 +9,7 @@ from collections.abc import Generator
 
 from gateway.audit.calls import Call, calls_with_records
 from gateway.audit.search import Filter, Record
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
 
 Place = tuple[str, str]  # a call's time and its id
 
@@ -17,7 +17,7 @@ PAGE_BYTES = 8 * 1024 * 1024
 
 
 def newest(
-    engine: Engine, only: Filter, before: Place | None, count: int
+    engine: Runtime, only: Filter, before: Place | None, count: int
 ) -> tuple[list[Call], bool]:
     """A page of calls from before that place, and whether there are older ones.
 
@@ -36,7 +36,7 @@ def newest(
 
 
 def _page(
-    engine: Engine, only: Filter, before: Place | None, count: int, *, to_the_end: bool
+    engine: Runtime, only: Filter, before: Place | None, count: int, *, to_the_end: bool
 ) -> tuple[list[Call], bool]:
     kept: list[tuple[Place, int, Call]] = []  # oldest first, each with its size
     dropped: Place | None = None
@@ -62,7 +62,7 @@ def place_of(call: Call) -> Place:
 
 
 def own_stories(
-    engine: Engine, only: Filter, *, others: bool
+    engine: Runtime, only: Filter, *, others: bool
 ) -> Generator[tuple[Call | None, list[Record]], None, None]:
     for call, records in calls_with_records(engine.store, only, newest_first=True, others=others):
         if (call or records[0]).get("policy") == engine.name:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from gateway.approval.request import Request
-from gateway.pipeline.engine import Engine
-from gateway.policy.quorum import Quorum
+from gateway.core.quorum import Quorum
+from gateway.runtime.runtime import Runtime
 from gateway.server.web import values
 from gateway.server.web.pages import Page, redirect
 from gateway.server.web.visitor import Visit
@@ -34,8 +34,8 @@ class _Seen(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Runtime) -> None:
+        self._runtime = engine
         # A request's tool never changes, so each is unsealed once to learn whom it is for.
         self._known: dict[str, _Seen] = {}
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class Inbox:
             "total": len(ids),
             "after": after,
             "newer": listed[-1] if start + PAGE < len(ids) else None,
-            "now": self._engine.store.now(),
+            "now": self._runtime.store.now(),
         }
         rows = [(one.id, one.created, one.approved_by, str(one.quorum)) for one, _ in requests]
         return Page("inbox", context, live=[len(ids), rows])
@@ -69,12 +69,12 @@ class Inbox:
         return redirect(visit.home.path + "".join(f"/calls/{one.id}" for one in islice(todo, 1)))
 
     def _requests(self, ids: list[str], name: str) -> Iterator[Request]:
-        found = map(self._engine.approvals.find, ids)
+        found = map(self._runtime.approvals.find, ids)
         return (request for request in found if request and request.quorum.includes(name))
 
     def _ids_for(self, name: str) -> list[str]:
-        engine = self._engine
-        ids, tools = engine.store.requests.waiting_ids(engine.name), engine.current().policy.tools
+        engine = self._runtime
+        ids, tools = engine.store.requests.waiting_ids(engine.name), engine.current_policy().tools
         with self._lock:
             known, stale = {}, time.monotonic() - _LOOK_AGAIN
             for id in ids:

@@ -15,7 +15,7 @@ from gateway.audit.report import views
 from gateway.audit.search import Filter
 from gateway.audit.stats import Tally
 from gateway.base.text import suggest
-from gateway.pipeline.messages import Status
+from gateway.core.refusals import Status
 from gateway.server.web.finding import newest, own_stories, place_of
 from gateway.server.web.pages import Page
 from gateway.server.web.visitor import Visit
@@ -39,7 +39,7 @@ def search(visit: Visit) -> Page:
         only, before = _filter(context["given"]), (_time(time, "before"), id) if time else None
     except _BadFilter as error:
         return Page("log", context | {"fault": str(error), "rows": None}, 400)
-    found, more = newest(visit.engine, only, before, PAGE)
+    found, more = newest(visit.runtime, only, before, PAGE)
     rows = []
     for call in found:
         session = urlencode({"session": str(call["session"])}, errors="replace")
@@ -56,7 +56,7 @@ def totals(visit: Visit) -> Page:
         only = _filter(context["given"])
     except _BadFilter as error:
         return Page("totals", context | {"fault": str(error), "totals": None}, 400)
-    with contextlib.closing(own_stories(visit.engine, only, others=True)) as found:
+    with contextlib.closing(own_stories(visit.runtime, only, others=True)) as found:
         for call, records in islice(found, MOST_TOTALLED):
             tally.add(call, records)
         is_partial = next(found, None) is not None
@@ -68,7 +68,7 @@ def totals(visit: Visit) -> Page:
 
 def _context(visit: Visit) -> dict[str, Any]:
     given = {name: text for name in _FILTERS if (text := visit.query.get(name, "").strip())}
-    tools = sorted(visit.engine.current().policy.file.tools)
+    tools = sorted(visit.runtime.current_policy().file.tools)
     return {"given": given, "query": urlencode(given), "statuses": _STATUSES, "tools": tools}
 
 

@@ -104,7 +104,7 @@ class Site:
         if token is None or token.parent is None:
             return None
         id, proof = request.path_params.get("id", ""), csrf_proof(self._keys, secret)
-        return Visit(self._service.engine, token, home, proof, id, request.query_params)
+        return Visit(self._service.runtime, token, home, proof, id, request.query_params)
 
     async def _serve(self, request: Request, view: View, visit: Visit) -> Response:
         """With `X-Seen`, a page that is still that version is not sent: it waits, and says 204."""
@@ -131,7 +131,7 @@ class Site:
         return Response(status_code=204, headers=HEADERS)
 
     def _shown(self, page: Page, visit: Visit | None) -> Response:
-        engine = self._service.engine
+        engine = self._service.runtime
         if visit is None:
             return page.response(visit=None, home=ROOT)
         return page.response(visit=visit, home=visit.home.path, policy=engine.name)

@@ -9,7 +9,7 @@ from gateway.audit.calls import summary
 from gateway.audit.report import views
 from gateway.audit.search import Record, Search
 from gateway.base.text import json_text
-from gateway.policy.quorum import person
+from gateway.core.quorum import person
 from gateway.server.refusal import Refused
 from gateway.server.web.pages import Page
 from gateway.server.web.visitor import Visit
@@ -24,12 +24,12 @@ _INNER_WORKINGS = ("policy_digest", "call_id", "isolation", "verified")
 
 
 def story(visit: Visit) -> Page:
-    store, records = visit.engine.store, []
+    store, records = visit.runtime.store, []
     if re.fullmatch(r"[0-9a-f]{1,64}", visit.id):
         with store.snapshot() as snapshot:
             records = Search(snapshot).records_of(visit.id)
     call = summary(store, records) if records else {}
-    if call.get("policy") != visit.engine.name or not _may_follow(visit, call, records):
+    if call.get("policy") != visit.runtime.name or not _may_follow(visit, call, records):
         raise Refused(404, "not_found", "There is no such call, or it was not put to you.")
     untold = _INNER_WORKINGS if visit.token.role == "approver" else ()
     events = [
@@ -51,7 +51,7 @@ def _may_follow(visit: Visit, call: Record, records: list[Record]) -> bool:
     """An approver sees only calls that were put to them, or that they answered."""
     if visit.token.role == "auditor":
         return True
-    name, tool = visit.token.name, visit.engine.current().policy.tools.get(str(call["tool"]))
+    name, tool = visit.token.name, visit.runtime.current_policy().tools.get(str(call["tool"]))
     if any(record.get("verified") and person(record["by"]) == person(name) for record in records):
         return True
     was_asked = any(record.get("verdict") == "ask" for record in records)

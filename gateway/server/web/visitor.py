@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 from starlette.requests import Request
 
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
 from gateway.server.refusal import Refused
 from gateway.store.keys import Keys
 from gateway.store.tokens import Token
@@ -53,7 +53,7 @@ class Home(NamedTuple):
 class Visit:
     """One request by somebody who is signed in."""
 
-    engine: Engine
+    engine: Runtime
     token: Token
     home: Home
     csrf: str

@@ -24,6 +24,7 @@ from gateway.store.postgres import schema
 from gateway.store.postgres.connection import (
     BEGIN,
     COMMIT,
+    LONG_TIMEOUT,
     Connection,
     Statement,
     StatementFailed,
@@ -33,6 +34,7 @@ from gateway.store.postgres.connection import (
 )
 from gateway.store.postgres.pool import PersistentConnection, Pool
 from gateway.store.postgres.snapshot import PostgresSnapshot
+from gateway.store.schema import FORMAT_VERSION, SET_META
 
 CLOCK = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
@@ -61,10 +63,13 @@ class Transaction:
         self.unsent: list[Statement] = [BEGIN]
         self.locked: set[object] = set()
         self.after_commit: set[Callable[[], object]] = set()
-        self.has_written = self.has_begun = self.sync_after_unlock = False
+        self.has_written = self.has_begun = self.sync_after_unlock = self.is_migration = False
 
     def send(self, statement: Statement) -> RawCursor[Any]:
         statements, self.unsent, self.has_begun = [*self.unsent, statement], [], True
+        if self.is_migration:
+            # After an ALTER in a pipeline, psycopg would lose a prepared statement that it uses.
+            return self.connection.send(statements, prepare=False, timeout=LONG_TIMEOUT)
         return self.connection.send(statements)
 
 
@@ -73,7 +78,7 @@ class _PerThread(threading.local):
 
 
 class PostgresDatabase(Database):
-    dialect, news_every = POSTGRESQL, 5.0
+    dialect, is_local, news_every = POSTGRESQL, False, 5.0
     _clock: tuple[float, float, float]  # the server's time; our monotonic and wall time then
 
     def __init__(self, address: Address, *, create: bool) -> None:
@@ -86,7 +91,7 @@ class PostgresDatabase(Database):
         on_fork(self, PostgresDatabase._after_fork)
         try:
             with self._borrowed() as connection:
-                schema.prepare(connection, self.target, create=create)
+                schema.create_if_empty(connection, self.target, create=create)
             self._read_clock()
         except BaseException:
             self.close()
@@ -112,8 +117,23 @@ class PostgresDatabase(Database):
             self._note_write()
             interrupts.release()
 
-    def one_record(self) -> contextlib.AbstractContextManager[Transaction]:
-        return self.transaction()
+    def format_version(self) -> int:
+        return schema.format_version(self.rows, self.target)
+
+    @contextlib.contextmanager
+    def migration(self) -> Iterator[None]:
+        with self.transaction() as current:
+            current.is_migration = True
+            self.change("SET LOCAL lock_timeout = 0")
+            self.lock("migration")
+            is_needed = self.format_version() < FORMAT_VERSION
+            yield
+            if is_needed:
+                self.run_script(schema.OWN_VERSION_2)
+                self.change(SET_META, (schema.FORMAT, str(FORMAT_VERSION)))
+
+    def run_script(self, script: str) -> None:
+        super().run_script(schema.translated(script))
 
     def lock(self, *names: object) -> None:
         if (current := self._local.transaction) is not None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 from gateway.base.errors import StoreError
-from gateway.store.database import no_store, refuse_if_newer
+from gateway.store.database import Parameters, no_store, refuse_if_newer
 from gateway.store.postgres.connection import (
     BEGIN,
     COMMIT,
@@ -15,9 +16,9 @@ from gateway.store.postgres.connection import (
     Statement,
     Target,
 )
-from gateway.store.schema import MIGRATIONS, SET_META
+from gateway.store.schema import SET_META, VERSION_1
 
-_VERSION_1 = """
+_OWN_VERSION_1 = """
 -- Records are committed here, in no common order, and given their positions within a second.
 CREATE TABLE arrivals (
     chain TEXT NOT NULL, seq INTEGER NOT NULL, call TEXT, hash TEXT NOT NULL, body TEXT NOT NULL,
@@ -40,7 +41,8 @@ CREATE INDEX running_by_root ON running (policy, root);
 CREATE INDEX counters_by_end ON counters (ends) WHERE ends IS NOT NULL
 """
 
-_OWN = (_VERSION_1,)
+OWN_VERSION_2 = "CREATE INDEX calls_running_by_digest ON calls (digest) WHERE state = 'running'"
+
 _TYPES = {
     " WITHOUT ROWID": "",
     " TEXT": ' text COLLATE "C"',
@@ -48,7 +50,7 @@ _TYPES = {
     " REAL": " double precision",
     " BLOB": " bytea",
 }
-_FORMAT = "tool-gateway format"
+FORMAT = "tool-gateway format"
 _ASSIGN_POSITIONS = """
 WITH moved AS (DELETE FROM arrivals RETURNING *),
 placed AS (
@@ -72,53 +74,53 @@ def assign_positions(target: Target) -> list[Statement]:
     return [lock, (_ASSIGN_POSITIONS, ())]
 
 
-def prepare(connection: Connection, target: Target, *, create: bool) -> None:
-    """Bring the store up to this release's format. Any number of gateways may start at once.
+def translated(script: str) -> str:
+    return re.sub("|".join(_TYPES), lambda word: _TYPES[word[0]], script)
+
+
+def create_if_empty(connection: Connection, target: Target, *, create: bool) -> None:
+    """Make the tables of format version 1. Any number of gateways may start at once.
 
     Nothing here is prepared. After an ALTER in a pipeline, psycopg would deallocate the prepared
     statements too late, and so lose one that it goes on using.
     """
-    version = _version(connection, target)
-    if not version and not create:
-        raise no_store(target.name)
-    if version == len(MIGRATIONS):
+
+    def rows(sql: str, parameters: Parameters) -> list[Any]:
+        return connection.rows((sql, parameters), prepare=False)
+
+    if format_version(rows, target):
         return
-    first = [
-        BEGIN,
-        ("SET LOCAL lock_timeout = 0", ()),
-        ("SELECT pg_advisory_xact_lock(?)", (target.lock_key("migration"),)),
-    ]
+    if not create:
+        raise no_store(target.name)
+    lock = ("SELECT pg_advisory_xact_lock(?)", (target.lock_key("migration"),))
+    first = [BEGIN, ("SET LOCAL lock_timeout = 0", ()), lock]
     connection.send(first, prepare=False, timeout=LONG_TIMEOUT)
-    steps = list(_steps(connection, target, _version(connection, target)))
+    steps: list[Statement] = []
+    if not format_version(rows, target):  # another gateway may have got here first
+        # Even with IF NOT EXISTS, creating a schema takes a right that the role may lack.
+        if not rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", (target.schema,)):
+            steps.append((f'CREATE SCHEMA "{target.schema}"', ()))
+        script = translated(f"{VERSION_1};\n{_OWN_VERSION_1}")
+        steps += ((statement, ()) for statement in script.split(";\n"))
+        steps += [
+            ("INSERT INTO meta VALUES ('id', gen_random_uuid())", ()),
+            (SET_META, (FORMAT, 1)),
+        ]
     connection.send([*steps, COMMIT], prepare=False, timeout=LONG_TIMEOUT)
 
 
-def _steps(connection: Connection, target: Target, version: int) -> Iterator[Statement]:
-    # Even with IF NOT EXISTS, creating a schema takes a right that the role may lack.
-    exists = ("SELECT 1 FROM pg_namespace WHERE nspname = ?", (target.schema,))
-    if not connection.rows(exists, prepare=False):
-        yield f'CREATE SCHEMA "{target.schema}"', ()
-    for scripts in list(zip(MIGRATIONS, _OWN, strict=True))[version:]:
-        text = re.sub("|".join(_TYPES), lambda word: _TYPES[word[0]], ";\n".join(scripts))
-        yield from ((statement, ()) for statement in text.split(";\n"))
-    if not version:
-        yield "INSERT INTO meta VALUES ('id', gen_random_uuid())", ()
-    yield SET_META, (_FORMAT, len(MIGRATIONS))
-
-
-def _version(connection: Connection, target: Target) -> int:
+def format_version(rows: Callable[[str, Parameters], list[Any]], target: Target) -> int:
+    """Return the store's format version, or 0 if its schema is empty."""
     sql = "SELECT CAST(tablename AS text) FROM pg_tables WHERE schemaname = ?"
-    tables = {name for (name,) in connection.rows((sql, (target.schema,)), prepare=False)}
+    tables = {name for (name,) in rows(sql, (target.schema,))}
     if not tables:
         return 0
     sql = f'SELECT value FROM "{target.schema}".meta WHERE name = ?'
-    found = (
-        connection.rows((sql, (_FORMAT,)), prepare=False) if {"meta", "records"} <= tables else []
-    )
+    found = rows(sql, (FORMAT,)) if {"meta", "records"} <= tables else []
     if not found:
         raise StoreError(
             f"The schema `{target.schema}` of {target.name} is not a gateway store. Name an empty "
             "one, by adding ?schema=NAME to the URL."
         )
-    refuse_if_newer(target.name, int(found[0][0]), len(MIGRATIONS))
+    refuse_if_newer(target.name, int(found[0][0]))
     return int(found[0][0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import os
 import sqlite3
 import sys
@@ -18,13 +19,16 @@ from gateway.base import interrupts
 from gateway.base.errors import StoreError
 from gateway.store.database import BURST, CLOSED, LOCK_WAIT, Database, Parameters, refuse_if_newer
 from gateway.store.dialect import SQLITE
-from gateway.store.schema import MIGRATIONS
+from gateway.store.schema import FORMAT_VERSION, VERSION_1
 from gateway.store.sqlite.snapshot import SqliteSnapshot
 
 APPLICATION_ID = 0x54474159
 
-# SQLite's own waits grow to 100 ms, which lets a busy process starve the others.
-_BUSY_POLL_MS = 10
+# SQLite's own waits grow to 100 ms, which lets a busy process starve the others, and would block
+# an event loop. So they are off, and this class waits in short steps.
+_BUSY_PAUSES = (0.0001, 0.0002, 0.0005, 0.001)
+_LOOP_WAIT = 0.002  # how long an event loop waits for another thread's transaction
+_MIGRATION_WAIT = 3600.0
 _LOCK_GAP = 1.0  # after this long unseen, a lock is taken to be a new one
 
 _FIXES = {
@@ -43,9 +47,8 @@ _open_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
 class SqliteDatabase(Database):
     """One connection, which threads take in turn. It is opened anew after any failure."""
 
-    dialect, news_every = SQLITE, 0.08
+    dialect, is_local, news_every = SQLITE, True, 0.08
     true_time = staticmethod(time.time)
-    in_transaction = False
 
     def __init__(self, path: Path, *, writable: bool) -> None:
         super().__init__()
@@ -54,46 +57,66 @@ class SqliteDatabase(Database):
         self._writable = writable
         self._cursor: sqlite3.Cursor | None = None
         self._journal: _Journal | None = None
-        self._depth = 0
+        self._depth, self._thread = 0, 0  # of the transaction, if one has begun
         self._locked_since: float | None = None
         self._last_found_locked = 0.0
         self._closed = False
         self._listeners: list[threading.Event] = []
         self._identity, self._present_until = self._file_identity(), 0.0
         _open_databases.add(self)
-        if self._version() < len(MIGRATIONS):
-            self._migrate()
+        self._lock_wait = LOCK_WAIT
+        self._sync_lock, self._syncs_begun, self._syncs_ended = threading.Lock(), 0, 0
+        if not self.format_version():
+            self._create()
 
     def transaction(self, *names: object) -> SqliteDatabase:
         return self
 
-    def one_record(self) -> threading.RLock:
-        return self.mutex
+    def try_transaction(self) -> _Begun | None:
+        if not self.mutex.acquire(timeout=_LOOP_WAIT):
+            return None
+        try:
+            return _Begun(self) if self._begin() is None else None
+        finally:
+            self.mutex.release()
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._thread == threading.get_ident()
 
     def lock(self, *names: object) -> None:
-        """A transaction excludes every other already."""
+        """A SQLite transaction already excludes every other."""
 
     def __enter__(self) -> None:
+        if error := self._begin():
+            self._wait_while_busy(error, self._begin)
+
+    def _begin(self) -> sqlite3.Error | None:
+        """Begin a transaction, or go one level deeper. Returns the error if the store is busy."""
         interrupts.hold()
         self.mutex.acquire()
+        began = False
         try:
             if not self._depth:
-                self._execute("BEGIN IMMEDIATE", ())
-            self._depth, self.in_transaction = self._depth + 1, True
-        except BaseException:
-            self._disconnect()
-            self.mutex.release()
-            interrupts.release()
-            raise
+                (self._cursor or self._open()).execute("BEGIN IMMEDIATE")
+                self._locked_since, self._thread = None, threading.get_ident()
+            self._depth, began = self._depth + 1, True
+        except sqlite3.Error as error:
+            return self._if_busy(error)
+        finally:
+            if not began:
+                self.mutex.release()
+                interrupts.release()
+        return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._depth -= 1
             if self._depth:
                 return
-            self.in_transaction = False
+            self._thread = 0
             if error is None:
-                self._execute("COMMIT", ())
+                self.change("COMMIT")
             elif self._cursor is not None:
                 self.epoch += 1
                 self._cursor.connection.rollback()
@@ -127,30 +150,60 @@ class SqliteDatabase(Database):
     def sync(self) -> None:
         """Done here and not by SQLite, so that other writers need not wait for the disk."""
         self.check_present(at_once=True)
+        begun = self._syncs_begun
         try:
             journal = self._journal
             if journal is None:
                 with self.mutex:
                     self.rows("SELECT count(*) FROM meta")  # makes sure that the file exists
                     journal = self._journal = _Journal(f"{self.path}-wal")
-            journal.sync()
+            with self._sync_lock:
+                # Any sync that began after this call did covers its commits, so waiters share one.
+                if self._syncs_ended <= begun:
+                    self._syncs_begun += 1
+                    journal.sync()
+                    self._syncs_ended = self._syncs_begun
         except OSError as error:
             raise StoreError(
                 f"The store {self.path} can't be synced: {error.strerror}. {_FIXES['SQLITE_IOERR']}"
             ) from None
 
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Any]:
-        with self.mutex:
-            try:
-                return self._execute(sql, parameters).fetchall()
-            except sqlite3.Error as error:
-                raise self._failure(error) from None
+        found = self._fetch(sql, parameters)
+        if type(found) is not list:
+            found = self._wait_while_busy(found, lambda: self._fetch(sql, parameters))
+        rows: list[Any] = found
+        return rows
 
-    def change(self, sql: str, parameters: Parameters = ()) -> object:
-        return self._execute(sql, parameters)
+    def change(self, sql: str, parameters: Parameters = ()) -> sqlite3.Cursor:
+        try:
+            return (self._cursor or self._open()).execute(sql, parameters)
+        except sqlite3.Error as error:
+            self._disconnect()
+            raise self._failure(error) from None
 
     def changed(self, sql: str, parameters: Parameters = ()) -> int:
-        return self._execute(sql, parameters).rowcount
+        return self.change(sql, parameters).rowcount
+
+    def format_version(self) -> int:
+        ((owner, version, tables),) = self.rows(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        )
+        if owner != APPLICATION_ID and (tables or not self._writable):
+            raise StoreError(f"{self.path} is not a gateway store. Name another file.")
+        refuse_if_newer(self.name, version)
+        return int(version)
+
+    @contextlib.contextmanager
+    def migration(self) -> Iterator[None]:
+        self._lock_wait = _MIGRATION_WAIT  # another process may be migrating a large store
+        try:
+            with self:
+                yield
+                self.change(f"PRAGMA user_version = {FORMAT_VERSION}")
+        finally:
+            self._lock_wait = LOCK_WAIT
 
     def snapshot(self) -> SqliteSnapshot:
         return SqliteSnapshot(lambda: self._connect(LOCK_WAIT), self._failure)
@@ -185,29 +238,39 @@ class SqliteDatabase(Database):
             self._closed = True
             self._disconnect()
 
-    def _execute(self, sql: str, parameters: Parameters) -> sqlite3.Cursor:
-        while True:
+    def _fetch(self, sql: str, parameters: Parameters) -> Any:
+        """Return the rows, or the error if the store is busy."""
+        with self.mutex:
             try:
-                cursor = (self._cursor or self._open()).execute(sql, parameters)
+                return (self._cursor or self._open()).execute(sql, parameters).fetchall()
             except sqlite3.Error as error:
-                if self._depth or not self._worth_waiting(error):
-                    self._disconnect()
-                    raise self._failure(error) from None
-                time.sleep(0.001)
-            else:
-                if self._locked_since and not sql.startswith("SELECT"):
-                    self._locked_since = None
-                return cursor
+                return self._if_busy(error)
 
-    def _worth_waiting(self, error: sqlite3.Error) -> bool:
-        """Threads share one wait, so that ten of them don't wait ten times as long."""
-        if not (getattr(error, "sqlite_errorname", None) or "").startswith("SQLITE_BUSY"):
-            return False
-        now = time.monotonic()
-        if now > self._last_found_locked + _LOCK_GAP:
-            self._locked_since = None
-        self._locked_since, self._last_found_locked = self._locked_since or now, now
-        return now < self._locked_since + LOCK_WAIT
+    def _if_busy(self, error: sqlite3.Error) -> sqlite3.Error:
+        """Return the error if waiting could cure it, and else raise StoreError."""
+        if self._depth or not (getattr(error, "sqlite_errorname", "") or "").startswith(
+            "SQLITE_BUSY"
+        ):
+            self._disconnect()
+            raise self._failure(error) from None
+        return error
+
+    def _wait_while_busy(self, outcome: Any, attempt: Callable[[], Any]) -> Any:
+        """Try again until another process lets go. The mutex is free between the tries.
+
+        Threads share one time limit, so that ten of them don't wait ten times as long.
+        """
+        pauses = itertools.chain(_BUSY_PAUSES, itertools.repeat(_BUSY_PAUSES[-1]))
+        while isinstance(outcome, sqlite3.Error):
+            now, since = time.monotonic(), self._locked_since
+            if since is None or now > self._last_found_locked + _LOCK_GAP:
+                since = self._locked_since = now
+            self._last_found_locked = now
+            if now >= since + self._lock_wait:
+                raise self._failure(outcome)
+            time.sleep(next(pauses))
+            outcome = attempt()
+        return outcome
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
         return sqlite3.connect(
@@ -223,7 +286,7 @@ class SqliteDatabase(Database):
             raise StoreError(CLOSED)
         if self._depth:
             raise StoreError(f"The store {self.path} failed in the middle of a transaction.")
-        cursor = self._connect(_BUSY_POLL_MS / 1000).cursor()
+        cursor = self._connect(0).cursor()
         cursor.execute("PRAGMA synchronous = NORMAL")
         cursor.execute("PRAGMA fullfsync = ON")
         cursor.execute("PRAGMA journal_size_limit = 8388608")  # shrinks a log that has grown
@@ -237,32 +300,33 @@ class SqliteDatabase(Database):
                 self._cursor.connection.close()
         self._cursor = self._journal = None
 
-    def _version(self) -> int:
-        ((owner, version, tables),) = self.rows(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id, pragma_user_version"
-        )
-        if owner != APPLICATION_ID and (tables or not self._writable):
-            raise StoreError(f"{self.path} is not a gateway store. Name another file.")
-        refuse_if_newer(self.name, version, len(MIGRATIONS))
-        return int(version)
-
-    def _migrate(self) -> None:
+    def _create(self) -> None:
         if self.rows("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"The store {self.path} must be on a local disk. Name another file.")
-        with self.transaction():
-            # Read again under the lock: another process may have got here first.
-            for script in MIGRATIONS[self._version() :]:
-                for statement in script.split(";\n"):
-                    self.change(statement)
-            self.change(f"PRAGMA application_id = {APPLICATION_ID}")
-            self.change(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        with self:
+            if not self.format_version():  # another process may have got here first
+                self.run_script(VERSION_1)
+                self.change(f"PRAGMA application_id = {APPLICATION_ID}")
+                self.change("PRAGMA user_version = 1")
 
     def _failure(self, error: sqlite3.Error) -> StoreError:
         code = "_".join((getattr(error, "sqlite_errorname", None) or "").split("_")[:2])
         return StoreError(
             f"The store {self.path} can't be used: {error}. {_FIXES.get(code, '')}".strip()
         )
+
+
+class _Begun:
+    """A transaction that has begun already, for a `with` block to end."""
+
+    def __init__(self, database: SqliteDatabase) -> None:
+        self._database = database
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._database.__exit__(kind, error, traceback)
 
 
 def create_private_file(path: Path) -> None:
@@ -302,9 +366,16 @@ def _before_fork() -> None:
     _forking.held = held
 
 
-def _after_fork() -> None:
+def _after_fork(*, in_child: bool = False) -> None:
     while _forking.held:
-        _forking.held.pop().mutex.release()
+        database = _forking.held.pop()
+        if in_child:
+            database._sync_lock = threading.Lock()
+        database.mutex.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=_after_fork,
+    after_in_child=lambda: _after_fork(in_child=True),
+)

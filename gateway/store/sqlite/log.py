@@ -27,25 +27,27 @@ class SharedChain(Log):
 
     def append(self, kind: str, call: str | None, fields: dict[str, Any]) -> None:
         database = self._database
-        with database.mutex:
-            if not self._maintenance.due:
-                self._maintenance.schedule()
-            if self._head[0] == database.epoch and self._follow_head(kind, call, fields):
-                return
+        if not database.in_transaction:
             with database.transaction():
-                last = database.rows(
-                    "SELECT position, chain, seq, hash FROM records ORDER BY position DESC LIMIT 1"
-                )
-                head = last[0] if last else (0, os.urandom(6).hex(), 0, NO_PREVIOUS)
-                self._head = (database.epoch, head[0], head[1], head[2], head[3])
-                if not self._follow_head(kind, call, fields):
-                    raise StoreError(
-                        f"The store {database.path} dropped a record, so it was altered. "
-                        "Run `gateway audit verify`."
-                    )
+                return self.append(kind, call, fields)
+        if not self._maintenance.due:
+            self._maintenance.schedule()
+        if self._head[0] == database.epoch and self._follow_head(kind, call, fields):
+            return None
+        last = database.rows(
+            "SELECT position, chain, seq, hash FROM records ORDER BY position DESC LIMIT 1"
+        )
+        head = last[0] if last else (0, os.urandom(6).hex(), 0, NO_PREVIOUS)
+        self._head = (database.epoch, head[0], head[1], head[2], head[3])
+        if not self._follow_head(kind, call, fields):
+            raise StoreError(
+                f"The store {database.path} dropped a record, so it was altered. "
+                "Run `gateway audit verify`."
+            )
+        return None
 
     def _follow_head(self, kind: str, call: str | None, fields: dict[str, Any]) -> bool:
-        """False if another writer has taken that place."""
+        """Append after the known head. Returns false if another process has taken that place."""
         epoch, position, chain, seq, previous = self._head
         body = self._body(chain, seq + 1, previous, kind, call, fields)
         digest = record_hash(body)

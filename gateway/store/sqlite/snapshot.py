@@ -10,7 +10,7 @@ from typing import Any
 from gateway.base.errors import StoreError
 from gateway.store.database import Parameters, Snapshot
 from gateway.store.dialect import SQLITE
-from gateway.store.schema import MIGRATIONS
+from gateway.store.schema import VERSION_1
 
 _DEFINITIONS = (
     "SELECT type, name, sql FROM sqlite_master WHERE type IN ('trigger', 'view') "
@@ -51,7 +51,7 @@ class SqliteSnapshot(Snapshot):
 
     def altered(self) -> str | None:
         with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
-            fresh.executescript(";".join(MIGRATIONS))
+            fresh.executescript(VERSION_1)
             expected = set(fresh.execute(_DEFINITIONS))
         found = set(self.query(_DEFINITIONS))
         for kind, name, _ in sorted(found - expected or expected - found, key=str):

@@ -9,11 +9,11 @@ import yaml
 
 from gateway.base.errors import GatewayError, PolicyError
 from gateway.base.jsonvalue import dump
-from gateway.pipeline.sources import read_definitions
-from gateway.policy import decide, document
+from gateway.policy import document, evaluate
 from gateway.policy.build import build_policy
 from gateway.policy.permissions import Protected
 from gateway.policy.reading import read_policy
+from gateway.runtime.sources import read_definitions
 from gateway.workbench.evaluate_cases import mark, read_cases
 from tests.fuzz.draw import CHARACTERS, KEYS
 from tests.fuzz.scratch import saved
@@ -158,13 +158,13 @@ def built(settings, tool=None):
 
 
 def _verdict(loaded, arguments):
-    who = decide.Identity("s", "s", "p", frozenset({"pay"}), {"x": 1})
+    who = evaluate.Identity("s", "s", "p", frozenset({"pay"}), {"x": 1})
     try:
-        tool = decide.find_tool(loaded, who, "echo")
+        tool = evaluate.find_tool(loaded, who, "echo")
         sent = {name: value for name, value in arguments.items() if name not in tool.bind}
-        frozen = decide.freeze(tool, sent, decide.bind(loaded, who, MEMORY, tool))
-        return "ask" if decide.judge(loaded, who, MEMORY, tool, frozen.json).asks else "allow"
-    except decide.Refusal as refusal:
+        frozen = evaluate.freeze(tool, sent, evaluate.bind(loaded, who, MEMORY, tool))
+        return "ask" if evaluate.judge(loaded, who, MEMORY, tool, frozen.json).asks else "allow"
+    except evaluate.Refusal as refusal:
         assert refusal.reason
         return "broken" if refusal.broken else refusal.status
 

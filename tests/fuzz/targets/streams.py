@@ -14,8 +14,8 @@ from gateway.mcp import protocol
 from gateway.mcp.proxy.dispatch import Proxy, malformed
 from gateway.mcp.proxy.peer import Peer
 from gateway.mcp.upstream import Proxying
-from gateway.pipeline.conversation import open_conversation
-from gateway.pipeline.engine import Engine
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import open_session
 from gateway.sandbox import wire
 from gateway.sandbox.config import Access
 from gateway.sandbox.denials import DenialExplainer
@@ -136,9 +136,9 @@ def _not_json(name):
 def proxy(place):
     tool = echo({"type": "object", "additionalProperties": True})
     settings = policy({"echo": {"effect": "read"}})
-    engine = Engine(settings, [tool], (), place / "mcp.db", None, proxying=Proxying(()))
+    engine = Runtime(settings, [tool], (), place / "mcp.db", None, proxying=Proxying(()))
     atexit.register(engine.close)
-    return Proxy(open_conversation(engine, None, None, None, None), 1)
+    return Proxy(open_session(engine, None, None, None, None), 1)
 
 
 def requests(draw):

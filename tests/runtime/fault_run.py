@@ -1,0 +1,141 @@
+"""Kills a working gateway with SIGKILL at random moments, then audits what really happened.
+
+    python -m tests.runtime.fault_run 1000
+
+Each victim takes up the numbered turns where the last was killed, handing the unfinished one in
+again. Every turn has a write, a payment that needs approval, and a payment that may be declined.
+"""
+
+import collections
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from decimal import Decimal
+from pathlib import Path
+
+from gateway import Gateway, ToolError, current_call
+from gateway.audit.calls import calls
+from gateway.store import Store
+from tests.support import cli, policy, reply
+
+VICTIMS = 2  # at work at any one time, on the same turns and the same budget
+
+
+def start(folder, cap):
+    def leave_effect(name, amount):
+        entry = {"name": name, "amount": amount, "call": current_call().id}
+        with (folder / "effects").open("a") as effects:
+            effects.write(json.dumps(entry) + "\n")
+
+    def note(name: str):
+        leave_effect(name, 0)
+
+    def pay(name: str, amount: int):
+        if name.startswith("declined"):
+            raise ToolError("Declined.")
+        leave_effect(name, amount)
+
+    def approver(request):
+        return request.rule != "after unknown"
+
+    entries = {
+        "note": {"effect": "write"},
+        "pay": {
+            "effect": "irreversible",
+            "rules": [{"allow": "args.amount < 2"}],
+            "spend": {"money": "args.amount"},
+        },
+    }
+    top = {"budgets": {"money": {"limit": cap, "per": "month"}}, "limits": {"steps": 10**9}}
+    return Gateway(
+        policy(entries, **top), tools=[note, pay], store=folder / "store.db", approver=approver
+    )
+
+
+def turn(number):
+    return reply(
+        ("note", {"name": f"note {number}"}),
+        ("pay", {"name": f"approved {number}", "amount": 2}),
+        ("pay", {"name": f"{'declined' if number % 3 else 'allowed'} {number}", "amount": 1}),
+        id=f"msg_{number}",
+    )
+
+
+def work(folder, cap, ready):
+    session = start(folder, cap).session()
+    os.write(ready, b"x")
+    while True:
+        number = (folder / "done").stat().st_size
+        session.handle(turn(number))
+        if (folder / "done").stat().st_size == number:
+            with (folder / "done").open("a") as done:
+                done.write("x")
+
+
+def spawn(folder, cap):
+    waiting, ready = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            work(folder, cap, ready)
+        except BaseException as error:
+            (folder / "crash").write_text(repr(error))
+        finally:
+            os._exit(1)
+    os.close(ready)
+    return pid, waiting
+
+
+def fault_run(folder, kills, seed=1):
+    chance, cap = random.Random(seed), kills // 2 + 10
+    (folder / "done").touch()
+    (folder / "effects").touch()
+    with start(folder, cap) as warm_up:  # so that victims find every module imported
+        warm_up.session().handle(turn(-3))
+    victims = [spawn(folder, cap) for _ in range(VICTIMS)]
+    for count in range(kills):
+        pid, waiting = victims.pop(0)
+        if chance.random() < 0.9:  # the others die while they start, or settle an earlier death
+            os.read(waiting, 1)
+        time.sleep(chance.uniform(0, 0.03))
+        os.kill(pid, signal.SIGKILL)
+        assert os.waitpid(pid, 0)[1] == signal.SIGKILL, (folder / "crash").read_text()
+        os.close(waiting)
+        if count < kills - VICTIMS:
+            victims.append(spawn(folder, cap))
+    return audit(folder, cap)
+
+
+def audit(folder, cap):
+    with start(folder, cap) as gateway:
+        gateway.session().handle(turn((folder / "done").stat().st_size))
+        assert gateway.session().call("note", {"name": "afterwards"}).ok
+    store = Store(folder / "store.db")
+    logged = {call["id"]: call for call in calls(store)}
+    effects = [json.loads(line) for line in (folder / "effects").read_text().splitlines()]
+    (balance,) = store.counters.current()
+    assert not store.calls.running()
+    store.close()
+
+    assert max(collections.Counter(effect["name"] for effect in effects).values()) == 1
+    for effect in effects:
+        call = logged[effect["call"]]
+        assert call["status"] in ("ok", "unknown") and call["args"]["name"] == effect["name"]
+        assert bool(call.get("approver")) == effect["name"].startswith("approved")
+    happened = {effect["call"] for effect in effects}
+    assert all(id in happened for id, call in logged.items() if call["status"] == "ok")
+    charged = sum(Decimal(call.get("spend", {}).get("money", 0)) for call in logged.values())
+    paid = sum(effect["amount"] for effect in effects)
+    assert paid <= charged == balance.used <= cap
+    assert cli("audit", "verify", "--store", folder / "store.db").returncode == 0
+    statuses = collections.Counter(call["status"] for call in logged.values())
+    return {"effects": len(effects), "paid": paid, "charged": int(charged), "cap": cap, **statuses}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(fault_run(Path(scratch), int(sys.argv[1]))))

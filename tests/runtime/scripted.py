@@ -1,0 +1,42 @@
+"""A tool that runs elsewhere, as in a worker or a server, and whose attempts end as scripted."""
+
+from gateway import Gateway, Tool
+from gateway.base.failure import describe
+from gateway.base.running import Outcome
+from tests.support import policy
+
+BUDGET = {"budgets": {"money": {"limit": 100, "per": "month"}}}
+
+
+class Script:
+    isolation = "none"
+
+    def __init__(self, *outcomes):
+        self.left = list(outcomes)
+
+    async def run(self, arguments, call, deadline, caller):
+        return self.left.pop(0)
+
+
+def raised(error, **more):
+    return Outcome("raised", failure=describe(error), **more)
+
+
+def scripted(script, entry=None, others=None, **top):
+    """A gateway with the scripted read `work`, and `probe`, which is denied after taint."""
+    work = Tool({"name": "work", "input_schema": {"additionalProperties": True}}, print)
+    work.runner = script
+    tools = {
+        "work": {"effect": "read", **(entry or {})},
+        "probe": {"effect": "read", "rules": [{"deny": "session.tainted"}]},
+        **(others or {}),
+    }
+    return Gateway(policy(tools, **top), tools=[work, Tool({"name": "probe"}, print)])
+
+
+def is_tainted(session):
+    return session.check("probe").verdict == "deny"
+
+
+def spent(gateway):
+    return sum(balance.used for balance in gateway._runtime.store.counters.current())
