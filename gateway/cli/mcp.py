@@ -1,4 +1,4 @@
-"""`gateway mcp`: the proxy, fetching its servers, and reviewing their changed definitions."""
+"""`gateway mcp`: runs the proxy, fetches its servers, and reviews their changed definitions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from gateway.store.pins import Change
 
 _TOKEN = "GATEWAY_MCP_TOKEN"
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 class _ServeByDefault(TyperGroup):
@@ -110,17 +111,18 @@ def serve(
 
     @contextlib.contextmanager
     def opened(proxying: Proxying) -> Iterator[Proxy]:
+        from gateway.mcp.proxy.approvals import InteractiveCalls
         from gateway.mcp.proxy.dispatch import Proxy
         from gateway.runtime.runtime import Runtime
         from gateway.runtime.session import open_session
 
-        with contextlib.closing(Runtime(policy, (), (), place, None, proxying=proxying)) as engine:
-            if not (command or _has_runnable_source(engine.policy.file)):
+        with contextlib.closing(Runtime(policy, store=place, proxying=proxying)) as runtime:
+            if not (command or _has_runnable_source(runtime.policy.file)):
                 fail("Nothing to serve. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
-            yield Proxy(open_session(engine, principal, None, None, given), seconds)
+            yield Proxy(InteractiveCalls(open_session(runtime, principal, context=given), seconds))
 
-    for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(stop, _stop)
+    for number in _STOP_SIGNALS:  # until the event loop runs
+        signal.signal(number, lambda *_: sys.exit())
     if http:
         _serve_http(opened, command or [], port)
         return
@@ -128,16 +130,30 @@ def serve(
 
     stdio = Stdio()
     with opened(stdio.proxying(command or [])) as proxy:
-        stdio.serve(proxy)
+        _run_until_signal(stdio.serve(proxy))
 
 
 def _has_runnable_source(file: PolicyFile) -> bool:
     return any(not source.schemas for source in file.sources)
 
 
-def _stop(number: int, _frame: object) -> None:
-    signal.signal(number, signal.SIG_DFL)  # a second one does not wait for the records
-    raise SystemExit(0)
+def _run_until_signal(serving: Coroutine[Any, Any, None]) -> None:
+    """A signal cancels the task, which then settles the running calls."""
+    import asyncio
+
+    async def run() -> None:
+        task, loop = asyncio.ensure_future(serving), asyncio.get_running_loop()
+
+        def stop(number: int) -> None:
+            signal.signal(number, signal.SIG_DFL)  # a second signal does not wait for the records
+            task.cancel()
+
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, stop, number)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(run())
 
 
 def _serve_http(
@@ -159,7 +175,7 @@ def _serve_http(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, opened(Proxying(command)) as proxy:
         print(f"http://127.0.0.1:{listener.getsockname()[1]}{http.PATH}", flush=True)
-        http.serve(proxy, listener, token)
+        _run_until_signal(http.serve(proxy, listener, token))
 
 
 @app.command()
@@ -201,7 +217,7 @@ def install(
 def fetch_server(
     command: list[str], store: StoreLocation, upgrade: bool, scripts: bool
 ) -> list[str]:
-    """Returns the command with its version, or else with the full path of its program."""
+    """Fetch the server. Return its command, with a pinned version or its program's full path."""
     from gateway.mcp.upstream import install
 
     try:

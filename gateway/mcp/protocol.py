@@ -90,6 +90,29 @@ def objects(value: Any) -> list[Message]:
     return [item for item in value if type(item) is dict] if type(value) is list else []
 
 
+def malformed(message: Any) -> Message | None:
+    """If `message` is not a JSON-RPC message, return the error response for it."""
+    id = message.get("id") if type(message) is dict else None
+    if type(message) is not dict:
+        fault = "A message is one JSON object. Batches are not supported."
+    elif "method" not in message:
+        if "result" in message or "error" in message:
+            return None
+        fault = "A request needs a `method`."
+    elif type(message["method"]) is not str or ("id" in message and not is_id(id)):
+        fault = "`method` must be text, and `id` text or a whole number."
+    elif type(message.get("params") or {}) is not dict:
+        fault = "`params` must be an object."
+    else:
+        return None
+    body = RpcError(INVALID_REQUEST, fault).body
+    return response(id if is_id(id) else None, body)
+
+
+def unreadable(why: object) -> Message:
+    return response(None, RpcError(PARSE_ERROR, f"Not a JSON message: {why}.").body)
+
+
 def handshake_version(wanted: Any) -> str:
     """Return `wanted` if a handshake can agree on it, or else the newest such version."""
     return str(wanted) if wanted in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]

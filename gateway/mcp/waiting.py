@@ -1,4 +1,4 @@
-"""A lock and background jobs, for code that waits only through its `Caller`."""
+"""Promises, locks and background jobs, for code that waits only through its `Caller`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from gateway.base import threads
-from gateway.base.caller import Caller, Event, run_blocking
+from gateway.base.caller import Caller, Event, run_blocking, subscribe, unsubscribe
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+T = TypeVar("T")
 Job = Callable[[Caller], Coroutine[Any, Any, object]]
 
 
@@ -24,6 +25,19 @@ class Abandoned(Exception):
 
     def __init__(self, *, still_running: bool = False) -> None:
         self.still_running = still_running  # the server has the request, and has not replied
+
+
+class Promise(Event, Generic[T]):
+    """An event that carries a value. Only the first value counts."""
+
+    __slots__ = ("value",)
+
+    value: T
+
+    def resolve(self, value: T) -> None:
+        if not self.is_set:
+            self.value = value
+            self.set()
 
 
 class Mutex:
@@ -61,6 +75,15 @@ class Mutex:
             yield
         finally:
             self.release()
+
+
+async def wait_for_any(caller: Caller, events: Sequence[Event], deadline: float) -> bool:
+    """Wait for any of the events, the deadline or cancellation. Return whether an event is set."""
+    woken = Event()
+    try:
+        return subscribe(events, woken.set) or await caller.wait(woken, deadline - time.monotonic())
+    finally:
+        unsubscribe(events, woken.set)
 
 
 def start_job(job: Job, stop: Caller | None = None, loop: AbstractEventLoop | None = None) -> bool:

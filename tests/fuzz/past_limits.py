@@ -1,5 +1,6 @@
 """Inputs that are past each limit of docs/limits.md, and the words that each refusal must hold."""
 
+import asyncio
 import json
 import os
 import socket
@@ -284,7 +285,7 @@ def _through_stdio(size, start=b""):
         given.seek(0)
         os.dup2(given.fileno(), 0)
         os.dup2(answers.fileno(), 1)
-        Stdio().serve(proxy(Path()))
+        asyncio.run(Stdio().serve(proxy(Path())))
         answers.seek(0)
         return answers.read().decode()
 
@@ -303,9 +304,14 @@ def mcp_depth():
 def mcp_open_requests():
     sent, server = [], proxy(Path())
     peer = Peer(sent.append)
-    for id in range(1025):
-        server.receive(peer, sent.append, {"id": id, "method": "ping"})
-    return json.dumps(sent)
+
+    async def flood():
+        for id in range(1025):
+            server.receive(peer, sent.append, {"id": id, "method": "ping"})
+        await server.idle()
+
+    asyncio.run(flood())
+    return json.dumps(sent[0])
 
 
 @says("134,217,728 bytes", "Send less")

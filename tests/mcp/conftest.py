@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from gateway import Gateway
+from gateway.mcp.proxy.approvals import InteractiveCalls
 from gateway.mcp.proxy.dispatch import Proxy
 from gateway.mcp.upstream import Proxying
 from gateway.runtime.runtime import Runtime
@@ -31,12 +32,12 @@ def opened(stack):
 def proxied(stack):
     """A client of a proxy in this process."""
 
-    def connect(policy, generation="handshake", capabilities=None, patience=30):
-        engine = Runtime(policy, (), (), None, None, proxying=Proxying())
-        stack.callback(engine.close)
-        proxy = Proxy(open_session(engine, None, None, None, None), patience)
-        client = Client(generation, capabilities).attach(proxy)
-        client.approvals = engine.approvals
+    def connect(policy, protocol_kind="handshake", capabilities=None, patience=30):
+        runtime = Runtime(policy, proxying=Proxying())
+        stack.callback(runtime.close)
+        proxy = Proxy(InteractiveCalls(open_session(runtime), patience))
+        client = Client(protocol_kind, capabilities).attach(proxy)
+        client.approvals = runtime.approvals
         stack.callback(client.close)
         return client
 

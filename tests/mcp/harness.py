@@ -1,5 +1,6 @@
 """The toy server as tests see it, and a client that speaks plain JSON-RPC."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -12,14 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from gateway.base import threads
 from gateway.mcp.proxy.peer import Peer
 from tests.support import eventually
 
 HERE = Path(__file__).parent
 PROGRAMS = HERE / ".programs"
 GATEWAY = [sys.executable, "-m", "gateway", "mcp"]
-GENERATIONS = ("handshake", "stateless")
+PROTOCOLS = ("handshake", "stateless")
 READ, WRITE, IRREVERSIBLE = ({"effect": effect} for effect in ("read", "write", "irreversible"))
 TOOLS = dict.fromkeys(("echo", "reply", "hang", "ask", "probe"), READ) | {"append": WRITE}
 
@@ -60,11 +60,11 @@ class Toy:
         self.folder = folder
         folder.mkdir()
 
-    def command(self, generation="handshake"):
-        return [sys.executable, "-IS", str(HERE / "toy_server.py"), str(self.folder), generation]
+    def command(self, protocol_kind="handshake"):
+        return [sys.executable, "-IS", str(HERE / "toy_server.py"), str(self.folder), protocol_kind]
 
-    def source(self, generation="handshake", **settings):
-        return {"command": self.command(generation), "sandbox": "none", **settings}
+    def source(self, protocol_kind="handshake", **settings):
+        return {"command": self.command(protocol_kind), "sandbox": "none", **settings}
 
     def confined(self, **grants):
         return self.source(sandbox={"write": [str(self.folder)], **grants})
@@ -80,20 +80,36 @@ class Toy:
 
 
 class Client:
-    def __init__(self, generation="handshake", capabilities=None):
-        self.stateless, self.capabilities = generation == "stateless", capabilities or {}
+    def __init__(self, protocol_kind="handshake", capabilities=None):
+        self.stateless, self.capabilities = protocol_kind == "stateless", capabilities or {}
         self.messages = []
         self._ids = itertools.count(1)
 
     def attach(self, proxy):
         """To a proxy in this process."""
         peer = Peer(lambda message: message and self.messages.append(message))
+        loop, closed = asyncio.new_event_loop(), asyncio.Event()
 
-        def write(message):
-            if work := proxy.receive(peer, peer.channel, json.loads(json.dumps(message))):
-                threads.start(work, lambda *_: None)
+        async def serve():
+            await closed.wait()
+            peer.cancel_all()
+            await proxy.wind_down()
 
-        self.write, self.close = write, peer.cancel_all
+        def run():
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(serve())
+
+        async def receive(message):
+            proxy.receive(peer, peer.channel, json.loads(json.dumps(message)))
+
+        def close():
+            loop.call_soon_threadsafe(closed.set)
+            thread.join()
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self.write = lambda sent: asyncio.run_coroutine_threadsafe(receive(sent), loop).result()
+        self.close = close
         return self.open()
 
     def spawn(self, *arguments, **options):

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.mcp.harness import GENERATIONS, IRREVERSIBLE, policy_for, text_of
+from tests.mcp.harness import IRREVERSIBLE, PROTOCOLS, policy_for, text_of
 from tests.support import cli, eventually, logged_calls
 
-each_generation = pytest.mark.parametrize("ours", GENERATIONS)
+each_protocol = pytest.mark.parametrize("ours", PROTOCOLS)
 FORMS = {"elicitation": {}}
 YES = {"action": "accept", "content": {"approve": True}}
 
@@ -17,7 +17,7 @@ def policy(toy):
     return policy_for(toy.source(), tools={"append": IRREVERSIBLE})
 
 
-@each_generation
+@each_protocol
 def test_a_yes_runs_the_call_once(toy, proxied, policy, ours):
     client = proxied(policy, ours, FORMS)
     question, reply = client.call_answering(YES, "append", word="a\u202eb")
@@ -28,7 +28,7 @@ def test_a_yes_runs_the_call_once(toy, proxied, policy, ours):
     assert call["status"] == "ok" and "MCP client" in call["approver"]
 
 
-@each_generation
+@each_protocol
 def test_only_a_plain_yes_approves(toy, proxied, policy, ours):
     client = proxied(policy, ours, FORMS)
     answers = [
@@ -44,7 +44,7 @@ def test_only_a_plain_yes_approves(toy, proxied, policy, ours):
     assert not toy.effects and [call["status"] for call in logged_calls()] == ["rejected"] * 4
 
 
-@each_generation
+@each_protocol
 def test_closing_the_dialog_leaves_the_request_open(toy, proxied, policy, ours):
     client = proxied(policy, ours, FORMS)
     _, reply = client.call_answering({"action": "cancel"}, "append", word="a")
@@ -52,7 +52,7 @@ def test_closing_the_dialog_leaves_the_request_open(toy, proxied, policy, ours):
     assert len(client.approvals.list()) == 1 and not toy.effects
 
 
-@each_generation
+@each_protocol
 def test_a_dialog_is_not_offered_in_place_of_named_approvers(toy, proxied, ours):
     tools = {"append": IRREVERSIBLE | {"approval": {"approvers": ["lead"]}}}
     client = proxied(policy_for(toy.source(), tools=tools), ours, FORMS, patience=0.05)
@@ -78,7 +78,7 @@ def test_a_state_works_once_and_for_its_own_call(toy, proxied, policy):
     assert toy.effects == ["a"]
 
 
-@each_generation
+@each_protocol
 def test_without_elicitation_the_model_is_told_and_its_repeat_joins(toy, proxied, policy, ours):
     client = proxied(policy, ours, patience=0.05)
     first, second = client.call("append", word="a"), client.call("append", word="a")

@@ -5,10 +5,11 @@ import json
 
 import pytest
 
-from gateway.mcp.proxy.http import MAX_BACKLOG_BYTES, Outbox
+from gateway.mcp.proxy.http import Outbox
+from gateway.mcp.proxy.peer import MAX_BACKLOG_BYTES
 from gateway.mcp.proxy.results import STATUS_KEY
 from tests.mcp.harness import (
-    GENERATIONS,
+    PROTOCOLS,
     READ,
     WRITE,
     Client,
@@ -22,7 +23,7 @@ DONE = {"content": [{"type": "text", "text": "done"}]}
 SAMPLING = {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}
 
 
-@pytest.mark.parametrize("ours", GENERATIONS)
+@pytest.mark.parametrize("ours", PROTOCOLS)
 def test_a_result_cannot_pose_as_a_question(toy, proxied, ours):
     client = proxied(policy_for(toy.source()), ours, {"sampling": {}})
     posing = DONE | {"resultType": "input_required", "inputRequests": {"a": SAMPLING}}

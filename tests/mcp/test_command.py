@@ -9,7 +9,7 @@ import pytest
 
 from gateway.mcp.upstream import install
 from tests.mcp.harness import (
-    GENERATIONS,
+    PROTOCOLS,
     READ,
     TOOLS,
     WRITE,
@@ -28,9 +28,9 @@ def path(toy, tmp_path):
     return save(policy, tmp_path / "policy.yaml")
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
-def test_the_command_form_is_confined_and_speaks_the_clients_generation(toy, path, generation):
-    client = Client(generation).spawn(path, "--", *toy.command(generation))
+@pytest.mark.parametrize("protocol_kind", PROTOCOLS)
+def test_the_command_form_is_confined_and_speaks_the_clients_protocol(toy, path, protocol_kind):
+    client = Client(protocol_kind).spawn(path, "--", *toy.command(protocol_kind))
     assert client.tools().keys() == TOOLS.keys()
     assert client.call("probe", read=str(path))["result"]["isError"]
     slow = client.start("hang", until="go")

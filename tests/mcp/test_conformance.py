@@ -32,7 +32,7 @@ def passed(url, revision, folder):
 def test_the_proxy_passes_what_the_server_does(tmp_path, stack, revision, at_least):
     require("node")
     url = stack.enter_context(serving(*FIXTURE, "http"))
-    # On HTTP, the server is spoken to in the newer generation. On stdio, in the suite's own.
+    # On HTTP, the server is spoken to in the newer protocol_kind. On stdio, in the suite's own.
     sources = {"http": {"url": url}, "stdio": {"command": FIXTURE, "protocol": revision}}
     tools = dict.fromkeys([*TOOLS, "resources/read", "prompts/get", "completion/complete"], READ)
     urls = {"direct": url}

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.mcp.protocol import Lines
-from tests.mcp.harness import GENERATIONS, READ, WRITE, Toy, policy_for, text_of
+from tests.mcp.harness import PROTOCOLS, READ, WRITE, Toy, policy_for, text_of
 from tests.support import eventually, logged_calls
 
 each_pairing = pytest.mark.parametrize(
-    ("ours", "theirs"), [*itertools.product(GENERATIONS, repeat=2)]
+    ("ours", "theirs"), [*itertools.product(PROTOCOLS, repeat=2)]
 )
 PROGRESS, LOG = "notifications/progress", "notifications/message"
 
@@ -76,7 +76,7 @@ def test_rules_and_budgets_apply(toy, proxied):
     assert toy.effects == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("theirs", GENERATIONS)
+@pytest.mark.parametrize("theirs", PROTOCOLS)
 def test_a_cancelled_call_is_passed_on_and_its_late_reply_dropped(toy, proxied, theirs):
     client = proxied(policy_for(toy.source(theirs), tools={"hang": WRITE}))
     before = text_of(client.call("probe"))
@@ -110,7 +110,7 @@ def test_a_servers_question_is_one_call_in_the_log(toy, proxied, ours, theirs):
     assert [call["status"] for call in logged_calls()] == ["ok"]
 
 
-@pytest.mark.parametrize("theirs", GENERATIONS)
+@pytest.mark.parametrize("theirs", PROTOCOLS)
 def test_sampling_needs_the_policys_word(toy, proxied, theirs):
     client = proxied(policy_for(toy.source(theirs)), "handshake", {"sampling": {}})
     assert "may_request" in json.dumps(client.call("ask", method="sampling/createMessage"))

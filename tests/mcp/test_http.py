@@ -29,7 +29,7 @@ DONE = {"content": [{"type": "text", "text": "done"}]}
 
 
 class Remote(http.server.BaseHTTPRequestHandler):
-    """A server of the older generation. Each call takes the next step of `server.script`."""
+    """A server of the handshake protocol. Each call takes the next step of `server.script`."""
 
     def do_POST(self):
         message = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -131,7 +131,7 @@ def test_a_server_that_is_down_is_named_without_its_key(remote, opened):
     assert "open-sesame" not in str(raised.value)
 
 
-def test_the_sdks_server_in_each_generation(opened):
+def test_the_sdks_server_in_each_protocol(opened):
     with serving(sys.executable, HERE / "sdk_server.py", "http") as url:
         for revision in ("2025-11-25", "2026-07-28"):
             policy = policy_for({"url": url, "protocol": revision})
@@ -139,7 +139,7 @@ def test_the_sdks_server_in_each_generation(opened):
             assert "Zürich" in session.call("test_custom_headers", {"region": "Zürich"}).content
 
 
-def test_clients_of_both_generations_share_one_session(toy, tmp_path):
+def test_clients_of_both_protocols_share_one_session(toy, tmp_path):
     entry = IRREVERSIBLE | {"spend": {"words": 1}}
     budgets = {"words": {"limit": 2, "per": "session"}}
     path = save(policy_for(toy.source(), tools={"append": entry}, budgets=budgets), tmp_path / "p")
@@ -157,7 +157,7 @@ def test_clients_of_both_generations_share_one_session(toy, tmp_path):
         assert "Over budget" in asyncio.run(append(url, "auto", "c"))
 
 
-def test_the_door_and_hanging_up(toy, tmp_path):
+def test_the_access_checks_and_hanging_up(toy, tmp_path):
     path = save(policy_for(toy.source()), tmp_path / "p")
     meta = {
         "io.modelcontextprotocol/protocolVersion": "2026-07-28",

@@ -16,7 +16,7 @@ from gateway.policy.document import Document
 from gateway.policy.model import PolicyFile
 from gateway.policy.permissions import Protected
 from gateway.store import Store
-from tests.mcp.harness import GENERATIONS, WRITE, is_running, policy_for, text_of
+from tests.mcp.harness import PROTOCOLS, WRITE, is_running, policy_for, text_of
 from tests.support import eventually, logged_calls
 
 
@@ -61,7 +61,7 @@ def refuse_threads(patch, allowed=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("theirs", GENERATIONS)
+@pytest.mark.parametrize("theirs", PROTOCOLS)
 def test_a_cancelled_write_is_ended_before_the_next_write(toy, proxied, theirs):
     client = proxied(policy_for(toy.source(theirs)))
     pid = text_of(client.call("probe"))
@@ -121,7 +121,7 @@ def test_a_cancelled_read_does_not_wait_for_other_calls_but_is_ended(toy, starte
     eventually(lambda: not is_running(pid))
 
 
-@pytest.mark.parametrize("theirs", GENERATIONS)
+@pytest.mark.parametrize("theirs", PROTOCOLS)
 def test_async_calls_hold_no_thread(toy, started, theirs):
     _, call = started(toy.source(theirs))
 

@@ -18,9 +18,9 @@ def source(request, toy):
     return toy.confined() if request.param == "confined" else toy.source()
 
 
-@pytest.mark.parametrize("generation", ["handshake", "stateless", "fragile"])
-def test_a_servers_tools_serve_an_agent_loop(toy, opened, generation):
-    session = opened(policy_for(toy.source(generation))).session()
+@pytest.mark.parametrize("protocol_kind", ["handshake", "stateless", "fragile"])
+def test_a_servers_tools_serve_an_agent_loop(toy, opened, protocol_kind):
+    session = opened(policy_for(toy.source(protocol_kind))).session()
     assert "unlisted" not in [tool["name"] for tool in session.tools("anthropic")]
     messages = session.handle(reply(("echo", {"n": 1}), ("unlisted", {})))
     first, second = messages[-1]["content"]

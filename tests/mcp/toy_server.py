@@ -1,6 +1,6 @@
 """A stdio server that does as it is told, and writes down all that it hears.
 
-Usage: toy_server.py FOLDER GENERATION. `fragile` is the older one, and exits at any other opening.
+Usage: toy_server.py FOLDER PROTOCOL. `fragile` is the older one, and exits at any other opening.
 """
 
 import json
@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from queue import SimpleQueue
 
-FOLDER, GENERATION = Path(sys.argv[1]), sys.argv[2]
-STATELESS = GENERATION == "stateless"
+FOLDER, PROTOCOL = Path(sys.argv[1]), sys.argv[2]
+STATELESS = PROTOCOL == "stateless"
 ANYTHING = {"type": "object", "additionalProperties": True}
 ABOUT = {
     "tools": {"listChanged": True},
@@ -149,7 +149,7 @@ def serve(id, method, params):
         send(method="notifications/subscriptions/acknowledged", params=params)
     elif (result := result_of(method, params)) is not None:
         send(id=id, result=result)
-    elif GENERATION == "fragile":
+    elif PROTOCOL == "fragile":
         os._exit(1)
     else:
         send(id=id, error={"code": -32601, "message": "Method not found"})

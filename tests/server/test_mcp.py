@@ -10,13 +10,13 @@ import mcp
 import pytest
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.mcp.harness import GENERATIONS, Toy, policy_for
+from tests.mcp.harness import PROTOCOLS, Toy, policy_for
 from tests.server.harness import raw, serving
 from tests.server.mcp_client import Client, begun
 from tests.server.office import POLICY, answer, call, changed, first_request
 from tests.support import eventually, logged_calls
 
-generations = pytest.mark.parametrize("generation", GENERATIONS)
+each_protocol = pytest.mark.parametrize("protocol_kind", PROTOCOLS)
 
 
 def text_of(result):
@@ -64,10 +64,10 @@ def test_the_sdk_works_through_a_balancer_and_is_never_asked_to_approve(
     assert {one["session"] for one in logged_calls()} == {nodes[0].service.tokens.find(secret).id}
 
 
-@generations
-def test_a_call_that_waits_too_long_says_so_and_its_repeat_runs_once(start, office, generation):
+@each_protocol
+def test_a_call_that_waits_too_long_says_so_and_its_repeat_runs_once(start, office, protocol_kind):
     node = start(patience=0.05, pending=2)
-    client = Client(node.client_as(principal="clerk"), generation)
+    client = Client(node.client_as(principal="clerk"), protocol_kind)
     told = text_of(client.call("pay", amount=5))
     id = first_request(node)
     assert id in told and node.url in told
@@ -89,10 +89,10 @@ def test_waiting_calls_hold_no_thread_and_do_not_hold_up_writes(node):
     eventually(lambda: not node.service.waiting.taken)
 
 
-@generations
-def test_a_write_outlives_its_client(node, office, generation):
+@each_protocol
+def test_a_write_outlives_its_client(node, office, protocol_kind):
     call = {"name": "slow_note", "arguments": {"text": "a"}}
-    with begun(node, node.token(), generation, "tools/call", **call):
+    with begun(node, node.token(), protocol_kind, "tools/call", **call):
         eventually(lambda: office.started)
         others = len(node.node.server_state.connections) - 1
     eventually(lambda: len(node.node.server_state.connections) == others)
@@ -135,15 +135,15 @@ def test_mcp_and_the_api_share_a_tokens_session(start, monkeypatch):
     assert client.call("look")["isError"]  # though the other has taken its seat
 
 
-@generations
-def test_a_stream_hears_of_changed_tools_and_ends_with_its_token(node, generation, monkeypatch):
+@each_protocol
+def test_a_stream_hears_of_changed_tools_and_ends_with_its_token(node, protocol_kind, monkeypatch):
     monkeypatch.setattr("gateway.server.mcp._CHECK_TOKEN_EVERY", 0.02)
     secret = node.token()
-    if generation == "stateless":
+    if protocol_kind == "stateless":
         wanted = {"notifications": {"toolsListChanged": True}}
-        stream = begun(node, secret, generation, "subscriptions/listen", **wanted)
+        stream = begun(node, secret, protocol_kind, "subscriptions/listen", **wanted)
     else:
-        client = Client(node.client(secret), generation)
+        client = Client(node.client(secret), protocol_kind)
         greeting = {"jsonrpc": "2.0", "method": "notifications/initialized"}
         client.http.post("/mcp", json=greeting, headers={"mcp-session-id": client.session})
         stream = raw(node.url, f"GET /mcp\nmcp-session-id: {client.session}", secret)

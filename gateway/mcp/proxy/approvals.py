@@ -1,25 +1,26 @@
-"""A call that needs a person: asked through the client if it can, and never left to time out."""
+"""Asks for approval through the client's own dialog, which MCP calls elicitation."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
-import time
-from collections.abc import Callable
+import math
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
 
 from gateway.approval.request import Answer
 from gateway.approval.request import Request as Approval
-from gateway.base import threads
+from gateway.base.caller import Caller, Event, subscribe, unsubscribe
 from gateway.base.errors import ApprovalError, StoreError
 from gateway.core.types import Result
 from gateway.mcp.protocol import Message, member
-from gateway.mcp.proxy.peer import POLL, Request
-from gateway.mcp.waiting import Abandoned
-from gateway.runtime.life import CallLife
-from gateway.runtime.runtime import Runtime
+from gateway.mcp.proxy.calls import SEND_AGAIN, Calls, Submit
+from gateway.mcp.proxy.peer import Request
+from gateway.mcp.waiting import Abandoned, start_job
+from gateway.runtime.messages import NO_WAIT, CallOptions, Receipt
+from gateway.runtime.session import RuntimeSession
 
 KEY = "tool-gateway/approval"
-_LONGEST_REST = 10.0
 # A dialog may cut a longer text short, and nobody should approve what they can't see.
 _LONGEST_CARD = 20_000
 _FORM = {
@@ -32,115 +33,139 @@ _FORM = {
 }
 
 
-class Approving:
-    def __init__(self, engine: Runtime, patience: float, store_option: str) -> None:
-        self._desk, self._store = engine.approvals, engine.store
-        self._patience, self._store_option = patience, store_option
-        self._dialogs: dict[tuple[str, float], threading.Event] = {}
+class InteractiveCalls(Calls):
+    """Calls from a client that has a person in front of it.
 
-    def see_through(
-        self,
-        request: Request,
-        life: CallLife,
-        result: Result,
-        park: Callable[[Approval, Message], object],
-    ) -> Result | None:
-        """None if the request has been answered with a question."""
-        while not (request.dismissed or result.rule == "store"):
-            with contextlib.suppress(ApprovalError):  # it has just been answered
-                approval = self._desk.get(result.id)
-                # Nobody can tell who is at the client, so its dialog can't speak for a name.
-                may_ask = _has_forms(request) and not approval.quorum.needs_names
-                question = _question(approval) if may_ask else None
-                if question and request.stateless and not request.caller.cancelled:
-                    park(approval, question)
-                    return None
-                if not self._wait(request, approval, self._dialog(request, approval, question)):
-                    break
-            cancelled = request.caller.cancelled
-            result = life.live(request.caller, False)
-            if result.status != "pending" or cancelled:
-                return result
-        return self._still_waiting(result)
+    After `patience` seconds with no answer, the model is told how the request can be answered.
+    """
 
-    def take_answer(self, approval: Approval, reply: Message) -> bool:
-        """Whether it was a yes or a no. Closing the dialog is neither."""
-        from gateway.approval.prompt.user import os_user
+    def __init__(self, session: RuntimeSession, patience: float) -> None:
+        super().__init__(session)
+        self._patience, self._approvals = patience, session.runtime.approvals
+        self._dialogs: dict[tuple[str, float], Event] = {}  # set if closed with no answer
 
-        action, form = reply.get("action"), member(reply, "content")
-        if action not in ("accept", "decline"):
-            return False
-        approved = action == "accept" and form.get("approve") is True
-        reason = form["reason"] if type(form.get("reason")) is str and not approved else None
-        answer = Answer(approved, reason=reason or None, by=f"{os_user()} (MCP client)")
-        with contextlib.suppress(ApprovalError):  # another answer came first
-            self._desk.answer(approval.id, answer, shown=approval)
-        return True
+    async def _run(self, request: Request, submit: Submit) -> Result | None:
+        subscriptions: list[tuple[list[Event], Any]] = []
 
-    def _still_waiting(self, result: Result) -> Result:
-        command = f"gateway approvals approve {result.id}{self._store_option}"
-        step = (
-            f"Ask the user to answer it; they can run `{command}`, which you must not run yourself."
-        )
-        with contextlib.suppress(ApprovalError, StoreError):
-            if (quorum := self._desk.get(result.id).quorum).needs_names:
-                step = f"Tell the user that the request {result.id} needs the approval of {quorum}."
-        return result._replace(
-            content=f"{result.content} {step} Then send the identical call again: it joins this "
-            "request, and runs at most once."
-        )
+        def ask(approval: Approval, stop_waiting: Event) -> None:
+            reasons_to_stop = [request.peer.gone]
+            if question := _question(request, approval):
+                if request.stateless:
+                    stop_waiting.set()
+                else:
+                    reasons_to_stop.append(self._open_dialog(request, approval, question))
+            subscriptions.append((reasons_to_stop, stop_waiting.set))
+            if subscribe(*subscriptions[-1]):
+                stop_waiting.set()
 
-    def _wait(self, request: Request, approval: Approval, dismissed: threading.Event) -> bool:
-        """Whether the pipeline has something to act on."""
-        woken, watch = threading.Event(), self._store.watch
-        news = watch.subscribe(lambda ids: woken.set() if approval.id in ids else None)
-        with news, request.caller.on_cancel(woken.set):
-            while self._desk.is_open(approval.id) and not request.caller.cancelled:
-                # Expiry is not announced.
-                left = min(approval.expires - self._store.now(), _LONGEST_REST)
-                look_again = time.monotonic() + left
-                while True:
-                    out_of_time = time.monotonic() > request.arrived + self._patience
-                    if out_of_time or dismissed.is_set() or request.peer.gone:
-                        return not self._desk.is_open(approval.id)
-                    if woken.wait(POLL) or time.monotonic() > look_again:
-                        break
-                woken.clear()
-        return True
+        try:
+            result = (await submit(CallOptions(self._patience, ask))).result
+        finally:
+            for subscription in subscriptions:
+                unsubscribe(*subscription)
+        if result.status != "pending" or request.caller.cancelled:
+            return result
+        approval = None
+        with contextlib.suppress(ApprovalError, StoreError):  # it may just have been answered
+            approval = await request.caller.offload(partial(self._approvals.get, result.id))
+        if approval and (question := _question(request, approval)):
+            if request.stateless:
+                self._suspended.suspend(request, {KEY: question}, partial(self._resume, approval))
+                return None
+            if not subscriptions:  # the call's patience ran out before it reached the person
+                self._open_dialog(request, approval, question)
+        return result._replace(content=f"{result.content} {self._advice(result.id, approval)}")
 
-    def _dialog(
-        self, request: Request, approval: Approval, question: Message | None
-    ) -> threading.Event:
-        """It outlives the request, so a slow answer counts and a repeat opens no second one."""
-        key, dismissed = (approval.id, approval.created), threading.Event()
-        if question is None:
-            return dismissed
-        if (shown := self._dialogs.setdefault(key, dismissed)) is not dismissed:
-            return shown
+    def _resume(self, approval: Approval, repeat: Request) -> Coroutine[Any, Any, None]:
+        """Take the answer that a stateless client sends with its repeat of the call."""
+        # This answer is for the gateway, and must not reach the server.
+        answer = _answer_in(member(repeat.params.pop("inputResponses", None), KEY))
+        repeat.dismissed = answer is None
 
-        def converse() -> None:
-            with contextlib.suppress(Abandoned):
-                reply = request.peer.ask(
-                    request.channel, question, lambda: self._desk.is_open(key[0])
-                )
-                if "result" in reply and not self.take_answer(approval, member(reply, "result")):
+        async def submit(options: CallOptions) -> Receipt:
+            if answer is None:
+                return await self.session.resume(approval.id, repeat.caller, NO_WAIT)
+            await self._record(approval, answer, repeat.caller)
+            return await self.session.resume(approval.id, repeat.caller, options)
+
+        return self._answer(repeat, submit)
+
+    def _open_dialog(self, request: Request, approval: Approval, question: Message) -> Event:
+        """Show the question once. Return an event that is set if the dialog is dismissed.
+
+        The dialog outlives the request. So a slow answer counts, and a repeat opens no second one.
+        """
+        key = (approval.id, approval.created)
+        if key in self._dialogs:
+            return self._dialogs[key]
+        dismissed = self._dialogs[key] = Event()
+
+        async def ask(caller: Caller) -> None:
+            with contextlib.suppress(Abandoned, StoreError):
+                body = await request.peer.ask(request.channel, {KEY: question}, math.inf, caller)
+                if answer := _answer_in(member(body[KEY], "result")):
+                    await self._record(approval, answer, caller)
+                elif "result" in body[KEY]:
                     dismissed.set()
+            del self._dialogs[key]
+            caller.cancel()
 
-        threads.start(converse, lambda *_: self._dialogs.pop(key))
+        async def close_if_answered_elsewhere(caller: Caller) -> None:
+            waiter = self.session.runtime.approval_waiter
+            await waiter.wait(approval, caller, math.inf, lambda *_: None)
+            caller.cancel()
+
+        async def converse(caller: Caller) -> None:
+            await caller.gather(
+                [partial(ask, caller), partial(close_if_answered_elsewhere, caller)]
+            )
+
+        start_job(converse, loop=request.caller.loop)
         return dismissed
 
+    async def _record(self, approval: Approval, answer: Answer, caller: Caller) -> None:
+        with contextlib.suppress(ApprovalError):  # another answer came first
+            await caller.offload(
+                lambda: self._approvals.answer(approval.id, answer, shown=approval)
+            )
 
-def _has_forms(request: Request) -> bool:
-    modes = request.capabilities.get("elicitation")
-    return type(modes) is dict and ("form" in modes or "url" not in modes)
+    def _advice(self, id: str, approval: Approval | None) -> str:
+        if approval and approval.quorum.needs_names:
+            step = f"Tell the user that the request {id} needs the approval of {approval.quorum}."
+        else:
+            assert self.session.runtime.upstreams is not None
+            command = f"gateway approvals approve {id}{self.session.runtime.upstreams.store_option}"
+            step = (
+                f"Ask the user to answer it; they can run `{command}`, which you must not run "
+                "yourself."
+            )
+        return f"{step} {SEND_AGAIN}"
 
 
-def _question(approval: Approval) -> Message | None:
+def _question(request: Request, approval: Approval) -> Message | None:
+    """Return the dialog for this approval, or None if the client must not be asked."""
     from gateway.approval.prompt import card
 
+    modes = request.capabilities.get("elicitation")
+    has_forms = type(modes) is dict and ("form" in modes or "url" not in modes)
+    # Nobody can tell who is at the client, so its dialog can't stand for a named approver.
+    if request.dismissed or not has_forms or approval.quorum.needs_names:
+        return None
     text = "The gateway asks whether this call may run."
     for row in card.call(approval, 100):
         text += f"\n{row.text}"
         if len(text) > _LONGEST_CARD:
             return None
     return {"method": "elicitation/create", "params": {"message": text, "requestedSchema": _FORM}}
+
+
+def _answer_in(reply: Message) -> Answer | None:
+    """Read the result of a dialog. Closing the dialog is neither a yes nor a no."""
+    from gateway.approval.prompt.user import os_user
+
+    action, form = reply.get("action"), member(reply, "content")
+    if action not in ("accept", "decline"):
+        return None
+    approved = action == "accept" and form.get("approve") is True
+    reason = form["reason"] if type(form.get("reason")) is str and not approved else None
+    return Answer(approved, reason=reason or None, by=f"{os_user()} (MCP client)")

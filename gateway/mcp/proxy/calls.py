@@ -1,41 +1,44 @@
-"""A request that the policy decides: a tool call, or the reading of a resource or prompt."""
+"""Requests that the policy decides: a tool call, or the reading of a resource or a prompt."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from gateway.approval.request import Request as Approval
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.errors import GatewayError
 from gateway.core.types import Result
 from gateway.mcp import protocol
-from gateway.mcp.protocol import Message, RpcError, member
-from gateway.mcp.proxy import approvals, results
-from gateway.mcp.proxy.context import CallContext, SuspendedRequests, Work
+from gateway.mcp.protocol import Message, RpcError
+from gateway.mcp.proxy import results
+from gateway.mcp.proxy.context import CallContext, SuspendedRequests
 from gateway.mcp.proxy.peer import Request
-from gateway.mcp.upstream import catalog, transport
-from gateway.policy.compiled import Policy
-from gateway.runtime.life import CallLife
+from gateway.mcp.upstream import catalog
+from gateway.mcp.upstream.transport import current_client
+from gateway.runtime.messages import CallOptions, Receipt
 from gateway.runtime.session import RuntimeSession
 
+SEND_AGAIN = "Then send the identical call again: it joins this request, and runs at most once."
 
-class Calls:
-    def __init__(self, conversation: RuntimeSession, patience: float, store_option: str) -> None:
-        self._conversation, self._runtime = conversation, conversation.runtime
-        self._approving = approvals.Approving(self._runtime, patience, store_option)
-        self._parking = SuspendedRequests()
-        self._visits: set[CallContext] = set()
-        self._line = f"mcp {conversation.identity.session}"
+Submit = Callable[[CallOptions], Awaitable[Receipt]]
 
-    def accept(self, request: Request) -> Work | None:
-        """Called in the order of arrival. The work that it returns must be run."""
+
+class Calls(ABC):
+    """Hands one session's calls to the runtime. A subclass says how they wait for a person."""
+
+    def __init__(self, session: RuntimeSession) -> None:
+        self.session = session
+        self._suspended = SuspendedRequests()
+
+    def accept(self, request: Request) -> Coroutine[Any, Any, None] | None:
+        """Return the work that answers the request, if any is needed. Raises RpcError."""
         params = request.params
         if request.stateless and type(params.get("inputResponses", params)) is not dict:
             raise RpcError(protocol.INVALID_PARAMS, "`inputResponses` must be an object.")
         if request.stateless and params.get("requestState") is not None:
-            return self._parking.take_up(request)
+            return self._suspended.take(request)(request)
         args: Any
         if request.method == "tools/call":
             name, args = request.text("name"), params.get("arguments")
@@ -43,79 +46,32 @@ class Calls:
             name = request.method
             fields = catalog.DEFINITIONS[name]["inputSchema"]["properties"]
             args = {key: params[key] for key in fields if params.get(key) is not None}
-        return self._in_order(request, name, lambda: self._conversation.begin(name, args, None))
+        return self._answer(request, partial(self.session.submit, name, args, request.caller, None))
 
-    def cancel_all(self) -> None:
-        for visit in list(self._visits):
-            visit.caller.cancel()
+    @abstractmethod
+    async def _run(self, request: Request, submit: Submit) -> Result | None:
+        """Submit the call, with no wait before that. Return None if the request was suspended."""
 
-    def _in_order(self, request: Request, name: str, begin: Callable[[], CallLife]) -> Work:
-        """A pending call gives up its place in the pipeline's line, so it keeps one here."""
-        tool = self._runtime.policy.by_any_name.get(name)
-        if tool is None or tool.effect == "read":
-            return lambda: self._run(request, name, begin)
-        lines = self._runtime.lines
-        ticket = lines.join(self._line)
-
-        def work() -> None:
-            try:
-                lines.wait(ticket, request.caller)
-                self._run(request, name, begin)
-            finally:
-                lines.leave(self._line, ticket)
-
-        return work
-
-    def _run(self, request: Request, name: str, begin: Callable[[], CallLife]) -> None:
-        visit = CallContext(request, self._policy, self._parking)
-        token = transport.current_client.set(visit)
-        self._visits.add(visit)
+    async def _answer(self, request: Request, submit: Submit) -> None:
+        runtime = self.session.runtime
+        context = CallContext(request, lambda: runtime.policy, self._suspended)
+        current_client.set(context)  # each request is a task, with context variables of its own
         try:
-            life = begin()
-            if (result := self._see_through(request, name, life)) is None:
+            if (result := await self._run(request, submit)) is None:
                 return
-            body = self._body(request, result)
+            is_tool = request.method == "tools/call"
+            body = (
+                results.for_tool(runtime.policy, result) if is_tool else results.for_catalog(result)
+            )
         except Exception as error:
-            body = internal_error(error)
-        finally:
-            self._visits.remove(visit)
-            transport.current_client.reset(token)
-        visit.finish(body)
-
-    def _see_through(self, request: Request, name: str, life: CallLife) -> Result | None:
-        """None if the request is answered some other way."""
-        result = life.live(request.caller, False)
-        if result.status != "pending":
-            return result
-        park = partial(self._park, request, name, life)
-        return self._approving.see_through(request, life, result, park)
-
-    def _park(
-        self, request: Request, name: str, life: CallLife, approval: Approval, question: Message
-    ) -> None:
-        def carry_on(again: Request) -> Work:
-            # The answer is the gateway's, and must not reach the server.
-            reply = member(again.params.pop("inputResponses", None), approvals.KEY)
-
-            def answered() -> CallLife:
-                again.dismissed = not self._approving.take_answer(approval, reply)
-                return life
-
-            return self._in_order(again, name, answered)
-
-        self._parking.park(request, {approvals.KEY: question}, carry_on)
-
-    def _body(self, request: Request, result: Result) -> Message:
-        if request.method == "tools/call":
-            return results.for_tool(self._runtime.policy, result)
-        return results.for_catalog(result)
-
-    def _policy(self) -> Policy:
-        return self._runtime.policy
+            body = error_body(error)
+        context.finish(body)
 
 
-def internal_error(error: Exception) -> Message:
-    """A request is answered whatever went wrong."""
+def error_body(error: Exception) -> Message:
+    """Return the response to a request that raised. A request is answered whatever went wrong."""
+    if isinstance(error, RpcError):
+        return error.body
     what = str(error) if isinstance(error, GatewayError) else type(error).__name__
-    log("error", f"An MCP request failed: {what}")
+    diagnostics.error("mcp_request_failed", "An MCP request failed: {error}", error=what)
     return RpcError(protocol.INTERNAL_ERROR, f"The gateway failed: {what}").body

@@ -1,73 +1,58 @@
-"""A call in progress, as its server sees the client."""
+"""A call in progress: how its server's notifications and questions reach the client."""
 
 from __future__ import annotations
 
-import contextlib
 import secrets
-import threading
-import time
-from collections.abc import Callable, Mapping
-from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any
 
 from gateway.base.caller import Caller
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
-from gateway.mcp.proxy.peer import POLL, Request, check_capabilities, is_loud_enough
-from gateway.mcp.waiting import Abandoned
+from gateway.mcp.proxy.peer import Request, check_capabilities, meets_log_level
+from gateway.mcp.waiting import Abandoned, Mutex, Promise, wait_for_any
 from gateway.policy.compiled import Policy
 
-Work = Callable[[], object]
+# Takes the repeat of a suspended request. It may return a coroutine that answers the repeat.
+Continuation = Callable[[Request], Coroutine[Any, Any, None] | None]
 
-# Some servers read keys without regard to case, and would take `Name` in place of the checked one.
+# Some servers ignore the case of keys, and would take an unchecked `Name` in place of `name`.
 _CHECKED = frozenset({"name", "arguments", "uri", "ref", "argument", "context"})
 _NOT_PASSED_ON = _CHECKED | {"_meta", "task", "requeststate", "inputresponses"}
 _ENVELOPE = frozenset(
     {protocol.VERSION_KEY, protocol.CAPABILITIES_KEY, protocol.CLIENT_KEY, protocol.LOG_LEVEL_KEY}
 )
-_MAX_PARKED = 1024
-
-
-class _Parked(NamedTuple):
-    call: Message
-    carry_on: Callable[[Request], Work | None]
+_MAX_SUSPENDED = 1024
 
 
 class SuspendedRequests:
-    """In the newer protocol version a question ends a request, and the answer comes with a repeat.
+    """Requests of the stateless protocol that were answered with a question.
 
-    The state that the client carries between them is a random name that works once.
+    The client repeats such a request with its answer and with our `requestState`. That state is a
+    random name that works once.
     """
 
     def __init__(self) -> None:
-        self._parked: dict[str, _Parked] = {}
-        self._lock = threading.Lock()
+        self._suspended: dict[str, tuple[Message, Continuation]] = {}
 
-    def park(
-        self,
-        request: Request,
-        questions: Mapping[str, Message],
-        carry_on: Callable[[Request], Work | None],
+    def suspend(
+        self, request: Request, questions: Mapping[str, Message], then: Continuation
     ) -> None:
         state = secrets.token_urlsafe(24)
-        with self._lock:
-            self._parked[state] = _Parked(_call_of(request), carry_on)
-            if len(self._parked) > _MAX_PARKED:
-                del self._parked[next(iter(self._parked))]
+        self._suspended[state] = _call_of(request), then
+        if len(self._suspended) > _MAX_SUSPENDED:
+            del self._suspended[next(iter(self._suspended))]
         result = {"resultType": "input_required", "inputRequests": questions, "requestState": state}
         request.respond({"result": result})
 
-    def take_up(self, request: Request) -> Work | None:
-        state = request.text("requestState")
-        with self._lock:
-            parked = self._parked.get(state)
-            if parked is None or parked.call != _call_of(request):
-                message = (
-                    "`requestState` is not this call's, or was used. Send the call without it."
-                )
-                raise RpcError(protocol.INVALID_PARAMS, message)
-            del self._parked[state]
-        return parked.carry_on(request)
+    def take(self, repeat: Request) -> Continuation:
+        """Return how the call goes on. Raises RpcError."""
+        state = repeat.text("requestState")
+        if state not in self._suspended or self._suspended[state][0] != _call_of(repeat):
+            message = "`requestState` is not this call's, or was used. Send the call without it."
+            raise RpcError(protocol.INVALID_PARAMS, message)
+        return self._suspended.pop(state)[1]
 
 
 def _call_of(request: Request) -> Message:
@@ -75,10 +60,11 @@ def _call_of(request: Request) -> Message:
 
 
 class CallContext:
+    """The client of one call, as the call's server sees that client."""
+
     def __init__(
-        self, request: Request, policy: Callable[[], Policy], parking: SuspendedRequests
+        self, request: Request, policy: Callable[[], Policy], suspended: SuspendedRequests
     ) -> None:
-        self.caller = request.caller
         self.extras: Message = {}
         if not request.params.keys() <= _NOT_PASSED_ON:
             params = request.params.items()
@@ -89,68 +75,68 @@ class CallContext:
             self.meta = {key: value for key, value in self.meta.items() if key not in _ENVELOPE}
             if not protocol.is_id(self.meta.get("progressToken", 0)):
                 del self.meta["progressToken"]
-        self.first = request
-        # Answers that came with the call go only to questions that the policy lets the server ask.
-        self._answered_early = member(request.params, "inputResponses")
-        self._policy, self._parking = policy, parking
-        self._open: Request | None = request  # None while the client is away with a question
+        self._first, self._policy, self._suspended = request, policy, suspended
+        self._open: Request | None = request  # None while the request is suspended
         self._final: Message | None = None
-        self._lock, self._asking = threading.Lock(), threading.Lock()
+        self._early_answers_used = False
+        self._asking = Mutex()
 
     def finish(self, body: Message) -> None:
-        with self._lock:
-            request, self._open, self._final = self._open, None, body
+        """Respond now, or else when the client repeats the suspended request."""
+        request, self._open, self._final = self._open, None, body
         if request:
             request.respond(body)
 
     def notify(self, message: Message) -> None:
         request, policy = self._open, self._policy()
-        if request is None or self.caller.cancelled or withholds(policy):
+        if request is None or request.caller.cancelled or withholds(policy):
             return
         method, params = message["method"], member(masked(policy, message), "params")
         if method == "notifications/progress":
             if (token := request.meta.get("progressToken")) is None:
                 return
             params = params | {"progressToken": token}
-        elif method == "notifications/message" and not is_loud_enough(message, request.log_level):
+        elif method == "notifications/message" and not meets_log_level(message, request.log_level):
             return
         request.channel(protocol.notification(method, params))
 
     async def ask(
         self, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
-        early, self._answered_early = self._answered_early, {}
+        first = self._first
+        # Answers that came with the call go only to questions that the policy lets the server ask.
+        early = {} if self._early_answers_used else member(first.params, "inputResponses")
+        self._early_answers_used = True
         if requests.keys() <= early.keys():
             return {key: {"result": early[key]} for key in requests}
         check_capabilities(self.capabilities, requests)
-        questions = {key: masked(self._policy(), one) for key, one in requests.items()}
-        if not self.first.stateless:
-            return self.first.peer.ask_each(self.first.channel, questions, deadline, caller)
-        answers: SimpleQueue[Message] = SimpleQueue()
-        with self._asking:
-            with self._lock:
-                request, self._open = self._open, None
+        questions = {key: masked(self._policy(), request) for key, request in requests.items()}
+        if not first.stateless:
+            return await first.peer.ask(first.channel, questions, deadline, caller)
+        answers: Promise[Message] = Promise()
+        async with self._asking.held(caller):
+            request, self._open = self._open, None
             if request:
-                self._parking.park(request, questions, lambda again: self._rejoin(again, answers))
-            while request and not (caller.cancelled or self.caller.cancelled or request.peer.gone):
-                with contextlib.suppress(Empty):
-                    return {key: {"result": one} for key, one in answers.get(timeout=POLL).items()}
-                if time.monotonic() > deadline:
-                    break
-        raise Abandoned
+                self._suspended.suspend(request, questions, partial(self._rejoin, answers))
+                await wait_for_any(caller, (answers, request.peer.gone), deadline)
+        if not answers.is_set:
+            raise Abandoned
+        return {key: {"result": answer} for key, answer in answers.value.items()}
 
-    def _rejoin(self, request: Request, answers: SimpleQueue[Message]) -> None:
-        with self._lock:
-            if (final := self._final) is None:
-                request.caller, self._open = self.caller, request
-        if final is None:
-            answers.put(member(request.params, "inputResponses"))
-        else:
-            request.respond(final)
+    def _rejoin(self, answers: Promise[Message], repeat: Request) -> None:
+        if self._final is not None:
+            repeat.respond(self._final)
+            return
+        repeat.caller, self._open = self._first.caller, repeat  # so the repeat can cancel the call
+        answers.resolve(member(repeat.params, "inputResponses"))
 
 
 def masked(policy: Policy, message: Message) -> Message:
-    """Its method and parameters alone: with an `id` or a `result`, it could pose as a response."""
+    """Return a server's message with its secrets masked.
+
+    Only the method and the parameters are kept. With an `id` or a `result`, the message could pose
+    as a response.
+    """
     return {
         key: policy.masker.for_model(message[key]) if key == "params" else message[key]
         for key in ("method", "params")
@@ -159,5 +145,5 @@ def masked(policy: Policy, message: Message) -> Message:
 
 
 def withholds(policy: Policy) -> bool:
-    """Progress and logs, which any call may send, could tell what a rule keeps back."""
+    """Return whether any rule withholds results, which progress and logs could then reveal."""
     return any(tool.withholds for tool in policy.tools.values())

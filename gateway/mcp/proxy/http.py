@@ -1,4 +1,4 @@
-"""Serving clients of both protocol versions over Streamable HTTP, on loopback."""
+"""Serves clients of every protocol version over Streamable HTTP, on loopback."""
 
 from __future__ import annotations
 
@@ -19,17 +19,10 @@ from starlette.types import Receive, Scope, Send
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy import middleware
-from gateway.mcp.proxy.dispatch import (
-    MAX_OPEN_REQUESTS,
-    SETTLE_PATIENCE,
-    Proxy,
-    malformed,
-    unreadable,
-)
-from gateway.mcp.proxy.peer import Peer
+from gateway.mcp.proxy.dispatch import MAX_OPEN_REQUESTS, SETTLE_TIMEOUT, Proxy
+from gateway.mcp.proxy.peer import MAX_BACKLOG_BYTES, Peer
 
 PATH = "/mcp"
-MAX_BACKLOG_BYTES = 4 * 1024 * 1024  # of notifications that a stream has yet to send
 _MAX_SESSIONS = 1024
 _KEEP_ALIVE = 15.0
 _STREAM_HEADERS = [
@@ -52,20 +45,19 @@ class BadRequest(Exception):
 
 
 class Outbox:
-    """A channel that any thread may write to. Once its stream has ended, `spare` takes over."""
+    """The channel of one HTTP response. Once that has ended, messages go to `fallback`."""
 
-    def __init__(self, spare: Callable[[Message | None], object] = lambda _: None) -> None:
+    def __init__(self, fallback: Callable[[Message | None], object] = lambda _: None) -> None:
         self.ended = False
         self._queue: asyncio.Queue[tuple[Message | None, int]] = asyncio.Queue()
-        self._loop, self._spare = asyncio.get_running_loop(), spare
+        self._loop, self._fallback = asyncio.get_running_loop(), fallback
         self._backlog, self._counting = 0, threading.Lock()
 
     def __call__(self, message: Message | None) -> None:
         if self.ended:
             if message and "method" in message:
-                self._spare(message)
+                self._fallback(message)
             return
-        # A server can talk faster than a client reads, and nobody waits for a notification.
         size = len(protocol.encode(message)) if message and "id" not in message else 0
         with self._counting:
             if size and self._backlog > MAX_BACKLOG_BYTES:
@@ -82,7 +74,7 @@ class Outbox:
 
 
 class _Session:
-    """A client of the older protocol version."""
+    """A client that did a handshake."""
 
     def __init__(self) -> None:
         self.stream: Outbox | None = None
@@ -93,7 +85,7 @@ class Endpoint:
     def __init__(self, proxy: Proxy, token: str | None) -> None:
         self._proxy, self._token = proxy, token
         self._sessions: dict[str, _Session] = {}
-        self._passing: set[Peer] = set()
+        self._stateless_peers: set[Peer] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -114,7 +106,7 @@ class Endpoint:
             pass
 
     async def serve(self, request: Request, send: Send, message: Message | None) -> None:
-        """A request that has been let in, with its message if it is a POST. Raises BadRequest."""
+        """Answer an authorized request. `message` is the body of a POST. Raises BadRequest."""
         scope, receive = request.scope, request.receive
         if message is not None:
             await self._post(request, send, message)
@@ -128,7 +120,10 @@ class Endpoint:
             await Response(status_code=405, headers={"allow": "POST"})(scope, receive, send)
 
     def end_streams(self) -> None:
-        for peer in [*self._passing, *(session.peer for session in self._sessions.values())]:
+        for peer in [
+            *self._stateless_peers,
+            *(session.peer for session in self._sessions.values()),
+        ]:
             peer.cancel_all()
         for session in self._sessions.values():
             session.peer.channel(None)
@@ -149,21 +144,20 @@ class Endpoint:
         if stateless and expects_reply:
             self._check_headers(request, message)
         outbox = Outbox(peer.channel)
-        if work := self._proxy.receive(peer, outbox, message):
-            self._proxy.start(work)
+        self._proxy.receive(peer, outbox, message)
         if not expects_reply:
             await Response(status_code=202)(request.scope, request.receive, send)
             return
         if stateless:
-            self._passing.add(peer)
+            self._stateless_peers.add(peer)
         try:
             await _relay(request, send, outbox, headers, stateless=stateless)
         finally:
             if stateless:
-                self._passing.discard(peer)
-                # Hanging up is how the newer protocol version cancels.
+                self._stateless_peers.discard(peer)
+                # A client of the stateless protocol cancels by hanging up.
                 for unanswered in list(peer.requests.values()):
-                    unanswered.cancel()
+                    unanswered.caller.cancel()
 
     async def _get(self, request: Request, send: Send) -> None:
         session = self._session(request)
@@ -201,7 +195,7 @@ class Endpoint:
         return self._sessions[id].peer
 
     def _take_over(self, id: str) -> bool:
-        """Whether a session that another process began could be carried on here."""
+        """Try to continue a session that another process began. Return whether that worked."""
         return False
 
     def _session(self, request: Request) -> _Session:
@@ -209,13 +203,13 @@ class Endpoint:
             raise BadRequest(400, "Send `initialize` first, and then its Mcp-Session-Id.")
         if id not in self._sessions and not self._take_over(id):
             raise BadRequest(404, "That session has ended. Send `initialize` again.")
-        self._sessions[id] = self._sessions.pop(id)  # the longest unused comes first
+        self._sessions[id] = self._sessions.pop(id)  # keep the least recently used first
         return self._sessions[id]
 
     def _end_session(self, id: str) -> None:
         peer = self._sessions.pop(id).peer
         peer.channel(None)
-        self._proxy.start(lambda: self._proxy.forget(peer))
+        self._proxy.forget(peer)
 
 
 async def _body(request: Request) -> bytes:
@@ -235,8 +229,8 @@ def read_message(request: Request, body: bytes) -> Message:
     try:
         message: Message = protocol.decode(body)
     except ValueError as error:
-        raise BadRequest(400, unreadable(error)) from None
-    if fault := malformed(message):
+        raise BadRequest(400, protocol.unreadable(error)) from None
+    if fault := protocol.malformed(message):
         raise BadRequest(400, fault)
     return message
 
@@ -250,7 +244,10 @@ async def _relay(
     stateless: bool = False,
     stream: bool = False,
 ) -> None:
-    """A lone response goes as JSON if it needs a status or headers. All else is a stream."""
+    """Send the outbox's messages as an event stream, until the response or a hang-up.
+
+    A response with nothing before it goes as plain JSON if it needs its own status or headers.
+    """
     started = False
 
     async def write(data: bytes, more: bool = True) -> None:
@@ -296,26 +293,30 @@ def _json(message: Message, status: int, headers: dict[str, str] | None = None) 
     return Response(protocol.encode(message), status, headers, "application/json")
 
 
-def serve(proxy: Proxy, listener: socket.socket, token: str | None) -> None:
-    """Until a signal ends it."""
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return contextlib.nullcontext()  # the command handles signals
+
+
+async def serve(proxy: Proxy, listener: socket.socket, token: str | None) -> None:
+    """Serve until cancelled."""
     endpoint = Endpoint(proxy, token)
-
-    class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            endpoint.end_streams()
-            await super().shutdown(sockets)
-
     config = uvicorn.Config(
         endpoint,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
-        proxy_headers=False,  # or a client could name another's address as its own
+        proxy_headers=False,  # or a client could give another client's address as its own
         limit_concurrency=MAX_OPEN_REQUESTS,
-        timeout_graceful_shutdown=SETTLE_PATIENCE,
+        timeout_graceful_shutdown=SETTLE_TIMEOUT,
     )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
     try:
-        Server(config).run([listener])
+        await asyncio.shield(serving)
     finally:
-        proxy.wind_down()
+        server.should_exit = True
+        endpoint.end_streams()
+        await proxy.wind_down()
+        await serving

@@ -1,4 +1,4 @@
-"""Who may use the proxy over HTTP. Web pages and other users can reach loopback too."""
+"""Decides who may use the proxy over HTTP. Web pages and other users can reach loopback too."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def can_tell_users() -> bool:
 def refusal(
     headers: Mapping[str, str], token: str | None, client: Address, server: Address
 ) -> tuple[int, str] | None:
-    """The status and the reason."""
+    """If the request must be refused, return the HTTP status and the reason."""
     if not _LOOPBACK.fullmatch(headers.get("host", "")):
         return 421, "The Host header must name loopback."
     # A page on another port of this machine is another site too.
@@ -47,7 +47,7 @@ def _user_at(client: Address, server: Address) -> int | None:
 
 
 def owner_in(table: Iterable[str], client: Address, server: Address) -> int | None:
-    """The user of an open connection, by one of the kernel's tables of sockets."""
+    """Return the user id of an open connection's client, from a kernel table of sockets."""
     local, remote = _as_listed(client), _as_listed(server)
     for row in table:
         if local in row:

@@ -1,74 +1,73 @@
-"""A client, and one request of its."""
+"""A client of the proxy, and its requests."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping
-from queue import Empty, SimpleQueue
 from typing import Any
 
-from gateway.base.caller import Caller
+from gateway.base.async_caller import AsyncCaller
+from gateway.base.caller import Caller, Event
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
-from gateway.mcp.waiting import Abandoned
+from gateway.mcp.waiting import Abandoned, Promise, wait_for_any
 
-# Carries messages to the client. None says that a request has ended with no response.
+# Sends a message to the client without waiting. None means that a request ends with no response.
 Channel = Callable[[Message | None], object]
 
+# A server can write faster than a client reads. Beyond this backlog, notifications are dropped.
+MAX_BACKLOG_BYTES = 4 * 1024 * 1024
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
-POLL = 0.05
 _CACHEABLE = ("server/discover", "resources/read")
-_MAY_ASK = ("tools/call", "resources/read", "prompts/get")  # in the newer protocol version
-# Errors of the older protocol version that the newer must not send. The second asks to open a page.
+_MAY_ASK = ("tools/call", "resources/read", "prompts/get")  # in the stateless protocol
+# Error codes that the stateless protocol must not send. The second asks the client to open a page.
 _RETIRED = {protocol.RESOURCE_NOT_FOUND: protocol.INVALID_PARAMS, -32042: protocol.INTERNAL_ERROR}
 
 
 class Peer:
+    """One client."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel  # for messages that belong to no request
         self.capabilities: Message = {}
         self.log_level = "info"
-        self.gone = False  # it can answer nothing more
+        self.gone = Event()  # the client can send nothing more
         self.requests: dict[Any, Request] = {}
-        self._questions: dict[Any, SimpleQueue[Message]] = {}
+        self._questions: dict[Any, Promise[Message]] = {}
         self._ids = itertools.count(1)
 
     def cancel_all(self) -> None:
-        self.gone = True
+        self.gone.set()
         for request in list(self.requests.values()):
-            request.cancel()
+            request.caller.cancel()
 
     def take_answer(self, message: Message) -> None:
-        if protocol.is_id(id := message.get("id")) and (box := self._questions.get(id)):
-            box.put(protocol.body_of(message))
+        if protocol.is_id(id := message.get("id")) and (answer := self._questions.get(id)):
+            answer.resolve(protocol.body_of(message))
 
-    def ask(self, channel: Channel, request: Message, wanted: Callable[[], bool]) -> Message:
-        """Raises Abandoned once the answer is no longer wanted."""
-        id = next(self._ids)
-        box = self._questions[id] = SimpleQueue()
-        try:
-            channel({**request, "jsonrpc": "2.0", "id": id})
-            while not box.empty() or (wanted() and not self.gone):
-                with contextlib.suppress(Empty):
-                    return box.get(timeout=POLL)
-        finally:
-            del self._questions[id]
-        channel(protocol.notification("notifications/cancelled", {"requestId": id}))
-        raise Abandoned
-
-    def ask_each(
+    async def ask(
         self, channel: Channel, requests: Mapping[str, Message], deadline: float, caller: Caller
     ) -> dict[str, Message]:
-        def wanted() -> bool:
-            return not caller.cancelled and time.monotonic() < deadline
-
-        return {key: self.ask(channel, request, wanted) for key, request in requests.items()}
+        """Send requests to the client, one after another. Raises Abandoned."""
+        answers = {}
+        for key, request in requests.items():
+            id = next(self._ids)
+            answer = self._questions[id] = Promise()
+            try:
+                channel({**request, "jsonrpc": "2.0", "id": id})
+                await wait_for_any(caller, (answer, self.gone), deadline)
+            finally:
+                del self._questions[id]
+            if not answer.is_set:
+                channel(protocol.notification("notifications/cancelled", {"requestId": id}))
+                raise Abandoned
+            answers[key] = answer.value
+        return answers
 
 
 class Request:
-    """It gets one response, in its own protocol version's form, or none if it is cancelled."""
+    """A client's request. It gets one response in its protocol version, or none if cancelled."""
 
     __slots__ = (
         "arrived",
@@ -91,7 +90,7 @@ class Request:
         self.params = member(message, "params")
         self.meta = meta = member(self.params, "_meta")
         self.arrived = time.monotonic()
-        self.caller = Caller()
+        self.caller = AsyncCaller()
         self.dismissed = False  # it repeats a call whose approval dialog was closed unanswered
         self.stateless = protocol.VERSION_KEY in meta and self.method != "initialize"
         self.capabilities = peer.capabilities
@@ -113,18 +112,16 @@ class Request:
             raise RpcError(protocol.INVALID_PARAMS, f"{self.method} needs `{name}`, as text.")
         return value
 
-    def cancel(self) -> None:
-        self.caller.cancel()
-
     def respond(self, body: Message) -> None:
         if self.peer.requests.get(self.id) is self:
             self.peer.requests.pop(self.id, None)
         if self.caller.cancelled:
             self.channel(None)
         else:
-            self.channel({"jsonrpc": "2.0", "id": self.id, **self._in_its_terms(body)})
+            self.channel({"jsonrpc": "2.0", "id": self.id, **self._translated(body)})
 
-    def _in_its_terms(self, body: Message) -> Message:
+    def _translated(self, body: Message) -> Message:
+        """Return a response's body in the form that this request's protocol version needs."""
         result = body.get("result")
         if type(result) is not dict:
             error = member(body, "error")
@@ -139,12 +136,12 @@ class Request:
         elif "resultType" in result or type(result.get("structuredContent", result)) is not dict:
             result = {key: value for key, value in result.items() if key != "resultType"}
             if type(result.get("structuredContent")) is not dict:
-                result.pop("structuredContent", None)  # the older protocol version has only objects
+                result.pop("structuredContent", None)  # the handshake versions allow only objects
             return {"result": result}
         return body
 
 
-def is_loud_enough(message: Message, threshold: str | None) -> bool:
+def meets_log_level(message: Message, threshold: str | None) -> bool:
     level = member(message, "params").get("level")
     return threshold in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(threshold) :]
 

@@ -1,4 +1,4 @@
-"""The pipeline's tools and results, in MCP's forms."""
+"""Translates the gateway's tools and results to MCP."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def definition(policy: Policy, entry: ToolPolicy, *, stateless: bool) -> Message
     if entry.entry.schema_ or entry.bind or not member(whole, "inputSchema"):
         whole["inputSchema"] = policy.masker.for_model(entry.offered_schema)
     if not stateless and member(whole, "outputSchema").get("type") != "object":
-        whole.pop("outputSchema", None)  # the older protocol version has only objects
+        whole.pop("outputSchema", None)  # the handshake versions allow only objects
     return whole
 
 
@@ -37,7 +37,9 @@ def for_tool(policy: Policy, result: Result) -> Message:
     value = result.value if tool and type(result.value) is dict else None
     if value is not None and is_protocol_error(value):
         return {"error": value["error"]}
-    if value is not None and STATUS_KEY in (meta := member(value, "_meta")):  # only ours to say
+    if value is not None and STATUS_KEY in (
+        meta := member(value, "_meta")
+    ):  # a server may not set it
         value = value | {"_meta": {key: meta[key] for key in meta if key != STATUS_KEY}}
     if value is not None and result.content == (text_of(value) or wording.NO_OUTPUT):
         limit = policy.file.limits.result_length
@@ -54,7 +56,7 @@ def for_tool(policy: Policy, result: Result) -> Message:
 
 
 def for_catalog(result: Result) -> Message:
-    """A resource, a prompt or a completion has no way to say that it failed but an error."""
+    """Translate a resource, a prompt or a completion. These can fail only with a JSON-RPC error."""
     if type(result.value) is dict:
         if is_protocol_error(result.value):
             return {"error": result.value["error"]}
@@ -65,7 +67,7 @@ def for_catalog(result: Result) -> Message:
 
 
 def _reworded(value: Message, result: Result, limit: int) -> Message:
-    """The pipeline's own text, which may be a refusal, cut short, or have remarks added."""
+    """Replace the server's text with the gateway's: a refusal, or text that was cut or added to."""
     others = [block for block in objects(value.get("content")) if block_text(block) is None]
     shaped = value | {
         "content": [{"type": "text", "text": result.content}, *others],
@@ -82,7 +84,7 @@ def _is_too_long(structured: object, limit: int) -> bool:
 
 
 def _characters(value: object) -> int:
-    """Of text, as the limit counts it. An image's data is not text."""
+    """Count characters as the limit on results does. An image's data is not counted."""
     if type(value) is dict:
         binary = ("data", "blob") if "mimeType" in value else ()
         return sum(len(k) + _characters(v) for k, v in value.items() if k not in binary)

@@ -1,60 +1,29 @@
-"""Serving one client on stdin and stdout."""
+"""Serves one client on stdin and stdout."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import select
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, member
-from gateway.mcp.proxy.dispatch import unreadable
-from gateway.mcp.proxy.peer import POLL, Peer
+from gateway.mcp.proxy.peer import MAX_BACKLOG_BYTES, Peer
 from gateway.mcp.upstream import Proxying
 
 if TYPE_CHECKING:
-    from gateway.mcp.proxy.context import Work
     from gateway.mcp.proxy.dispatch import Proxy
 
-_FIRST_WORD_PATIENCE = 0.2
-_SPARE_THREADS = 8  # with too few, quick calls on a busy core keep starting and ending threads
-
-
-class _Turn:
-    """Lets one thread at a time read the input. That thread then serves what it has read.
-
-    With epoll, passing the turn on wakes nobody until there is more to read.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._lock = threading.Lock()
-        try:
-            self._epoll: select.epoll | None = select.epoll()
-            self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
-        except (AttributeError, PermissionError):  # not Linux, or the input is a file
-            self._epoll = None
-
-    def take(self) -> None:
-        if self._epoll:
-            self._epoll.poll(maxevents=1)
-        else:
-            self._lock.acquire()
-
-    def pass_on(self) -> None:
-        if self._epoll:
-            self._epoll.modify(self._descriptor, select.EPOLLIN | select.EPOLLONESHOT)
-        else:
-            self._lock.release()
+_FIRST_MESSAGE_TIMEOUT = 0.2
 
 
 class Stdio:
-    """Make it before any tool is imported: from then on, nothing else can use the two streams."""
+    """Make this before any tool is imported. From then on, no other code can use the streams."""
 
     def __init__(self) -> None:
         sys.stdout.flush()
@@ -62,18 +31,16 @@ class Stdio:
         os.dup2(2, 1)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        for descriptor in (self._input, self._output):
-            os.set_blocking(descriptor, True)
         self._lines = protocol.Lines()
         self._early: list[bytes | None] = []
-        self._writing = threading.Lock()
-        self._ended = threading.Event()
+        self._unsent, self._writing = bytearray(), threading.Lock()
+        self._ended, self._flushed = asyncio.Event(), asyncio.Event()
+        self._paused = False
         self._peer = Peer(self._send)
-        self._waiting: list[None] = []  # one for each thread that wants the turn
 
     def proxying(self, command: Sequence[str]) -> Proxying:
         """Peek at the client's first message, so that servers are offered its protocol version."""
-        while not self._early and select.select([self._input], [], [], _FIRST_WORD_PATIENCE)[0]:
+        while not self._early and select.select([self._input], [], [], _FIRST_MESSAGE_TIMEOUT)[0]:
             if not (data := os.read(self._input, 65536)):
                 break
             self._early = self._lines.feed(data)
@@ -86,79 +53,98 @@ class Stdio:
             return Proxying(command, version, member(params, "capabilities"))
         return Proxying(command)
 
-    def serve(self, proxy: Proxy) -> None:
-        """Until the input has ended, and the calls that were running have too."""
-        self._proxy, self._turn = proxy, _Turn(self._input)
+    async def serve(self, proxy: Proxy) -> None:
+        """Serve until the input has ended and every request is answered, or until cancelled."""
+        self._proxy, self._loop = proxy, asyncio.get_running_loop()
+        # A client that does not read must not stop the loop, which also enforces the deadlines.
+        # A terminal shares this setting with stderr, so it is left alone.
+        os.set_blocking(self._output, os.isatty(self._output))
         try:
-            for work in self._accept(self._early):
-                self._proxy.start(work)
-            self._add_reader()
-            self._ended.wait()
-            self._peer.gone = True
-            while self._proxy.busy:
-                time.sleep(POLL / 5)
+            self._accept(self._early)
+            self._watch_input()
+            await self._ended.wait()
+            self._peer.gone.set()
+            await proxy.idle()
+            while self._unsent:
+                self._flushed.clear()
+                await self._flushed.wait()
         finally:
+            self._end_input()
             self._peer.cancel_all()
-            proxy.wind_down()
+            await proxy.wind_down()
+            os.set_blocking(self._output, True)
 
-    def _add_reader(self) -> None:
-        self._waiting.append(None)
-        threading.Thread(target=self._read_and_serve, name="gateway-mcp", daemon=True).start()
-
-    def _read_and_serve(self) -> None:
-        while True:
-            self._turn.take()
+    def _watch_input(self) -> None:
+        if not (self._paused or self._ended.is_set()):
             try:
-                data = os.read(self._input, 65536)
-            except OSError:
-                data = b""
-            works = self._accept(self._lines.feed(data or b"\n"))
-            own = works.pop() if works and data else None
-            for work in works:
-                self._proxy.start(work)
-            if not data:
-                self._ended.set()
-                return
-            if own is None:
-                self._turn.pass_on()
-                continue
-            self._proxy.busy.append(None)
-            self._waiting.pop()
-            if not self._waiting:
-                self._add_reader()
-            self._turn.pass_on()
-            try:
-                own()
-            finally:
-                self._proxy.busy.pop()
-            if len(self._waiting) >= _SPARE_THREADS:
-                return
-            self._waiting.append(None)
+                self._loop.add_reader(self._input, self._read)
+            except PermissionError:  # the input is a file, which is always ready
+                self._loop.call_soon(self._read)
+                self._loop.call_soon(self._watch_input)
 
-    def _accept(self, lines: list[bytes | None]) -> list[Work]:
-        works = []
+    def _end_input(self) -> None:
+        self._loop.remove_reader(self._input)
+        self._ended.set()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._input, 65536)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._accept(self._lines.feed(data or b"\n"))
+        if not data:
+            self._end_input()
+        elif len(self._unsent) > protocol.MAX_MESSAGE_BYTES:  # or responses could pile up for ever
+            self._paused = True
+            self._loop.remove_reader(self._input)
+
+    def _accept(self, lines: list[bytes | None]) -> None:
         for line in lines:
             if line is None:
                 limit = protocol.MAX_MESSAGE_BYTES
-                self._send(unreadable(f"it is over {limit:,} bytes. Send less at a time"))
+                self._send(protocol.unreadable(f"it is over {limit:,} bytes. Send less at a time"))
             elif line and not line.isspace():
                 try:
                     message = protocol.decode(line)
                 except ValueError as error:
-                    self._send(unreadable(error))
-                    continue
-                if work := self._proxy.receive(self._peer, self._send, message):
-                    works.append(work)
-        return works
+                    self._send(protocol.unreadable(error))
+                else:
+                    self._proxy.receive(self._peer, self._send, message)
 
     def _send(self, message: Message | None) -> None:
         if message is None:
             return
         data = protocol.encode(message) + b"\n"
         with self._writing:
-            try:
-                sent = os.write(self._output, data)
-                while sent < len(data):
-                    sent += os.write(self._output, memoryview(data)[sent:])
-            except OSError:
-                self._ended.set()  # the client has gone
+            if not self._unsent:
+                if (sent := self._write(data)) < len(data):
+                    self._unsent += data[sent:]
+                    self._loop.call_soon_threadsafe(
+                        self._loop.add_writer, self._output, self._flush
+                    )
+            elif "id" in message or len(self._unsent) <= MAX_BACKLOG_BYTES:
+                self._unsent += data
+
+    def _flush(self) -> None:
+        with self._writing:
+            del self._unsent[: self._write(self._unsent)]
+            if self._unsent:
+                return
+            self._loop.remove_writer(self._output)
+        self._flushed.set()
+        if self._paused:
+            self._paused = False
+            self._watch_input()
+
+    def _write(self, data: bytes | bytearray) -> int:
+        """Write without waiting. Return how many bytes need not be written again."""
+        try:
+            return os.write(self._output, data)
+        except BlockingIOError:
+            return 0
+        except OSError:  # the client has gone
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._end_input)
+            return len(data)

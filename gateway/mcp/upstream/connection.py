@@ -270,9 +270,9 @@ class Connection:
             raise
         finally:
             pending.discard()
-        if isinstance(pending.outcome, ConnectionLost):
-            raise pending.outcome
-        return pending.outcome
+        if isinstance(pending.value, ConnectionLost):
+            raise pending.value
+        return pending.value
 
     async def _cancel(
         self, request: Message, pending: PendingResponse, deadline: float, caller: Caller

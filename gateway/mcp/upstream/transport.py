@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from gateway.base.caller import Caller, Event
+from gateway.base.caller import Caller
 from gateway.base.failure import Failure
 from gateway.base.running import Blocked
 from gateway.mcp.protocol import Message
+from gateway.mcp.waiting import Promise
 
 # Receives each request or notification from the server, and must not wait for the server.
 # The second argument is the id of the request that the message belongs to, if that is known.
@@ -30,18 +31,10 @@ def interrupted(why: str, *, sent: bool) -> ConnectionLost:
     return ConnectionLost(why, failure)
 
 
-class PendingResponse(Event):
-    """An event that is set when a request has its response, or has failed."""
-
-    __slots__ = ("discard", "outcome")
+class PendingResponse(Promise[Message | ConnectionLost]):
+    __slots__ = ("discard",)
 
     discard: Callable[[], object]  # frees what the transport keeps for the request
-    outcome: Message | ConnectionLost
-
-    def resolve(self, outcome: Message | ConnectionLost) -> None:
-        if not self.is_set:
-            self.outcome = outcome
-            self.set()
 
 
 class Transport(Protocol):

@@ -1,5 +1,6 @@
 """What arrives from other processes: a worker's frames, and MCP's lines."""
 
+import asyncio
 import atexit
 import functools
 import json
@@ -11,7 +12,8 @@ from gateway.base.caller import Caller, run_blocking
 from gateway.base.jsonvalue import dump
 from gateway.base.running import encode_result
 from gateway.mcp import protocol
-from gateway.mcp.proxy.dispatch import Proxy, malformed
+from gateway.mcp.proxy.approvals import InteractiveCalls
+from gateway.mcp.proxy.dispatch import Proxy
 from gateway.mcp.proxy.peer import Peer
 from gateway.mcp.upstream import Proxying
 from gateway.runtime.runtime import Runtime
@@ -138,7 +140,7 @@ def proxy(place):
     settings = policy({"echo": {"effect": "read"}})
     engine = Runtime(settings, [tool], (), place / "mcp.db", None, proxying=Proxying(()))
     atexit.register(engine.close)
-    return Proxy(open_session(engine, None, None, None, None), 1)
+    return Proxy(InteractiveCalls(open_session(engine), 1))
 
 
 def requests(draw):
@@ -148,12 +150,17 @@ def requests(draw):
     message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
     message = protocol.decode(json.dumps(draw.altered(message, ODD, MCP_KEYS, 3)))
     sent = []
-    peer = Peer(sent.append)
-    if work := proxy(folder()).receive(peer, sent.append, message):
-        work()
-    proxy(folder()).forget(peer)
+    peer, server = Peer(sent.append), proxy(folder())
+
+    async def exchange():
+        server.receive(peer, sent.append, message)
+        await server.idle()
+        server.forget(peer)
+        await server.idle()
+
+    asyncio.run(exchange())
     responses = [json.loads(protocol.encode(one)) for one in sent if one and "id" in one]
-    if not (malformed(message) or {"id", "method"} <= message.keys()):
+    if not (protocol.malformed(message) or {"id", "method"} <= message.keys()):
         assert not responses
         return
     (response,) = responses
