@@ -16,7 +16,7 @@ from gateway.cli.dry_options import (
     ServerArgument,
     ToolsOption,
     say,
-    supplies_for,
+    host_inputs,
     where,
 )
 
@@ -34,7 +34,7 @@ def check_command(
     """Report a policy's errors, and warn of what is unlikely to be meant. No tool runs."""
     from gateway.workbench.check import check_policy
 
-    remarks = check_policy(policy, supplies_for(policy, tools, functions, server, hook, store))
+    remarks = check_policy(policy, host_inputs(policy, tools, functions, server, hook, store))
     errors = sum(remark.severity == "error" for remark in remarks)
     for remark in remarks:
         if as_json:

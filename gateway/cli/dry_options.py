@@ -15,7 +15,7 @@ from gateway.base.text import visible
 from gateway.cli.common import fail
 
 if TYPE_CHECKING:
-    from gateway.workbench.dry import Supplies
+    from gateway.workbench.dry import HostInputs
 
 PolicyArgument = Annotated[Path, typer.Argument(help="The policy file.")]
 ServerArgument = Annotated[
@@ -38,25 +38,25 @@ HookOption = Annotated[
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "bold": 1}
 
 
-def supplies_for(
+def host_inputs(
     policy: Path,
     tools: Sequence[Path] | None,
     functions: Sequence[Path] | None,
     server: Sequence[str] | None,
     hook: bool | None,
     store: str | None,
-) -> Supplies:
-    from gateway.workbench import supplying
-    from gateway.workbench.dry import Supplies
+) -> HostInputs:
+    from gateway.workbench import tool_files
+    from gateway.workbench.dry import HostInputs
 
     if not policy.is_file():
         fail(f"There is no policy file {policy}. `gateway init` writes one.")
     if server and "--" not in sys.argv:
         fail(f"`{server[0]}` is one argument too many. An MCP server's command goes after `--`.")
     listed = _listed_tools(policy) if tools else []
-    given = {t.name: t for path in tools or () for t in supplying.tools_in(path, listed)}
-    own_functions = supplying.functions_in(functions or ())
-    return Supplies(list(given.values()), own_functions, server or (), hook, store)
+    given = {t.name: t for path in tools or () for t in tool_files.tools_in(path, listed)}
+    own_functions = tool_files.functions_in(functions or ())
+    return HostInputs(list(given.values()), own_functions, server or (), hook, store)
 
 
 def _listed_tools(policy: Path) -> list[str]:

@@ -15,7 +15,7 @@ import typer
 
 from gateway.cli.audit.display import progress
 from gateway.cli.common import FINDING, JsonOption, StoreOption, fail, print_json, print_table
-from gateway.cli.dry_options import FunctionsOption, PolicyArgument, ToolsOption, say, supplies_for
+from gateway.cli.dry_options import FunctionsOption, PolicyArgument, ToolsOption, say, host_inputs
 
 if TYPE_CHECKING:
     from gateway.adapters.clients import Connection
@@ -77,9 +77,9 @@ def eval_command(
     with contextlib.ExitStack() as stack:
         sides = []
         for path in policies:
-            supplies = supplies_for(path, tools, functions, None, False, store)
+            inputs = host_inputs(path, tools, functions, None, False, store)
             for connection in connections:
-                engine = stack.enter_context(eval_engine(path, supplies, live=live))
+                engine = stack.enter_context(eval_engine(path, inputs, live=live))
                 label = [str(path)] * bool(against) + [connection.model] * (
                     len(models) > 1 or not against
                 )

@@ -25,14 +25,14 @@ from gateway.cli.dry_options import (
     PolicyArgument,
     ServerArgument,
     ToolsOption,
+    host_inputs,
     say,
-    supplies_for,
 )
 
 if TYPE_CHECKING:
     from gateway.policy.cases import Case
     from gateway.policy.compiled import Policy
-    from gateway.workbench.explain import Explanation, RuleAccount
+    from gateway.workbench.explain import Explanation, RuleReport
 
 _COLOURS = {"pass": "green", "allow": "green", "allows": "green", "ask": "yellow", "asks": "yellow"}
 _COLOURS |= {"is met": "", "does not apply": ""}
@@ -46,6 +46,12 @@ def explain_command(
     server: ServerArgument = None,
     principal: Annotated[
         str | None, typer.Option("--as", help="The principal. Default: the policy's only one.")
+    ] = None,
+    user_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="What rules see as `session.user`.")
+    ] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="ID", help="What rules see as `session.tenant`.")
     ] = None,
     context: Annotated[
         list[str] | None,
@@ -64,9 +70,9 @@ def explain_command(
 ) -> None:
     """Show how a call would be decided, with the values that each rule sees. Nothing runs."""
     from gateway.policy.cases import Case, Step, parse_moment
-    from gateway.workbench.dry import dry_engine
+    from gateway.workbench.dry import DryRuntime, going_by
     from gateway.workbench.explain import explain
-    from gateway.workbench.playing import Player
+    from gateway.workbench.policy_tests import ScriptedSession
 
     try:
         moment = None if at is None else parse_moment(at)
@@ -74,23 +80,26 @@ def explain_command(
         fail(f"--at: {error}")
     values = dict(map(context_entry, context or ()))
     sent = sys.stdin.buffer.read() if args == "-" else args
-    with dry_engine(policy, supplies_for(policy, tools, functions, server, hook, store)) as engine:
-        if tool in engine.policy.absent:
+    with DryRuntime(policy, host_inputs(policy, tools, functions, server, hook, store)) as dry:
+        loaded = dry.runtime.policy
+        if tool in loaded.absent:
             fail(f"`{tool}` has no definition. Name its file with --tools, or under `sources`.")
         if after:
-            case = _named_test(engine.policy, after)
+            case = _named_test(loaded, after)
             principal = principal or case.principal
         else:
             case = Case.model_construct(cwd=os.getcwd())
-            principal = principal or only_principal(list(engine.policy.principals))
+            principal = principal or only_principal(list(loaded.principals))
         changes = {"principal": principal, "context": case.context | values}
-        player = Player(engine, case.model_copy(update=changes))
-        for step in case.sequence:
-            player.play(step)
-        asked = Step.model_construct(call=tool, args=sent, user=user, at=moment)
-        played = player.play(asked, run=False)
-        assert played is not None
-        explanation = explain(player, played.trial)
+        changes |= {"user_id": user_id or case.user_id, "tenant": tenant or case.tenant}
+        session = ScriptedSession(dry, case.model_copy(update=changes))
+        with going_by(session.clock):
+            for step in case.sequence:
+                session.play(step)
+            asked = Step.model_construct(call=tool, args=sent, user=user, at=moment)
+            trace, _ = session.play(asked, run=False)
+            assert trace is not None
+            explanation = explain(trace, dry.is_hook)
     if as_json:
         print_json(dataclasses.asdict(explanation))
     else:
@@ -114,7 +123,7 @@ def _show(explanation: Explanation) -> None:
     say("Verdict: ", (verdict, _colour(verdict)), f"{by}. {explanation.reason}".rstrip())
 
 
-def show_rules(rules: Sequence[RuleAccount], margin: str) -> None:
+def show_rules(rules: Sequence[RuleReport], margin: str) -> None:
     for rule in rules:
         written = f"{rule.kind}: {rule.expression}"
         named = not rule.id.startswith(f"{rule.kind}: ")

@@ -17,7 +17,7 @@ from gateway.cli.dry_options import (
     ServerArgument,
     ToolsOption,
     say,
-    supplies_for,
+    host_inputs,
 )
 from gateway.cli.replay import LoggedAs, past_of
 
@@ -42,9 +42,9 @@ def learn_command(
     from gateway.workbench.learn import learn
     from gateway.workbench.learn_diff import diff
 
-    supplies = supplies_for(policy, tools, None, server, hook, store)
+    inputs = host_inputs(policy, tools, None, server, hook, store)
     with past_of(policy, logged_as, store) as (source, past):
-        learnt = learn(policy, past, supplies, options.filter_of(source, since, until), approvals)
+        learnt = learn(policy, past, inputs, options.filter_of(source, since, until), approvals)
     patch = diff(policy, learnt.before, learnt.draft)
     if as_json:
         print_json({"diff": patch, "policy": learnt.policy, "notes": learnt.notes})

@@ -21,7 +21,7 @@ from gateway.cli.dry_options import (
     ServerArgument,
     ToolsOption,
     say,
-    supplies_for,
+    host_inputs,
 )
 
 if TYPE_CHECKING:
@@ -54,11 +54,11 @@ def replay_command(
     from gateway.workbench.replay import Replay
     from gateway.workbench.replay_setting import setting_for
 
-    supplies = supplies_for(policy, tools, None, server, hook, store)
+    inputs = host_inputs(policy, tools, None, server, hook, store)
     changes: Counter[str] = Counter()
     with past_of(policy, logged_as, store) as (source, past):
         only = options.filter_of(source, since, until, session=session, tool=tool)
-        with setting_for(policy, past, supplies) as setting:
+        with setting_for(policy, past, inputs) as setting:
             replay = Replay(setting, past, only)
             for finding in replay.findings():
                 changes[f"{finding.was} → {finding.now}"] += finding.now is not None

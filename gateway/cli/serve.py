@@ -52,7 +52,7 @@ def serve_command(
     from gateway.mcp.upstream import Proxying
     from gateway.runtime.runtime import Runtime
     from gateway.store.location import option_for
-    from gateway.workbench.supplying import functions_in
+    from gateway.workbench.tool_files import functions_in
 
     try:
         from gateway.server.limits import Limits

@@ -15,14 +15,14 @@ from gateway.cli.dry_options import (
     PolicyArgument,
     ServerArgument,
     ToolsOption,
+    host_inputs,
     say,
-    supplies_for,
     where,
 )
 from gateway.cli.explain import show_rules
 
 if TYPE_CHECKING:
-    from gateway.workbench.cases import Report
+    from gateway.workbench.policy_tests import Report
 
 
 def test_command(
@@ -38,32 +38,32 @@ def test_command(
     store: StoreOption = None,
 ) -> None:
     """Run the policy's tests. No tool runs, and nothing is recorded."""
-    from gateway.workbench.cases import run_tests
-    from gateway.workbench.dry import dry_engine
+    from gateway.workbench.dry import DryRuntime
+    from gateway.workbench.policy_tests import run_tests
 
-    with dry_engine(policy, supplies_for(policy, tools, functions, server, hook, store)) as engine:
-        report = run_tests(engine)
+    with DryRuntime(policy, host_inputs(policy, tools, functions, server, hook, store)) as dry:
+        report = run_tests(dry)
     (_print_json if as_json else _show)(policy, report)
-    if not report.outcomes:
+    if not report.results:
         example = "tests: [{call: TOOL, args: {…}, expect: deny}]"
         fail(f"The policy has no tests. Add some, as in `{example}`.", FINDING)
-    doubtful = report.unreached or any(outcome.doubts for outcome in report.outcomes)
-    raise typer.Exit(FINDING if report.failed or (strict and doubtful) else 0)
+    has_warnings = report.unreached or any(result.warnings for result in report.results)
+    raise typer.Exit(FINDING if report.failed or (strict and has_warnings) else 0)
 
 
 def _show(policy: Path, report: Report) -> None:
-    for outcome in report.outcomes:
-        place = where(policy, outcome.line)
-        if outcome.failure:
-            say(place, ("failed", "red"), f": {outcome.name}")
-            say(f"  {outcome.failure}")
-            show_rules(outcome.rules, "  ")
-        for doubt in dict.fromkeys(outcome.doubts):
-            say(place, ("warning", "yellow"), f": {doubt}")
+    for result in report.results:
+        place = where(policy, result.line)
+        if result.failure:
+            say(place, ("failed", "red"), f": {result.name}")
+            say(f"  {result.failure}")
+            show_rules(result.rules, "  ")
+        for warning in dict.fromkeys(result.warnings):
+            say(place, ("warning", "yellow"), f": {warning}")
     for rule in report.unreached:
         tools = ", ".join(rule.tools[:3]) + (", …" if len(rule.tools) > 3 else "")
         say(where(policy, rule.line), ("not reached", "yellow"), f": `{rule.id}` ({tools})")
-    total, failed, rules = len(report.outcomes), len(report.failed), len(report.rules)
+    total, failed, rules = len(report.results), len(report.failed), len(report.rules)
     reach = (
         f" {rules - len(report.unreached)} of {counted(rules, 'rule')} reached." if rules else ""
     )
@@ -73,10 +73,10 @@ def _show(policy: Path, report: Report) -> None:
 
 
 def _print_json(policy: Path, report: Report) -> None:
-    for outcome in report.outcomes:
-        about = {"kind": "test", "file": str(policy), "line": outcome.line, "name": outcome.name}
-        ending = {"passed": not outcome.failure, "failure": outcome.failure}
-        print_json(about | ending | {"warnings": outcome.doubts})
+    for result in report.results:
+        about = {"kind": "test", "file": str(policy), "line": result.line, "name": result.name}
+        ending = {"passed": not result.failure, "failure": result.failure}
+        print_json(about | ending | {"warnings": result.warnings})
     for rule in report.unreached:
         place = {"kind": "unreached", "file": str(policy), "line": rule.line}
         print_json(place | {"rule": rule.id, "tools": rule.tools})

@@ -63,6 +63,8 @@ class Step(Section):
 class Case(Step):
     name: Annotated[str, Field(min_length=1)] | None = None
     principal: Name | None = Field(default=None, alias="as", description="Whose session it is.")
+    user_id: Name | None = Field(default=None, description="What rules see as `session.user`.")
+    tenant: Name | None = Field(default=None, description="What rules see as `session.tenant`.")
     scopes: Names | None = Field(default=None, description="Narrows the principal's scopes.")
     context: dict[str, Any] = Field(default={}, description="What rules see as `context`.")
     cwd: Name = Field(default=".", description="Where relative paths in arguments start.")

@@ -172,7 +172,7 @@ def apply_rules(
                 objections.append((rule, holds))
         note = values.note
         if objections:
-            raise _refusal_for(tool, objections, note)
+            raise refusal_for(tool, objections, note)
         if tool.meters:
             charges = [_charge(meter, values) for meter in tool.meters]
         if values.met_unknowns:
@@ -208,7 +208,7 @@ def check_stored(
         if applies(rule) and holds is not (rule.kind == "require")
     ]
     if objections:
-        raise _refusal_for(tool, objections, values.note)
+        raise refusal_for(tool, objections, values.note)
     if value is not None and tool.withholds:
         result = tool.tool.reply(value).result if tool.tool.reply else value
         reads, shape = tool.reads_afterwards, tool.arguments.shape
@@ -247,7 +247,7 @@ def _plain(expression: Expression, values: Values) -> Any:
     return checked_copy(expression.evaluate_as_json(values), 2**40)
 
 
-def _refusal_for(
+def refusal_for(
     tool: ToolPolicy, objections: Sequence[tuple[Rule, bool | RuleError]], note: str
 ) -> PolicyRefusal:
     """Report the rules that refuse the call, or else a broken rule, or else a missing fact."""

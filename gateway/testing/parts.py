@@ -19,8 +19,8 @@ from gateway.base.errors import Problem
 from gateway.base.units import parse_duration
 from gateway.policy.cases import parse_moment
 from gateway.store import Store
-from gateway.workbench.cases import run_tests
-from gateway.workbench.dry import Supplies, dry_engine, going_by
+from gateway.workbench.dry import DryRuntime, HostInputs, going_by
+from gateway.workbench.policy_tests import run_tests
 
 if TYPE_CHECKING:
     from gateway.api.gateway import Gateway
@@ -99,12 +99,12 @@ def assert_policy_passes(
     every_rule: bool = False,
 ) -> None:
     """`gateway test`, with tools and functions as `Gateway` takes them. No tool runs."""
-    with dry_engine(policy, Supplies(list(tools), functions)) as engine:
-        report, file = run_tests(engine), engine.policy.document.name or "policy"
+    with DryRuntime(policy, HostInputs(list(tools), functions)) as dry:
+        report, file = run_tests(dry), dry.runtime.policy.document.name or "policy"
     faults = [(one.line, f"{one.name}: {one.failure}") for one in report.failed]
     if every_rule:
         faults += [(rule.line, f"No test reaches `{rule.id}`.") for rule in report.unreached]
-    if not report.outcomes:
+    if not report.results:
         faults.append((None, "It has no tests."))
     if faults:
         raise AssertionError("\n".join(str(Problem(text, file, line)) for line, text in faults))

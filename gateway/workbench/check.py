@@ -13,7 +13,7 @@ from gateway.workbench.check_definitions import weak_definitions
 from gateway.workbench.check_grants import wide_grants
 from gateway.workbench.check_loading import load
 from gateway.workbench.check_rules import unreachable_rules
-from gateway.workbench.dry import Supplies
+from gateway.workbench.dry import HostInputs
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Remark:
     suggestion: str | None = None
 
 
-def check_policy(path: Path, supplies: Supplies) -> list[Remark]:
+def check_policy(path: Path, inputs: HostInputs) -> list[Remark]:
     """Warnings need a policy that loads."""
-    errors, policy, is_hook = load(path, supplies)
+    errors, policy, is_hook = load(path, inputs)
     if policy is None:
         return [Remark("error", "load", p.line, p.message, p.suggestion) for p in errors]
     found = {
@@ -35,7 +35,7 @@ def check_policy(path: Path, supplies: Supplies) -> list[Remark]:
         "unreachable": unreachable_rules(policy),
         "scope": _scopes(policy),
         "unused": _unused_facts(policy),
-        "wide-grant": () if is_hook else wide_grants(policy, supplies.server),
+        "wide-grant": () if is_hook else wide_grants(policy, inputs.server),
         "weak-definition": () if is_hook else weak_definitions(policy),
     }
     remarks = [_from_loading(text, str(path)) for text in policy.warnings]

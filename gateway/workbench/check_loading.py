@@ -15,7 +15,7 @@ from gateway.policy import document
 from gateway.policy.compiled import Policy
 from gateway.policy.document import Document, Place
 from gateway.policy.reading import read_policy
-from gateway.workbench.dry import Supplies, dry_engine
+from gateway.workbench.dry import DryRuntime, HostInputs
 
 _ROUNDS = 12
 _MEANT = re.compile(r"Did you mean `(\w+)`\?")
@@ -37,7 +37,7 @@ class Loading(NamedTuple):
     is_hook: bool = False
 
 
-def load(path: Path, supplies: Supplies) -> Loading:
+def load(path: Path, inputs: HostInputs) -> Loading:
     try:
         draft = _Draft(document.from_file(path.absolute(), str(path)))
     except PolicyError as error:
@@ -45,25 +45,25 @@ def load(path: Path, supplies: Supplies) -> Loading:
     for _ in range(_ROUNDS):
         try:
             file = read_policy(draft.text)
-            supplies = dataclasses.replace(supplies, hook=supplies.is_hook(file))
-            if supplies.hook:
+            inputs = dataclasses.replace(inputs, hook=inputs.is_hook(file))
+            if inputs.hook:
                 for_hook(draft.text, file)
         except PolicyError as error:
             if draft.set_aside(error.problems):
                 continue
             break
         try:
-            with dry_engine(draft.text, supplies) as engine:
+            with DryRuntime(draft.text, inputs) as dry:
                 if not draft.errors:
-                    return Loading([], engine.policy, engine.is_hook)
+                    return Loading([], dry.runtime.policy, dry.is_hook)
         except PolicyError as error:
             place = error.problems[0].place
             if place[:1] == ("sources",):
                 draft.set_aside(error.problems, whole=2)
                 continue
             draft.note(error.problems)
-            if supplies.server and place[:2] in ((), ("defaults", "sandbox")):
-                supplies = dataclasses.replace(supplies, server=())
+            if inputs.server and place[:2] in ((), ("defaults", "sandbox")):
+                inputs = dataclasses.replace(inputs, server=())
                 continue
         break
     return Loading(sorted(draft.errors, key=lambda problem: problem.line or 0), None)

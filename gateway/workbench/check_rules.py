@@ -10,19 +10,21 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from gateway.policy import evaluate, schemas
+from gateway.core.identity import Identity
+from gateway.policy import schemas
+from gateway.policy.cel.compiler import RuleError
 from gateway.policy.compiled import Policy, Rule, ToolPolicy
 from gateway.policy.document import Place
 from gateway.policy.memory import Memory
+from gateway.policy.values import Values
 from gateway.workbench.explain_terms import TOKEN
-from gateway.workbench.written import written_rules
+from gateway.workbench.rule_sources import source_rules
 
 _MOST_CALLS = 2000
 _ABSENT = object()
-_NOBODY = evaluate.Identity("", "", None, frozenset(), {})
+_NOBODY = Identity("", "", None, frozenset(), {})
 _BEATEN_BY = {"ask": ("deny", "require"), "allow": ("deny", "require", "ask")}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # A rule's outline has A for an argument, N for a number, S for text and K for another constant.
@@ -44,7 +46,7 @@ class _Plain(NamedTuple):
 def unreachable_rules(policy: Policy) -> Iterator[tuple[Place, str, str]]:
     """A rule that several tools share is reported only if it is idle in all of them."""
     idle = {name: dict(_idle_rules(policy, tool)) for name, tool in policy.tools.items()}
-    for written in written_rules(policy):
+    for written in source_rules(policy):
         reasons = [idle.get(tool, {}).get(written.id) for tool in written.tools]
         if all(reasons):
             message = f"The rule `{written.id}` is unreachable: {reasons[0]}."
@@ -75,12 +77,12 @@ def _idle_rules(policy: Policy, tool: ToolPolicy) -> Iterator[tuple[str, str]]:
 
 
 def _applies(policy: Policy, tool: ToolPolicy, rule: Rule, args: dict[str, Any]) -> bool:
-    alone = replace(tool, rules=(rule,), meters=(), effect="read", reads=rule.expression.reads)
+    expression, shape = rule.expression, tool.arguments.shape
+    values = Values(policy, _NOBODY, cast(Memory, None), expression.reads, args, None, shape)
     try:
-        judgement = evaluate.judge(policy, _NOBODY, cast(Memory, None), alone, args)
-    except evaluate.Refusal as refusal:
-        return not refusal.broken or rule.kind in ("deny", "require")
-    return bool(judgement.asks or judgement.allowed_by)
+        return expression.holds(values) is not (rule.kind == "require")
+    except RuleError:
+        return rule.kind in ("deny", "require")
 
 
 def _read(rule: Rule) -> _Plain | None:

@@ -28,7 +28,7 @@ from gateway.runtime.messages import Observer, ToolCall
 from gateway.runtime.runtime import Loaded, Runtime
 from gateway.runtime.session import RuntimeSession, open_session
 from gateway.store import Store
-from gateway.workbench.dry import DryEngine, Supplies
+from gateway.workbench.dry import DryEngine, HostInputs
 from gateway.workbench.evaluate_cases import Cases, Made, Question, mark
 
 REQUEST_FAILED = "request failed"
@@ -57,10 +57,10 @@ class EvalEngine(DryEngine):
 
     question: Question
 
-    def __init__(self, policy: Path, supplies: Supplies, scratch: Path, *, live: bool) -> None:
+    def __init__(self, policy: Path, inputs: HostInputs, scratch: Path, *, live: bool) -> None:
         self._live = live
         self.real: set[str] = set()
-        super().__init__(policy, replace(supplies, hook=False), self._answer, scratch)
+        super().__init__(policy, replace(inputs, hook=False), self._answer, scratch)
 
     def next_question(self, question: Question) -> None:
         """Runs can't hinder each other, but what the model has cost stays counted."""
@@ -129,10 +129,10 @@ class _Switch:
 
 
 @contextlib.contextmanager
-def eval_engine(policy: Path, supplies: Supplies, *, live: bool) -> Iterator[EvalEngine]:
+def eval_engine(policy: Path, inputs: HostInputs, *, live: bool) -> Iterator[EvalEngine]:
     with (
         tempfile.TemporaryDirectory(prefix="gateway-eval-") as scratch,
-        contextlib.closing(EvalEngine(policy, supplies, Path(scratch), live=live)) as engine,
+        contextlib.closing(EvalEngine(policy, inputs, Path(scratch), live=live)) as engine,
     ):
         if not engine.policy.tools:
             raise GatewayError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,21 +10,26 @@ from typing import Any
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten
 from gateway.base.units import amount_text
-from gateway.policy.compiled import ToolPolicy
-from gateway.runtime import budgets
-from gateway.runtime.evaluation import Assessment
-from gateway.workbench.explain_terms import values_seen
-from gateway.workbench.playing import Player
-from gateway.workbench.trial import Finding, Trial
-from gateway.workbench.written import written_rules
+from gateway.core import wording
+from gateway.core.budgets import left_of
+from gateway.core.decide import Admit
+from gateway.core.refusals import Code
+from gateway.core.types import Budget
+from gateway.policy.cel.compiler import RuleError, Unmet
+from gateway.policy.compiled import Rule, ToolPolicy
+from gateway.policy.evaluate import refusal_for
+from gateway.runtime.evaluation import Evaluation
+from gateway.workbench.explain_terms import term_values
+from gateway.workbench.rule_sources import source_rules
+from gateway.workbench.trace import CallTrace
 
 _EFFECTS = {"deny": "denies", "require": "denies", "ask": "asks", "allow": "allows"}
-_STOPPED_AT = {"parse": "parse", "schema": "schema", "scopes": "scopes"}
-_STOPPED_AT |= dict.fromkeys(("allowlist", "pinned"), "allowlist")
+# The step at which a call stops, by the rule that refuses it before its arguments are accepted.
+_STOPS_AT = {"parse": "parse", "allowlist": "allowlist", "pinned": "allowlist", "scopes": "scopes"}
 
 
 @dataclass(frozen=True)
-class RuleAccount:
+class RuleReport:
     id: str
     kind: str
     expression: str
@@ -35,11 +41,11 @@ class RuleAccount:
 
 
 @dataclass(frozen=True)
-class StepAccount:
+class StepReport:
     step: str
     outcome: str  # pass, stop or ask
     detail: str
-    rules: list[RuleAccount] = field(default_factory=list)
+    rules: list[RuleReport] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -48,74 +54,62 @@ class Explanation:
     verdict: str
     rule: str | None
     reason: str
-    steps: list[StepAccount]
+    steps: list[StepReport]
 
 
-def explain(player: Player, trial: Trial) -> Explanation:
-    call, decision = trial.call, trial.decision
-    masker = (call.tool or call.policy).masker.knowing(call.sent)
-    steps = []
-    with player.in_place():
-        for step in _steps(player, trial):
-            passed = step.outcome == "pass"
-            steps.append(step if passed else replace(step, detail=masker.text(step.detail)))
-            if step.outcome == "stop":
-                break
-    reason = masker.text(decision.reason)
-    return Explanation(call.tool_name, decision.verdict, decision.rule, reason, steps)
+def explain(trace: CallTrace, is_hook: bool) -> Explanation:
+    call, (verdict, rule, reason) = trace.call, trace.decision
+    reason, steps = (call.tool or call.policy).masker.knowing(call.sent).text(reason), []
+    stops_at = _STOPS_AT.get(str(rule), "schema") if trace.refusal and not call.frozen else None
+    for step in _steps(trace, reason, is_hook):
+        steps.append(
+            replace(step, outcome="stop", detail=reason) if step.step == stops_at else step
+        )
+        if steps[-1].outcome == "stop":
+            break
+    return Explanation(call.tool_name, verdict, rule, reason, steps)
 
 
-def rule_accounts(trial: Trial) -> list[RuleAccount]:
-    """In the order that they are written."""
-    call = trial.call
-    lines = {r.id: r.line for r in written_rules(call.policy) if call.tool_name in r.tools}
-    accounts = [_account(call, finding, lines.get(finding.rule.id)) for finding in trial.findings]
-    return sorted(accounts, key=lambda account: account.line or 0)
+def rule_reports(trace: CallTrace) -> list[RuleReport]:
+    """Describe the tool's rules, in the order that they are written."""
+    call = trace.call
+    lines = {r.id: r.line for r in source_rules(call.policy) if call.tool_name in r.tools}
+    reports = [_rule_report(call, rule, value, lines.get(rule.id)) for rule, value in trace.rules]
+    return sorted(reports, key=lambda report: report.line or 0)
 
 
-def _steps(player: Player, trial: Trial) -> Iterator[StepAccount]:
-    call, refusal = trial.call, trial.refusal
-    early = refusal and not call.frozen and _STOPPED_AT.get(refusal.rule, "schema")
-
-    def step(name: str, detail: str) -> StepAccount:
-        if refusal and early == name:
-            return StepAccount(name, "stop", refusal.reason)
-        return StepAccount(name, "pass", detail)
-
-    yield step("parse", "The arguments are a JSON object.")
+def _steps(trace: CallTrace, reason: str, is_hook: bool) -> Iterator[StepReport]:
+    """Yield the steps in order. The caller stops at the step that refuses the call."""
+    call, refusal = trace.call, trace.refusal
+    yield StepReport("parse", "pass", "The arguments are a JSON object.")
     tool = call.policy.by_any_name.get(call.name)
-    yield step(
-        "allowlist", f"`{tool.name}` is listed, with the effect {tool.effect}." if tool else ""
-    )
+    listed = f"`{tool.name}` is listed, with the effect {tool.effect}." if tool else ""
+    yield StepReport("allowlist", "pass", listed)
     assert tool is not None
     held = f"`{call.identity.principal}` holds {', '.join(sorted(tool.scopes))}."
-    yield step("scopes", held if tool.scopes else "It needs none.")
-    yield step("schema", _arguments(call))
-    accounts = rule_accounts(trial)
-    if refusal and refusal.rule in {account.id for account in accounts}:
-        yield StepAccount("rules", "stop", "A denial beats every other rule.", accounts)
-    asking = any(account.outcome == "asks" for account in accounts)
-    detail = "None denies it." if accounts else "It has none."
-    yield StepAccount("rules", "ask" if asking else "pass", detail, accounts)
+    yield StepReport("scopes", "pass", held if tool.scopes else "It needs none.")
+    yield StepReport("schema", "pass", _arguments(call))
+    rules = rule_reports(trace)
+    if refusal and refusal.rule in {rule.id for rule in rules}:
+        yield StepReport("rules", "stop", "A denial beats every other rule.", rules)
+    outcome = "ask" if any(rule.outcome == "asks" for rule in rules) else "pass"
+    yield StepReport("rules", outcome, "None denies it." if rules else "It has none.", rules)
     if refusal:
-        budgetary = refusal.rule.startswith("budgets.") or refusal.rule == budgets.CALLS
-        yield StepAccount("budgets" if budgetary else "approval", "stop", refusal.reason)
-    assert trial.standing is not None
-    spend = " ".join(map(_spend, trial.standing.holds))
-    yield StepAccount("budgets", "pass", spend or "It draws on none.")
-    if trial.decision.verdict == "ask":
-        who = tool.quorum if tool.quorum.needs_names else "a person"
-        wait = f"It waits up to {tool.approval_timeout:g} s for {who}."
-        yield StepAccount("approval", "ask", f"{trial.decision.reason} {wait}")
+        is_limit = refusal.code is Code.CALL_LIMIT or refusal.rule.startswith("budgets.")
+        yield StepReport("budgets" if is_limit else "approval", "stop", reason)
+    spend = " ".join(map(_spend, trace.snapshot.budgets))
+    yield StepReport("budgets", "pass", spend or "It draws on none.")
+    if type(trace.verdict) is Admit:
+        detail = "A grant covers it." if trace.verdict.approver else "Nobody is asked."
+        yield StepReport("approval", "pass", detail)
     else:
-        granted = trial.standing.grant is not None
-        yield StepAccount(
-            "approval", "pass", "A grant covers it." if granted else "Nobody is asked."
-        )
-    yield StepAccount("run", "pass", _running(player, tool))
+        who = tool.quorum if tool.quorum.needs_names else "a person"
+        detail = f"{reason} It waits up to {tool.approval_timeout:g} s for {who}."
+        yield StepReport("approval", "ask", detail)
+    yield StepReport("run", "pass", "Claude Code would run it." if is_hook else _how_it_runs(tool))
 
 
-def _arguments(call: Assessment) -> str:
+def _arguments(call: Evaluation) -> str:
     if call.frozen is None or call.tool is None:
         return ""
     final, sent = call.frozen.json, call.sent or {}
@@ -129,31 +123,29 @@ def _arguments(call: Assessment) -> str:
     return " ".join([shorten(dump_text(masked), 2000), *notes])
 
 
-def _account(call: Assessment, finding: Finding, line: int | None) -> RuleAccount:
+def _rule_report(
+    call: Evaluation, rule: Rule, value: bool | RuleError, line: int | None
+) -> RuleReport:
     assert call.tool is not None and call.frozen is not None
-    rule, masker = finding.rule, call.tool.masker.knowing(call.frozen.json)
-    outcome = {
-        "applies": _EFFECTS[rule.kind],
-        "quiet": "is met" if rule.kind == "require" else "does not apply",
-        "unmet": "denies",
-        "broken": "denies, as it can't be checked",
-    }[finding.state]
+    if isinstance(value, RuleError):
+        outcome = "denies" if isinstance(value, Unmet) else "denies, as it can't be checked"
+        reason = wording.reason(refusal_for(call.tool, [(rule, value)], "").refusal)
+    elif value is (rule.kind == "require"):
+        outcome, reason = "is met" if value else "does not apply", ""
+    else:
+        outcome, reason = _EFFECTS[rule.kind], rule.reason
     text = " ".join(rule.expression.text.split())
-    reason = masker.text(finding.reason)
-    return RuleAccount(rule.id, rule.kind, text, line, outcome, reason, *values_seen(call, rule))
+    reason = call.tool.masker.knowing(call.frozen.json).text(reason)
+    return RuleReport(rule.id, rule.kind, text, line, outcome, reason, *term_values(call, rule))
 
 
-def _spend(hold: budgets.Hold) -> str:
-    charge = hold.charge
-    amount, left, limit = map(amount_text, (charge.amount, hold.left, charge.limit))
-    budget, per = charge.meter.budget, charge.meter.per
-    return f"It takes {amount} from `{budget}`, which has {left} left of {limit} per {per}."
+def _spend(budget: Budget) -> str:
+    amount, left, limit = map(amount_text, (budget.amount, left_of(budget), budget.limit))
+    return f"It takes {amount} from `{budget.name}`, which has {left} left of {limit} per {budget.per}."
 
 
-def _running(player: Player, tool: ToolPolicy) -> str:
-    settings = tool.entry.sandbox
-    if player.runtime.is_hook:
-        return "Claude Code would run it."
+def _how_it_runs(tool: ToolPolicy) -> str:
+    settings, timeout = tool.entry.sandbox, tool.entry.timeout
     if tool.tool.runner:
         where = "on its MCP server"
     elif settings is None or not settings.confine:
@@ -162,5 +154,6 @@ def _running(player: Player, tool: ToolPolicy) -> str:
         keys = ("read", "write", "network", "env")
         grants = [f"{key} {', '.join(given)}" for key in keys if (given := getattr(settings, key))]
         where = f"confined ({'; '.join(grants) or 'no grants'})"
+    deadline = "with no deadline" if math.isinf(timeout) else f"for up to {timeout:g} s"
     later = "".join(f" `{rule.id}` may withhold its result." for rule in tool.withholds)
-    return f"It would run {where}, for up to {tool.entry.timeout:g} s.{later}"
+    return f"It would run {where}, {deadline}.{later}"

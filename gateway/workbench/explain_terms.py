@@ -11,7 +11,7 @@ from gateway.policy.cel.analysis import ExpressionFault
 from gateway.policy.cel.compiler import RuleError
 from gateway.policy.compiled import Rule
 from gateway.policy.values import Values
-from gateway.runtime.evaluation import Assessment
+from gateway.runtime.evaluation import Evaluation
 from gateway.tooling.shape import Shape
 
 TOKEN = re.compile(
@@ -25,7 +25,7 @@ _VARIABLES = dict.fromkeys(_ROOTS, _OPEN) | {"now": Shape.typed("timestamp")}
 _LONGEST_TERM = 100
 
 
-def values_seen(call: Assessment, rule: Rule) -> tuple[dict[str, Any], dict[str, str]]:
+def term_values(call: Evaluation, rule: Rule) -> tuple[dict[str, Any], dict[str, str]]:
     """The value of each term, masked, and why the others have none."""
     tool, policy = call.tool, call.policy
     assert tool is not None and call.frozen is not None

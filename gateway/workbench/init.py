@@ -17,7 +17,7 @@ from gateway.policy import document
 from gateway.runtime.session import open_session
 from gateway.store import Location
 from gateway.workbench.drafting import Noted, render
-from gateway.workbench.dry import DryEngine, Supplies, dry_engine
+from gateway.workbench.dry import DryEngine, DryRuntime, HostInputs
 from gateway.workbench.init_samples import sample
 from gateway.workbench.init_survey import Candidate, Survey
 
@@ -55,7 +55,7 @@ def write_policy(survey: Survey, name: str, path: Path, store: Location, *, repl
                 text = dataclasses.replace(
                     document.from_file(draft, str(path)), name=None, lines={}
                 )
-                with dry_engine(text, Supplies(store=store, hook=False)) as engine:
+                with DryRuntime(text, HostInputs(store=store, hook=False)) as engine:
                     tests = list(_tests(engine, survey.candidates))
             except PolicyError as error:
                 _leave_out(survey, error)

@@ -16,8 +16,8 @@ from gateway.policy.library.secret_files import has_secret_name
 from gateway.store import Location, locate, store_files
 from gateway.tooling.scripts import refuse_script
 from gateway.tooling.tool import Tool
-from gateway.workbench import init_effects, supplying
-from gateway.workbench.dry import Supplies, dry_engine
+from gateway.workbench import init_effects, tool_files
+from gateway.workbench.dry import DryRuntime, HostInputs
 from gateway.workbench.init_needs import Needs, Source
 
 _GROUPS = {
@@ -61,10 +61,10 @@ class Survey:
 def survey_python(path: Path, policy: Path, store: Location) -> Survey:
     """The file is imported. None of its tools is called."""
     refuse_script(path, any_tool=True)
-    module, left_out = supplying.module_of(path), {}
-    tools = {tool.name: tool for tool in supplying.tools_in(path, ())}
+    module, left_out = tool_files.module_of(path), {}
+    tools = {tool.name: tool for tool in tool_files.tools_in(path, ())}
     handlers = [tool.handler for tool in tools.values()]
-    functions = {} if "TOOLS" in vars(module) else supplying.public_functions(module)
+    functions = {} if "TOOLS" in vars(module) else tool_files.public_functions(module)
     for name, function in functions.items():
         if name != "main" and name not in tools and function not in handlers:
             try:
@@ -83,7 +83,7 @@ def survey_python(path: Path, policy: Path, store: Location) -> Survey:
 
 
 def survey_definitions(path: Path, policy: Path) -> Survey:
-    tools = supplying.tools_in(path, ())
+    tools = tool_files.tools_in(path, ())
     source = {"schemas": _relative(path, policy)}
     if any(tool.format == "mcp" for tool in tools):
         survey = _proposing(source, tools)
@@ -98,7 +98,7 @@ def survey_server(settings: Mapping[str, Any], policy: Path, store: Location) ->
     source = {"mcp": dict(settings)}
     data = {"version": 1, "name": "init", "sources": [source]}
     text = Document(data, dump_text(data), policy.absolute().parent, policy.absolute())
-    with dry_engine(text, Supplies(store=store)) as engine:
+    with DryRuntime(text, HostInputs(store=store)) as engine:
         assert engine.upstreams is not None
         (server,) = engine.upstreams.catalog.servers
         definitions = list(server.definitions.values())

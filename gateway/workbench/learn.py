@@ -24,7 +24,7 @@ from gateway.policy.library.secret_files import has_secret_name
 from gateway.runtime.sources import source_files
 from gateway.store import locate, store_files
 from gateway.workbench.drafting import Noted
-from gateway.workbench.dry import Supplies
+from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn_diff import plain
 from gateway.workbench.learn_use import MOST_CHOICES, Arguments, Seen, Use, usage
 from gateway.workbench.replay import Replay
@@ -50,19 +50,19 @@ class Learnt:
         return plain(self.draft)
 
 
-def learn(path: Path, past: Past, supplies: Supplies, only: Filter, approvals: int) -> Learnt:
+def learn(path: Path, past: Past, inputs: HostInputs, only: Filter, approvals: int) -> Learnt:
     """From the calls that ran and that the policy would still let run. The draft is replayed."""
-    with setting_for(path, past, supplies) as setting:
+    with setting_for(path, past, inputs) as setting:
         policy = setting.runtime.policy
         denied = _denied(setting, past, only)
     uses, text = usage(past, policy, only, denied), policy.document
-    hidden = dict.fromkeys(store_files(locate(supplies.store)), "the store")
+    hidden = dict.fromkeys(store_files(locate(inputs.store)), "the store")
     read_only = dict.fromkeys(source_files(text, policy.file), "a file of tools")
     protected = permissions.Protected(hidden, read_only | {path.absolute(): "the policy itself"})
     draft = _Draft(policy, uses, protected, approvals)
     data = plain(draft.data)
     drafted = replace(text, data=data, text=dump_text(data), name="the draft", lines={})
-    with setting_for(drafted, past, supplies) as setting:
+    with setting_for(drafted, past, inputs) as setting:
         lost = _denied(setting, past, only) - denied
     if denied:
         draft.notes.append(f"Left out, since the policy denies them now: {_listed(denied)}.")

@@ -16,7 +16,7 @@ from gateway.policy.document import Document
 from gateway.runtime.runtime import PolicySource
 from gateway.store import StoreLocation, store_files
 from gateway.tooling.tool import Tool
-from gateway.workbench.dry import DryEngine, Supplies, dry_engine
+from gateway.workbench.dry import DryEngine, DryRuntime, HostInputs
 from gateway.workbench.replay_gaps import gone
 from gateway.workbench.replay_log import Past
 
@@ -52,15 +52,15 @@ class Setting:
 
 @contextlib.contextmanager
 def setting_for(
-    policy: PolicySource | Document, past: Past, supplies: Supplies
+    policy: PolicySource | Document, past: Past, inputs: HostInputs
 ) -> Iterator[Setting]:
     """A dry engine, with stand-ins for the tools and functions that only the host has."""
     with contextlib.ExitStack() as stack:
-        functions = supplies.named_functions()
+        functions = inputs.named_functions()
         while True:
             try:
                 engine = stack.enter_context(
-                    dry_engine(policy, replace(supplies, functions=functions))
+                    DryRuntime(policy, replace(inputs, functions=functions))
                 )
                 break
             except PolicyError as error:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.workbench.dry import dry_engine
+from gateway.workbench.dry import DryRuntime
 from tests.workbench.bench import bench as bench
 
 SHOP = """
@@ -171,7 +171,7 @@ def test_nobody_is_notified(bench):
     program = f"[{sys.executable}, -c, \"open('told', 'w')\"]"
     steps = sequence(LOOK, refund(150, "expect: ask, approve: true"))
     policy = bench.policy(f"approval: {{notify: {{command: {program}}}}}{SHOP}{steps}")
-    with dry_engine(policy) as engine:
+    with DryRuntime(policy) as engine:
         assert engine.policy.file.approval.notify is None
     assert bench.run("test", policy).code == 0 and not (bench.folder / "told").exists()
 

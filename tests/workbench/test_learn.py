@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from gateway import Answer, Gateway, GatewayError, Tool
 from gateway.audit.search import Filter
 from gateway.store import Store
-from gateway.workbench.dry import Supplies
+from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn import learn
 from gateway.workbench.learn_diff import diff
 from gateway.workbench.replay_log import Past
@@ -86,7 +86,7 @@ def apply(path, patch):
 
 def adopt(path, store=None, tools=()):
     with contextlib.closing(Store(store, create=False)) as source, source.snapshot() as snapshot:
-        learnt = learn(path, Past(source, snapshot, "test"), Supplies(tools), Filter(), 5)
+        learnt = learn(path, Past(source, snapshot, "test"), HostInputs(tools), Filter(), 5)
     if patch := diff(path, learnt.before, learnt.draft):
         apply(path, patch)
     return learnt

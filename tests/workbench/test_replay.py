@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from gateway import Answer, Gateway, ToolError
 from gateway.store import Store
-from gateway.workbench.dry import Supplies
+from gateway.workbench.dry import HostInputs
 from gateway.workbench.replay import Replay
 from gateway.workbench.replay_log import Past
 from gateway.workbench.replay_setting import setting_for
@@ -89,7 +89,7 @@ def replay(new, store=None, tools=TOOLS):
     ran = len(RAN)
     with contextlib.closing(Store(store, create=False)) as source, source.snapshot() as snapshot:
         past = Past(source, snapshot, "test")
-        with setting_for(new, past, Supplies(tools)) as setting:
+        with setting_for(new, past, HostInputs(tools)) as setting:
             findings = list(Replay(setting, past).findings())
     assert len(RAN) == ran
     return findings

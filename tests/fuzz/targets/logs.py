@@ -14,7 +14,7 @@ from gateway.audit.verify import verify_export
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump
 from gateway.store import Store
-from gateway.workbench.dry import Supplies
+from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn import learn
 from gateway.workbench.replay import Replay
 from gateway.workbench.replay_log import Past
@@ -107,7 +107,7 @@ def stores(draw):
             arguments = draw.altered({"a": draw.value(2), "b": draw.value(2)})
             session.call("echo", draw.retyped(dump(arguments), JSON_PIECES, draw.below(2)))
     damaged = draw.one_in(3) and _damage(draw, path)
-    supplies = Supplies([TOOL], store=path)
+    inputs = HostInputs([TOOL], store=path)
     with contextlib.closing(Store(path, create=False)) as store, store.snapshot() as snapshot:
         try:
             past = Past(store, snapshot, "test")
@@ -115,10 +115,10 @@ def stores(draw):
             assert damaged and "damaged" in str(error)
             return
         assert not damaged
-        with setting_for(_policy_file(), past, supplies) as setting:
+        with setting_for(_policy_file(), past, inputs) as setting:
             assert not [one for one in Replay(setting, past, Filter()).findings() if one.now]
         try:
-            learn(_policy_file(), past, supplies, Filter(), 1)
+            learn(_policy_file(), past, inputs, Filter(), 1)
         except GatewayError as error:
             assert "nothing to learn" in str(error)
 

@@ -9,17 +9,17 @@ from gateway.policy.document import Place
 
 
 @dataclass
-class WrittenRule:
+class SourceRule:
     id: str
     place: Place
     line: int | None
     tools: list[str] = field(default_factory=list)
 
 
-def written_rules(policy: Policy) -> list[WrittenRule]:
+def source_rules(policy: Policy) -> list[SourceRule]:
     """A rule under `defaults`, or one that a YAML alias repeats, is one rule."""
     file, document = policy.file, policy.document
-    found: dict[Place, WrittenRule] = {}
+    found: dict[Place, SourceRule] = {}
     originals: dict[tuple[object, ...], Place] = {}
     for name, entry in file.tools.items():
         tool = policy.tools.get(name)
@@ -37,6 +37,6 @@ def written_rules(policy: Policy) -> list[WrittenRule]:
                     alike = [rule.id for rule in compiled.get((stated.kind, text), ())]
                     unnamed = (id for id in alike if id.startswith(f"{stated.kind}: "))
                     id = stated.id or next(unnamed, f"{stated.kind}: {text}")
-                    found[place] = WrittenRule(id, place, document.problem(place, "").line)
+                    found[place] = SourceRule(id, place, document.problem(place, "").line)
                 found[place].tools.append(name)
     return sorted(found.values(), key=lambda rule: rule.line or 0)
