@@ -1,10 +1,11 @@
 """Approval through the proxy."""
 
 import re
+import threading
 
 import pytest
 
-from tests.mcp.harness import IRREVERSIBLE, PROTOCOLS, policy_for, text_of
+from tests.mcp.harness import IRREVERSIBLE, PROTOCOLS, READ, policy_for, text_of
 from tests.support import cli, eventually, logged_calls
 
 each_protocol = pytest.mark.parametrize("ours", PROTOCOLS)
@@ -139,3 +140,26 @@ def test_nobody_answers(toy, proxied, policy):
 def test_a_call_too_long_for_a_dialog_goes_to_the_inbox(proxied, policy):
     client = proxied(policy, "stateless", FORMS, patience=0.05)
     assert "gateway approvals" in text_of(client.call("append", word="x" * 30_000))
+
+
+def test_calls_that_wait_for_a_person_their_queue_or_the_server_hold_no_thread(toy, proxied):
+    tools = {"echo": READ | {"rules": [{"ask": "true"}]}, "append": IRREVERSIBLE}
+    client = proxied(policy_for(toy.source(), tools=tools), capabilities=FORMS)
+    before = threading.active_count()
+    for n in range(30):
+        client.start("echo", n=n), client.start("append", word=str(n))
+        client.start("hang", until="go")
+    eventually(lambda: len(client.told("elicitation/create")) == 31)
+    eventually(lambda: len(toy.heard("tools/call")) == 30)
+    assert threading.active_count() < before + 15
+    (toy.folder / "go").touch()
+
+
+@each_protocol
+def test_the_dialog_is_shown_even_with_no_patience(toy, proxied, policy, ours):
+    client = proxied(policy, ours, FORMS, patience=0)
+    _, reply = client.call_answering(YES, "append", word="a")
+    if not client.stateless:
+        eventually(lambda: not client.approvals.list())
+        reply = client.call("append", word="a")
+    assert text_of(reply) == "appended" and toy.effects == ["a"]

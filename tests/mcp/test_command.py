@@ -2,13 +2,18 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 
+from gateway.mcp import protocol
 from gateway.mcp.upstream import install
 from tests.mcp.harness import (
+    GATEWAY,
     PROTOCOLS,
     READ,
     TOOLS,
@@ -76,6 +81,43 @@ def test_a_signal_settles_the_running_call_and_ends_the_server(toy, path):
     client.process.wait(30)
     client.close()
     assert not is_running(pid) and "cancelled" in logged_calls()[1]["message"]
+
+
+@pytest.mark.slow
+def test_a_client_that_does_not_read_stops_no_deadline_and_loses_no_response(toy, tmp_path):
+    policy = policy_for(toy.source(), tools={"hang": WRITE | {"timeout": "1s"}})
+    command = [*GATEWAY, save(policy, tmp_path / "policy.json")]
+    calls = [*[("echo", {"text": "x" * 90_000})] * 5, ("hang", {"until": "never"})]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        for id, (name, arguments) in enumerate(calls):
+            params = {"name": name, "arguments": arguments}
+            request = {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+        process.stdin.close()
+        eventually(lambda: "unknown" in [call["status"] for call in logged_calls()])
+        assert sorted(json.loads(line)["id"] for line in process.stdout) == list(range(6))
+    assert process.returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_settles_a_running_call_over_http(toy, path, stop):
+    meta = {protocol.VERSION_KEY: protocol.STATELESS_VERSION, protocol.CAPABILITIES_KEY: {}}
+    params = {"name": "hang", "_meta": meta}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers = {"mcp-method": "tools/call", "mcp-name": "hang"}
+    headers["mcp-protocol-version"] = protocol.STATELESS_VERSION
+    command = [*GATEWAY, path, "--http", "--port", "0", "--", *toy.command()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process, ThreadPoolExecutor() as pool:
+        try:
+            url = process.stdout.readline().decode().strip()
+            pool.submit(httpx2.post, url, json=call, headers=headers, timeout=30, trust_env=False)
+            eventually(lambda: toy.heard("tools/call"))
+            process.send_signal(stop)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+    assert "cancelled" in logged_calls()[0]["message"]
 
 
 def test_a_killed_proxy_leaves_no_server_and_loses_no_record(toy, path):
