@@ -7,8 +7,12 @@ TYPE_CHECKING = False  # importing `typing` would add a third to the time of a h
 if TYPE_CHECKING:
     from typing import Any
 
+    from gateway.adapters.loop import OutputError as OutputError
     from gateway.adapters.loop import Run as Run
-    from gateway.adapters.structured import OutputError as OutputError
+    from gateway.adapters.turns import ApprovalRequested as ApprovalRequested
+    from gateway.adapters.turns import CallEnded as CallEnded
+    from gateway.adapters.turns import CallEvent as CallEvent
+    from gateway.adapters.turns import CallStarted as CallStarted
     from gateway.api.gateway import Gateway as Gateway
     from gateway.api.session import Session as Session
     from gateway.approval.request import Answer as Answer
@@ -31,8 +35,8 @@ if TYPE_CHECKING:
 
 # Imported on use: a sandboxed tool that wants only ToolError must not load the whole engine.
 _HOMES = {
-    "adapters.loop": "Run",
-    "adapters.structured": "OutputError",
+    "adapters.loop": "OutputError Run",
+    "adapters.turns": "ApprovalRequested CallEnded CallEvent CallStarted",
     "api.gateway": "Gateway",
     "api.session": "Session",
     "approval.request": "Answer Grant Request",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -116,10 +116,11 @@ def _content(result: Result) -> str | list[Json]:
     return [{"type": "text", "text": result.content}, *images] if images else result.content
 
 
-def request(messages: list[Any], system: Any, options: Json) -> Json:
+def send(client: Any, messages: list[Any], system: Any, options: Json) -> Any:
     thinking = count(member(options, "thinking").get("budget_tokens"))
     body = {"max_tokens": _DEFAULT_MAX_TOKENS + thinking, **options, "messages": messages}
-    return body | ({"system": system} if system else {})
+    api = client.beta if "betas" in body else client
+    return api.messages.create(**body | ({"system": system} if system else {}))
 
 
 def ask_for(output: type[BaseModel], options: Json) -> Json:
@@ -127,13 +128,6 @@ def ask_for(output: type[BaseModel], options: Json) -> Json:
 
     shape = {"type": "json_schema", "schema": transform_schema(output)}
     return {**options, "output_config": {**member(options, "output_config"), "format": shape}}
-
-
-def endpoint(client: Any) -> Callable[..., Any]:
-    def create(**body: Any) -> Any:
-        return (client.beta if "betas" in body else client).messages.create(**body)
-
-    return create
 
 
 class _Assembler:
@@ -185,5 +179,4 @@ def _parsed(arguments: str) -> Any:
         return arguments
 
 
-def assembler() -> wire.Assembler:
-    return _Assembler()
+assembler = _Assembler

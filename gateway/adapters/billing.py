@@ -5,23 +5,22 @@ from __future__ import annotations
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gateway.adapters import anthropic_messages, history, hosted, openai_chat, routes
-from gateway.adapters.prices import PriceList, fingerprint, unmeterable
-from gateway.adapters.wire import Json, member, plain, text_of
+from gateway.adapters import anthropic_messages, hosted, openai_chat, routes
+from gateway.adapters.prices import PriceList, UnknownPrice, fingerprint, unmeterable
+from gateway.adapters.wire import Json, Reply, Usage, member, plain, text_of
 from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.errors import LimitReached
 from gateway.base.running import running_call
-
-if TYPE_CHECKING:
-    from gateway.runtime.messages import Turn
-    from gateway.runtime.model_spend import Hold
-    from gateway.runtime.session import RuntimeSession
+from gateway.runtime.messages import Turn
+from gateway.runtime.model_spend import Reservation
+from gateway.runtime.session import RuntimeSession
+from gateway.store.log import new_id
 
 _SHORTEST_REPLY = 256
 _REMEMBERED = 10_000
@@ -30,58 +29,82 @@ _LONG_REPLY, _SHORT_REPLY = 16_384, 4_096
 _WRITES_LONG_REPLIES = re.compile(r"gpt-(4o(?!-2024-05)|4\.\d|[5-9])|o\d|claude")
 
 
-class Recent(dict[str, int]):
-    """The newest entries, safe to add to from any thread."""
+class Recent(dict[Hashable, int]):
+    """Keeps the newest entries. Any thread may change it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
 
-    def add(self, key: str, value: int = 0) -> None:
+    def add(self, key: Hashable, value: int = 0) -> None:
         with self._lock:
             self[key] = value
             if len(self) > _REMEMBERED:
                 del self[next(iter(self))]
 
-    def offer(self, key: str) -> None:
+    def adjust(self, key: Hashable, change: int) -> int:
+        """Change a count, which stays at zero or above. Returns the count as it was."""
         with self._lock:
-            self.add(key, self.get(key, 0) + 1)
-
-    def claim(self, key: str) -> bool:
-        """True once for each `offer`."""
-        with self._lock:
-            if left := self.get(key, 0):
-                self[key] = left - 1
-            return bool(left)
+            before = self.get(key, 0)
+            self.add(key, max(before + change, 0))
+            return before
 
 
+# A cache may serve one response id to many users, so every key here names its user or session.
 _metered = Recent()  # ids of responses, for frameworks that report their usage again
-_unclaimed = Recent()  # their sizes, for frameworks that report no id
-prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
+_unclaimed = Recent()  # the token counts of those responses, for frameworks that report no id
+_prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
 _sizes = Recent()  # in tokens, of stored responses and reasoning that a request may name by id
+_warned = Recent()  # the models that a session has been told report no usage
 
 
-def is_sub_agent(conversation: RuntimeSession) -> bool:
+def _id_key(session: RuntimeSession, id: str | None) -> Hashable:
+    return session.identity.tenant, session.identity.user, id
+
+
+def _size_key(session: RuntimeSession, counts: Mapping[str, int]) -> Hashable:
+    sizes = (counts.get("input_tokens", 0), counts.get("output_tokens", 0))
+    return _id_key(session, session.identity.root), sizes
+
+
+def is_sub_agent(session: RuntimeSession) -> bool:
     """Whether this code runs inside one of the session's own calls."""
     outer = running_call.get(None)
-    return outer is not None and outer.session == conversation.identity.session
+    return outer is not None and outer.session == session.identity.session
 
 
-def was_metered(conversation: RuntimeSession, id: str | None, counts: Mapping[str, int]) -> bool:
-    """LangChain drops a streamed response's id. It is then known by its size, once."""
-    same_size = _unclaimed.claim(_size_key(conversation, counts))
-    return id in _metered if id else same_size
+def was_metered(session: RuntimeSession, id: str | None, counts: Mapping[str, int]) -> bool:
+    """LangChain drops a streamed response's id. Such a response is known by its size, once."""
+    same_size = _unclaimed.adjust(_size_key(session, counts), -1) > 0
+    return _id_key(session, id) in _metered if id else same_size
 
 
-def _size_key(conversation: RuntimeSession, counts: Mapping[str, int]) -> str:
-    sizes = [counts.get(key, 0) for key in ("input_tokens", "output_tokens")]
-    return f"{conversation.identity.root} {sizes}"
+def charge_response(
+    session: RuntimeSession, response: Json, reply: Reply | None, parts: Sequence[Usage]
+) -> LimitReached | None:
+    """Charge a response after the fact. Returns the error to raise if a budget is used up."""
+    models, prices = session.models, PriceList(session.models.prices)
+    mark = fingerprint(session.identity, reply, parts) if reply else new_id()
+    if reply and _id_key(session, reply.turn.id) in _prepaid:
+        return None
+    use = prices.use(response, parts, mark)
+    if use.cost is None and models.capped and not models.is_charged(mark):
+        if parts:
+            raise UnknownPrice(use.model)
+        prices.require_usage(use.model)
+        message = (
+            "A response of `{model}` has no `usage`, so it can't count towards the model budget. "
+            "Send requests through `session.meter(client)`."
+        )
+        if not _warned.adjust((session.identity.session, use.model), 1):
+            diagnostics.warning("usage_missing", message, model=use.model)
+    return models.charge(use) if parts else None
 
 
 @dataclass
 class Account:
     """What one metered client charges to."""
 
-    conversation: RuntimeSession
+    session: RuntimeSession
     may_shorten: bool = False  # the limit on output in requests is not the user's own
     cost: Decimal | None = Decimal(0)  # so far; None once some cost is not known
     # For a framework, which ends the user's turns itself: each reply, or None if it went unread.
@@ -93,11 +116,11 @@ class Account:
             self.cost = None if cost is None or self.cost is None else self.cost + cost
 
     def bill(self, request: Any) -> Bill | None:
-        """A bill for an HTTP request, if it needs one."""
+        """Return a bill for an HTTP request, if the provider charges for the request."""
         method, path = request.method, request.url.path
         if route := routes.billed(method, path):
             return Bill(self, route, request)
-        if not routes.is_free(method, path) and self.conversation.models.capped:
+        if not routes.is_free(method, path) and self.session.models.capped:
             raise unmeterable(f"`POST {path}`")
         return None
 
@@ -106,32 +129,32 @@ class Bill:
     def __init__(self, account: Account, route: routes.Route, request: Any) -> None:
         self.route = route
         self.hides_usage = False  # usage was asked for by the meter, not by the caller
-        self._account = account
-        self._models = account.conversation.models
+        self._account, self._session = account, account.session
+        self._models, self.store = account.session.models, account.session.runtime.store
         self._request = request
         self._prices = PriceList(self._models.prices, str(request.url.copy_with(query=None)))
         self._model = ""
         self._offers_tools = False
         self._reserved: Decimal | None = None
-        self._holds: list[Hold] = []  # whoever pops the hold settles it
+        self._reservations: list[Reservation] = []  # whoever pops the reservation settles it
 
     @property
     def open(self) -> bool:
-        return bool(self._holds)
+        return bool(self._reservations)
 
     def reserve(self) -> Any:
-        """Hold the worst case. Returns the request to send, bounded if it was not."""
+        """Reserve the worst case. Returns the request to send, with a limit on its output."""
         request = self._request
         body = json.loads(request.content)
-        hosted.check_request(self._account.conversation, body)
+        hosted.check_request(self._session, body)
         # A server that holds the history holds the tools too.
         held = member(body, "thread").get("previous_message_id")
         self._offers_tools = bool(held or hosted.offered(body))
-        history.note(
-            self._account.conversation,
+        hosted.note_history(
+            self._session,
             body.get("messages") or body.get("input"),
             unseen=bool(held or body.get("previous_response_id")),
-            aside=not self._offers_tools,
+            is_side_request=not self._offers_tools,
         )
         self._model = text_of(body.get("model")) or routes.model_in(request.url.path) or "unknown"
         # A signature covers the body, so a signed request must go as it is.
@@ -144,7 +167,7 @@ class Bill:
             self.hides_usage = True
         advice = ""
         if self._models.capped:
-            worst = WorstCase(body, self._model, self._prices, _sizes)
+            worst = WorstCase(body, self._model, self._prices, self._stored_size)
             # Anthropic takes 0 to mean "only fill the cache"; elsewhere it may mean no limit.
             mute = self.route.wire is anthropic_messages and body.get("max_tokens") == 0
             limit = output_limit(body) if self.route.writes and not mute else 0
@@ -152,14 +175,19 @@ class Bill:
             unset = limit is None or (self._account.may_shorten and not thinks)
             if unset and self.route.limit_key and not signed and not worst.tariff.free:
                 limit = self._affordable(worst, limit)
-                keys = [key for key in OUTPUT_LIMITS if body.get(key) is not None]
+                keys = [name for name in OUTPUT_LIMITS if body.get(name) is not None]
                 changes |= dict.fromkeys(keys or [self._limit_key(self.route.limit_key)], limit)
             self._reserved, advice = worst.cost(limit), worst.advice
         try:
-            self._holds.append(self._models.reserve(self._model, self._reserved or Decimal(0)))
+            self._reservations.append(
+                self._models.reserve(self._model, self._reserved or Decimal(0))
+            )
         except LimitReached as error:
             raise LimitReached(f"{error} {advice}".strip(), error.limit) from None
         return _with_body(request, body | changes) if changes else request
+
+    def _stored_size(self, id: str) -> int | None:
+        return _sizes.get(_id_key(self._session, id))
 
     def _affordable(self, worst: WorstCase, wanted: int | None) -> int:
         if wanted is None:
@@ -177,27 +205,27 @@ class Bill:
         return "max_completion_tokens" if chat and theirs else usual
 
     def release(self) -> None:
-        """The provider has certainly not billed the request."""
-        for hold in self._take():
-            self._models.release(hold)
+        """Charge nothing, because the provider has certainly not billed the request."""
+        for reservation in self._take():
+            self._models.release(reservation)
 
     def forfeit(self) -> None:
-        """The provider may have billed it, for an amount that will never be known."""
-        for hold in self._take():
+        """Charge the worst case, because the real cost will never be known."""
+        for reservation in self._take():
             self._account.add(self._reserved)
-            self._models.settle(hold, None)
+            self._models.settle(reservation, None)
 
     def break_off(self, response: Json) -> None:
-        """A stream ended early, with this much of a response."""
+        """Settle a stream that ended early, with only this part of a response."""
         try:
             self.received(replace(self.route.wire.read(response).turn, state="cut_short"))
         finally:
             self.forfeit()
 
     def received(self, turn: Turn | None) -> None:
-        """So that a framework does not charge this reply again."""
+        """Remember the reply, so that a framework does not charge it again."""
         if turn and turn.id:
-            _metered.add(turn.id)
+            _metered.add(_id_key(self._session, turn.id))
         if self._account.replies is not None:
             self._account.replies.append(turn)
 
@@ -206,40 +234,41 @@ class Bill:
         try:
             self._settle(plain(response))
         except Exception as error:
-            log("warning", "A model's response could not be priced", error=repr(error))
+            message = "A model's response could not be priced: {error}"
+            diagnostics.warning("response_not_priced", message, error=repr(error))
         finally:
             self.forfeit()
 
     def _settle(self, response: Json) -> None:
-        wire, conversation = self.route.wire, self._account.conversation
-        hosted.note_response(conversation, response)
+        wire, session = self.route.wire, self._session
+        hosted.note_response(session, response)
         reply, parts = wire.read(response), wire.usage(response)
-        mark = fingerprint(reply, [] if self.hides_usage else parts)
+        mark = fingerprint(session.identity, reply, [] if self.hides_usage else parts)
         use = self._prices.use(response, parts, mark, self._model)
-        for hold in self._take():
+        for reservation in self._take():
             self._account.add(self._reserved if use.cost is None else use.cost)
-            self._models.settle(hold, use)
+            self._models.settle(reservation, use)
         self.received(reply.turn)
         # LangChain reads only a stream's last usage, in which some servers leave the input out.
         for counts in (use.tokens, {**use.tokens, "input_tokens": 0}):
-            _unclaimed.offer(_size_key(conversation, counts))
+            _unclaimed.adjust(_size_key(session, counts), 1)
         written = use.tokens.get("output_tokens", 0)
         if reply.turn.id and parts:
-            _sizes.add(reply.turn.id, use.tokens.get("input_tokens", 0) + written)
+            _sizes.add(_id_key(session, reply.turn.id), use.tokens.get("input_tokens", 0) + written)
         elif reply.turn.id and response.get("background"):
-            prepaid.add(reply.turn.id)
+            _prepaid.add(_id_key(session, reply.turn.id))
         for item in reply.echo:
             if item.get("type") == "reasoning" and parts:
-                _sizes.add(text_of(item.get("id")), written)
+                _sizes.add(_id_key(session, text_of(item.get("id"))), written)
         # A request that offers no tools, such as for a summary, ends no turn; nor does a sub-agent.
         final = self.route.converses and reply.turn.state == "final"
         ends_turn = final and self._offers_tools and self._account.replies is None
-        if ends_turn and not is_sub_agent(conversation):
-            conversation.new_turn()
+        if ends_turn and not is_sub_agent(session):
+            session.new_turn()
 
-    def _take(self) -> list[Hold]:
+    def _take(self) -> list[Reservation]:
         try:
-            return [self._holds.pop()]
+            return [self._reservations.pop()]
         except IndexError:
             return []
 

@@ -48,10 +48,10 @@ def guard(
     options = options or ClaudeAgentOptions()
     settings = Settings(options)
     settings.require_hooks()
-    conversation = session._conversation
-    options, served = _guard_servers(conversation, options, wait)
-    options, usage = _within_limits(conversation, options)
-    hooks = _Hooks(conversation, settings, served, usage, wait)
+    session = session._session
+    options, served = _guard_servers(session, options, wait)
+    options, usage = _within_limits(session, options)
+    hooks = _Hooks(session, settings, served, usage, wait)
     matchers: dict[Any, list[HookMatcher]] = dict(options.hooks or {})
     ours = {event: HookMatcher(hooks=[cast(Any, hooks.after)]) for event in client.REPORTS}
     for event, hook in (("PreToolUse", hooks.before), ("UserPromptSubmit", hooks.on_prompt)):
@@ -62,10 +62,10 @@ def guard(
 
 
 def _guard_servers(
-    conversation: RuntimeSession, options: ClaudeAgentOptions, wait: bool
+    session: RuntimeSession, options: ClaudeAgentOptions, wait: bool
 ) -> tuple[ClaudeAgentOptions, Served]:
-    engine = conversation.runtime
-    listed = engine.current_policy().file.tools
+    runtime = session.runtime
+    listed = runtime.current_policy().file.tools
     given = options.mcp_servers
     servers: dict[str, Any] = dict(given) if isinstance(given, dict) else {}
     tables: dict[str, dict[str, str]] = {}
@@ -84,11 +84,11 @@ def _guard_servers(
             functions.append(sdk_tools.FunctionTool(name, source, definition))
     run_here = {
         name: entry
-        for name, entry in engine.policy.tools.items()
+        for name, entry in runtime.policy.tools.items()
         if not isinstance(entry.tool.runner, ClientRunner)
     }
-    engine.serve_client(_Fit({*run_here, *(tool.name for tool in functions)}, opaque))
-    engine.add_tools(functions)
+    runtime.serve_client(_Fit({*run_here, *(tool.name for tool in functions)}, opaque))
+    runtime.add_tools(functions)
     own = {
         entry.alias: name
         for name, entry in run_here.items()
@@ -104,7 +104,7 @@ def _guard_servers(
         allowed = [*options.allowed_tools, f"mcp__{OWN_SERVER}"]
         options = dataclasses.replace(options, allowed_tools=allowed)
     for server, table in tables.items():
-        instance = sdk_tools.guarded_server(server, conversation, table, wait)
+        instance = sdk_tools.guarded_server(server, session, table, wait)
         servers[server] = {"name": server, **servers.get(server, {}), "type": "sdk"}
         servers[server]["instance"] = instance
     served = {
@@ -140,13 +140,13 @@ class _Fit:
 
 
 def _within_limits(
-    conversation: RuntimeSession, options: ClaudeAgentOptions
+    session: RuntimeSession, options: ClaudeAgentOptions
 ) -> tuple[ClaudeAgentOptions, UsageMirror | None]:
-    limits = conversation.runtime.policy.file.limits
+    limits = session.runtime.policy.file.limits
     if "steps" in limits.model_fields_set:
         turns = min(limits.steps, options.max_turns or limits.steps)
         options = dataclasses.replace(options, max_turns=turns)
-    left = conversation.models.left()
+    left = session.models.left()
     newest = options.continue_conversation and not options.resume and not options.session_store
     if options.enable_file_checkpointing or newest:
         if left is not None:
@@ -155,7 +155,7 @@ def _within_limits(
                 "`enable_file_checkpointing` or `continue_conversation`. Use `resume` instead."
             )
         return options, None
-    usage = UsageMirror(conversation, options.session_store)
+    usage = UsageMirror(session, options.session_store)
     options = dataclasses.replace(
         options, session_store=cast(Any, usage), session_store_flush="eager"
     )
@@ -168,13 +168,13 @@ def _within_limits(
 class _Hooks:
     def __init__(
         self,
-        conversation: RuntimeSession,
+        session: RuntimeSession,
         settings: Settings,
         served: Served,
         usage: UsageMirror | None,
         wait: bool,
     ) -> None:
-        self._conversation, self._served, self._usage = conversation, served, usage
+        self._session, self._served, self._usage = session, served, usage
         self._wait, self._settings = wait, settings
         self._bridge = Bridge()
         self._watched: set[tuple[Any, str]] = set()
@@ -186,12 +186,12 @@ class _Hooks:
         own = self._own_name(event)
         if own and not why:
             return await self._before_own(own, event)
-        settings, engine = self._settings, self._conversation.runtime
+        settings, runtime = self._settings, self._session.runtime
         context = places.rule_context(
-            engine, settings.project, settings.config, settings.named_files
+            runtime, settings.project, settings.config, settings.named_files
         )
         call = self._bridge.begin(
-            self._conversation,
+            self._session,
             event | {"tool_name": own or event["tool_name"]},
             context,
             wait=self._wait,
@@ -212,7 +212,7 @@ class _Hooks:
     async def on_prompt(self, event: Json, *_: object) -> Json:
         if why := await in_thread(lambda _: self._exhausted()):
             return {"decision": "block", "reason": why}
-        await in_thread(lambda _: hear_prompt(self._conversation, event))
+        await in_thread(lambda _: hear_prompt(self._session, event))
         return {}
 
     def _watch(self, query: Any, session: str) -> None:
@@ -239,11 +239,11 @@ class _Hooks:
 
     async def _before_own(self, name: str, event: Json) -> Json:
         """Its server decides and runs it. Only a pause has to begin here."""
-        conversation, args = self._conversation, event["tool_input"]
+        session, args = self._session, event["tool_input"]
         if not self._wait:
-            check = await in_thread(lambda caller: conversation.check(name, args, caller))
+            check = await in_thread(lambda caller: session.check(name, args, caller))
             if check.verdict == "ask":
-                life = conversation.begin(name, args, event["tool_use_id"])
+                life = session.begin(name, args, event["tool_use_id"])
                 result = await in_thread(lambda caller: life.live(caller, False))
                 # Otherwise it has ended, and the server gives its stored result.
                 return decision("defer" if result.status == "pending" else "allow")
@@ -252,4 +252,4 @@ class _Hooks:
     def _exhausted(self) -> str | None:
         if self._usage is not None:
             return self._usage.exhausted()
-        return "Model usage can't be metered here." if self._conversation.models.capped else None
+        return "Model usage can't be metered here." if self._session.models.capped else None

@@ -1,18 +1,17 @@
-"""Tools whose calls the gateway can't intercept, such as those that a provider runs itself."""
+"""What reaches a model without passing the gateway: hosted tools, and an earlier history."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gateway.adapters.wire import Json, member, objects, text_of
+from gateway.adapters.wire import Json, member, objects, plain, text_of
 from gateway.base.errors import GatewayError
 from gateway.base.text import shorten, visible
-
-if TYPE_CHECKING:
-    from gateway.runtime.session import RuntimeSession
+from gateway.policy.evaluate import printable
+from gateway.runtime.session import RuntimeSession
 
 OWN_TOOLS = (None, "function", "custom", "namespace")
 # The provider defines these, and the application runs them.
@@ -34,10 +33,10 @@ _USE = re.compile(
 )
 
 
-def check(conversation: RuntimeSession, *names: str | None, so: str = "nothing was sent") -> None:
-    """Raises GatewayError unless the policy lists this tool, by any of its names."""
+def check(session: RuntimeSession, *names: str | None, so: str = "nothing was sent") -> None:
+    """Raise GatewayError unless the policy lists this tool, by any of its names."""
     known = [_VERSION.sub("", name, count=1) for name in names if name]
-    listed = conversation.runtime.current_policy().file.hosted
+    listed = session.runtime.current_policy().file.hosted
     if not {*known, *names}.intersection(listed):
         name = visible(shorten(known[0], 100))
         raise GatewayError(
@@ -47,7 +46,7 @@ def check(conversation: RuntimeSession, *names: str | None, so: str = "nothing w
 
 
 def offered(body: Mapping[str, Any]) -> list[Json]:
-    """The tools of a request in any provider's format, with those that its history adds."""
+    """Return the tools of a request in any format, with the tools that its history adds."""
     tools = objects(body.get("tools"))
     for message in objects(body.get("messages")):
         for block in objects(message.get("content")):
@@ -62,41 +61,68 @@ def offered(body: Mapping[str, Any]) -> list[Json]:
     return [tool for tool in tools if tool]
 
 
-def check_request(conversation: RuntimeSession, body: Mapping[str, Any]) -> None:
+def check_request(session: RuntimeSession, body: Mapping[str, Any]) -> None:
     for tool in offered(body):
         kind, name = text_of(tool.get("type")), text_of(tool.get("name"))
         if not kind and not tool.keys() & _DEFINES_A_FUNCTION:
-            check(conversation, next(iter(tool)))
+            check(session, next(iter(tool)))
         elif kind and not (kind in OWN_TOOLS or _is_harmless(kind, name)):
             label = text_of(tool.get("server_label") or tool.get("mcp_server_name"))
-            check(conversation, label, name, kind.removesuffix("_toolset"))
+            check(session, label, name, kind.removesuffix("_toolset"))
     for server in objects(body.get("mcp_servers")):
-        check(conversation, text_of(server.get("name")), "mcp")
+        check(session, text_of(server.get("name")), "mcp")
     if body.get("web_search_options") is not None:
-        check(conversation, "web_search")
+        check(session, "web_search")
 
 
 def _is_harmless(kind: str, name: str) -> bool:
-    """Its calls come back by name like any other's, or it finds only the request's own tools."""
+    """Whether the application runs the tool, or the tool finds only the request's own tools."""
     return bool(name and kind.startswith(CLIENT_TOOLS)) or kind.startswith("tool_search")
 
 
-def note_response(conversation: RuntimeSession, response: Json) -> None:
-    """What such a tool found has reached the model, and is not to be trusted."""
-    note_blocks(conversation, objects(response.get("content")) + objects(response.get("output")))
+def note_response(session: RuntimeSession, response: Json) -> None:
+    """Taint the session if the response shows that a hosted tool gave the model some text."""
+    note_blocks(session, objects(response.get("content")) + objects(response.get("output")))
     for choice in objects(response.get("choices")):
         if cited := member(choice, "message").get("annotations"):
-            note(conversation, "web_search", cited)
+            note(session, "web_search", cited)
 
 
-def note_blocks(conversation: RuntimeSession, blocks: Iterable[Json]) -> None:
+def note_blocks(session: RuntimeSession, blocks: Iterable[Json]) -> None:
     for block in blocks:
         kind = text_of(block.get("type"))
         name = text_of(block.get("name")) or re.sub("_(tool_result|call)$", "", kind)
         if _USE.fullmatch(kind) and not name.startswith("tool_search"):
-            note(conversation, name, block)
+            note(session, name, block)
 
 
-def note(conversation: RuntimeSession, name: str, found: Any) -> None:
+def note(session: RuntimeSession, name: str, found: Any) -> None:
     text = json.dumps(found, ensure_ascii=False, default=str)
-    conversation.taint(f"the hosted tool `{visible(shorten(name, 100))}`", text)
+    session.taint(f"the hosted tool `{visible(shorten(name, 100))}`", text)
+
+
+def note_history(
+    session: RuntimeSession, messages: Any, *, unseen: bool = False, is_side_request: bool = False
+) -> None:
+    """Taint a new session whose first request holds tool results, since they came from elsewhere.
+
+    `unseen` says that the provider holds earlier messages. A side request, as for a title, may
+    come before the session's real first request.
+    """
+    if session.has_taken_turn:
+        return
+    messages = objects(plain(messages))
+    has_results = unseen or any(map(_holds_results, messages))
+    if has_results and session.is_new():
+        session.taint("the earlier messages", printable(messages, 100_000))
+    if has_results or not is_side_request:
+        session.has_taken_turn = True
+
+
+def _holds_results(message: Any) -> bool:
+    """Whether the message holds a tool's output, in any provider's format or LangChain's."""
+    return any(
+        "tool" in (part.get("role"), part.get("type"))
+        or text_of(part.get("type")).endswith(("_result", "_output"))
+        for part in [message, *objects(message.get("content"))]
+    )

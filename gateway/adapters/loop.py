@@ -1,30 +1,35 @@
-"""The bounded agent loop: written once in `_Loop`, with a sync and an async driver for I/O."""
+"""The agent loop behind `run` and `arun`, written once for blocking and async callers."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from gateway.adapters import formats, history, meter, retries, structured, turns
+from gateway.adapters import formats, hosted, meter, retries, turns
 from gateway.adapters.billing import Account
-from gateway.adapters.wire import Assembler, Json, Reply, member, objects, plain, text_of
+from gateway.adapters.wire import Json, Reply, member, objects, plain, text_of
 from gateway.adapters.worst_case import output_limit
-from gateway.base.caller import Caller
-from gateway.base.errors import Pending
+from gateway.base.caller import Caller, run_blocking
+from gateway.base.errors import GatewayError
+from gateway.base.jsonvalue import dotted
 from gateway.base.running import running_call
+from gateway.base.text import shorten, visible
 from gateway.core.types import Result
-from gateway.runtime.messages import Observer
-from gateway.runtime.threads import in_thread
+from gateway.runtime import host
+from gateway.runtime.messages import Turn
+from gateway.runtime.session import RuntimeSession
 
-if TYPE_CHECKING:
-    from gateway.runtime.session import RuntimeSession
+
+class OutputError(GatewayError):
+    """The final answer is not the structured output asked for. `text` is what the model said."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(visible(message))
+        self.text = text
 
 
 @dataclass(frozen=True)
@@ -40,86 +45,39 @@ class Run:
     output: Any = None  # the validated answer, if `output` was given
 
 
-def run(conversation: RuntimeSession, client: Any, prompt: Any = None, **options: Any) -> Run:
-    """Ask the model and answer its calls until it is done. `_Loop` lists the options."""
-    from tenacity import Retrying
-
-    loop = _Loop(conversation, client, prompt, is_async=False, **options)
-
-    def ask() -> Reply:
-        response = loop.send()
-        if loop.is_stream(response):
-            with response:
-                for event in response:
-                    loop.hear(event)
-        loop.receive(response)
-        return loop.reply
-
-    with loop.keeping_progress():
-        loop.begin()
-        while not (ended := loop.advance(Retrying(**loop.retries)(ask), Caller())):
-            pass
-        return ended
+def run(session: RuntimeSession, client: Any, prompt: Any = None, **options: Any) -> Run:
+    """Run the loop on this thread. `Loop` lists the options."""
+    return run_blocking(Loop(session, Caller(), client, prompt, **options).run())
 
 
-async def arun(
-    conversation: RuntimeSession, client: Any, prompt: Any = None, **options: Any
-) -> Run:
-    from tenacity import AsyncRetrying
-
-    loop = _Loop(conversation, client, prompt, is_async=True, **options)
-
-    async def ask() -> Reply:
-        response = await loop.send()
-        if loop.is_stream(response):
-            async with response:
-                async for event in response:
-                    await _if_awaitable(loop.hear(event))
-        await _if_awaitable(loop.receive(response))
-        return loop.reply
-
-    with loop.keeping_progress():
-        await in_thread(lambda _: loop.begin())
-        while True:
-            reply: Reply = await AsyncRetrying(**loop.retries)(ask)
-            if ended := await in_thread(partial(loop.advance, reply)):
-                return ended
-
-
-async def _if_awaitable(value: object) -> None:
-    if inspect.isawaitable(value):
-        await value
-
-
-class _Loop:
-    reply: Reply  # the latest
+class Loop:
+    """Asks the model and answers its calls, until the model is done."""
 
     def __init__(
         self,
-        conversation: RuntimeSession,
+        session: RuntimeSession,
+        caller: Caller,
         client: Any,
         prompt: Any,
+        /,
         *,
-        is_async: bool,
         model: str,
         system: Any = None,
         messages: Iterable[Any] | None = None,
         wait: bool = True,
-        observer: Observer | None = None,
         format: str | None = None,
         output: type[BaseModel] | None = None,
         on_text: Callable[[str], object] | None = None,
+        on_event: turns.OnEvent | None = None,
         tools: Iterable[Any] = (),
         **request: Any,
     ) -> None:
-        self._conversation = conversation
-        self._format = _format_for(client, format, is_async)
+        self._session, self._caller = session, caller
+        self._format = _format_for(client, format, caller.is_async)
         self._wire = formats.named(self._format)
         self._prompt, self._system, self._wait = prompt, system, wait
-        self._observer, self._on_text, self._output = observer, on_text, output
-        self._other_tools = list(tools)
-        self._tools: list[Any] = []
-        self._messages = list(messages or ())
+        self._on_event, self._on_text, self._output = on_event, on_text, output
+        self._other_tools, self._messages = list(tools), list(messages or ())
         self._results: list[Result] = []
         _check(prompt, self._messages, output, request)
         if prompt is not None:
@@ -130,101 +88,100 @@ class _Loop:
         if output:
             self._request = self._wire.ask_for(output, self._request)
         stated = request | member(request, "extra_body")
-        self._account = Account(conversation, may_shorten=not output_limit(stated))
-        self._create = self._wire.endpoint(meter.charging(self._account, client, max_retries=0))
-        self._heard: Assembler = self._wire.assembler()
-        self._response: Any = None
-        self._shown = False
+        self._account = Account(session, may_shorten=not output_limit(stated))
+        self._client = meter.charging(self._account, client, max_retries=0)
+        self._has_shown_text = False
         # Text that has been shown can't be taken back, so its request is not repeated.
-        self.retries = retries.plan(int(client.max_retries) + 1, lambda: not self._shown)
+        attempts = int(client.max_retries) + 1
+        self._retrying = retries.retrying(attempts, lambda: not self._has_shown_text, caller)
 
-    def begin(self) -> None:
-        history.note(self._conversation, self._messages, aside=True)
-        if self._prompt is not None:
-            self._conversation.new_turn()
-            # Inside a tool, the prompt is likely to be another model's words.
-            if running_call.get(None) is None:
-                texts = [text_of(block.get("text")) for block in objects(self._prompt)]
-                for text in filter(None, [text_of(self._prompt), *texts]):
-                    self._conversation.trust(text)
-        self._offer()
-
-    def _offer(self) -> None:
-        self._tools = turns.tools(self._conversation, self._format) + self._other_tools
-
-    def send(self) -> Any:
-        self._heard, self._shown = self._wire.assembler(), False
-        options = self._request | ({"tools": self._tools} if self._tools else {})
-        return self._create(**self._wire.request(list(self._messages), self._system, options))
-
-    def is_stream(self, response: Any) -> bool:
-        # A server that can't stream may send the whole response instead.
-        return self._streams and "json" not in response.response.headers.get("content-type", "")
-
-    def hear(self, event: Any) -> object:
-        return self._show(self._heard.add(plain(event)))
-
-    def receive(self, response: Any) -> object:
-        streamed = self.is_stream(response)
-        if self._streams:
-            response = self._heard.response() if streamed else response.response.json()
-        self._response = response
-        self.reply = self._wire.read(formats.recognise(response)[1])
-        return None if streamed else self._show(self.reply.turn.text)
-
-    def _show(self, text: str) -> object:
-        if not text or self._on_text is None:
-            return None
-        self._shown = True
-        return self._on_text(text)
-
-    def advance(self, reply: Reply, caller: Caller) -> Run | None:
-        """Answer one reply. Returns the run if it ends here."""
+    async def run(self) -> Run:
+        """Any error carries the history so far, from which another run can go on."""
         try:
-            self._answer(reply, caller)
-        except Pending as pending:
-            pending.response = self._response
-            raise
-        turn = reply.turn
-        if turn.state in ("calls", "paused"):
-            self._offer()  # the policy may have been reloaded
-            return None
-        output = structured.parse(self._output, turn) if self._output else None
-        cost = self._account.cost
-        return Run(turn.text, turn.stop, turn.state, self._messages, self._results, cost, output)
-
-    def _answer(self, reply: Reply, caller: Caller) -> None:
-        try:
-            messages, results = turns.answer(
-                self._conversation,
-                self._wire,
-                reply,
-                caller,
-                wait=self._wait,
-                fresh=True,
-                observer=self._observer,
-            )
-        except Pending:
-            raise
-        except BaseException as error:
-            self._keep(vars(error).get("messages", []), vars(error).get("results", []))
-            raise
-        self._keep(messages, results)
-
-    def _keep(self, messages: list[Any], results: list[Result]) -> None:
-        self._messages += messages
-        self._results += results
-
-    @contextlib.contextmanager
-    def keeping_progress(self) -> Iterator[None]:
-        """Whatever ends the run carries the history so far, from which another can go on."""
-        try:
-            yield
+            await self._session.runtime.store.offload(self._caller, self._begin)
+            while (turn := await self._step()).state in ("calls", "paused"):
+                pass
+            output = _parse_output(self._output, turn) if self._output else None
         except BaseException as error:
             vars(error).update(
                 messages=self._messages, results=self._results, cost=self._account.cost
             )
             raise
+        cost = self._account.cost
+        return Run(turn.text, turn.stop, turn.state, self._messages, self._results, cost, output)
+
+    def _begin(self) -> None:
+        hosted.note_history(self._session, self._messages, is_side_request=True)
+        if self._prompt is not None:
+            self._session.new_turn()
+            # Inside a tool, the prompt is likely to be another model's words.
+            if running_call.get(None) is None:
+                texts = [text_of(block.get("text")) for block in objects(self._prompt)]
+                for text in filter(None, [text_of(self._prompt), *texts]):
+                    self._session.trust(text)
+
+    async def _step(self) -> Turn:
+        session, caller = self._session, self._caller
+        # The tools are listed for each request, since the policy may have been reloaded.
+        own = await session.runtime.store.offload(
+            caller, lambda: turns.tools(session, self._format)
+        )
+        response, reply = await self._retrying(self._ask, own + self._other_tools)
+        calls = turns.ReplyCalls(session, self._wire, reply, caller, self._on_event)
+        try:
+            await calls.answer(response, wait=self._wait, is_new=True)
+        finally:
+            self._messages += calls.messages
+            self._results += calls.results
+        return reply.turn
+
+    async def _ask(self, tools: list[Any]) -> tuple[Any, Reply]:
+        self._caller.raise_if_interrupted()
+        self._has_shown_text = False
+        options = self._request | ({"tools": tools} if tools else {})
+        sent = self._wire.send(self._client, list(self._messages), self._system, options)
+        response = await sent if self._caller.is_async else sent
+        # A server that can't stream may send the whole response instead.
+        if self._streams and "json" not in response.response.headers.get("content-type", ""):
+            response = await self._read_stream(response)
+            return response, self._wire.read(formats.recognise(response)[1])
+        response = response.response.json() if self._streams else response
+        reply = self._wire.read(formats.recognise(response)[1])
+        await self._show(reply.turn.text)
+        return response, reply
+
+    async def _read_stream(self, stream: Any) -> Json:
+        assembler = self._wire.assembler()
+        if self._caller.is_async:
+            async with stream:
+                async for event in stream:
+                    await self._show(assembler.add(plain(event)))
+        else:
+            with stream:
+                for event in stream:
+                    await self._show(assembler.add(plain(event)))
+        return assembler.response()
+
+    async def _show(self, text: str) -> None:
+        if text and self._on_text:
+            self._has_shown_text = True
+            await host.notify(self._on_text, text, self._caller)
+            self._caller.raise_if_interrupted()
+
+
+def _parse_output(output: type[BaseModel], turn: Turn) -> BaseModel:
+    name = output.__name__
+    if turn.state == "cut_short":
+        why = f"The {name} was cut short ({turn.stop}). Allow the model more output tokens."
+    elif turn.state != "final":
+        why = f"The model gave no {name} ({turn.stop}). {shorten(turn.text, 300)}".strip()
+    else:
+        try:
+            return output.model_validate_json(turn.text)
+        except ValidationError as error:
+            faults = (f"{dotted(f['loc']) or 'the answer'}: {f['msg']}" for f in error.errors()[:5])
+            why = f"The model's answer is not a valid {name}: {shorten('; '.join(faults), 600)}."
+    raise OutputError(why, turn.text)
 
 
 def _format_for(client: Any, format: str | None, is_async: bool) -> str:

@@ -13,16 +13,13 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from gateway.adapters import versions
 from gateway.adapters.billing import Account, Bill
 from gateway.adapters.prices import unmeterable
-from gateway.adapters.tap import apart, tapped
-from gateway.runtime.threads import in_thread
-
-if TYPE_CHECKING:
-    from gateway.runtime.session import RuntimeSession
+from gateway.adapters.tap import tapped
+from gateway.base.caller import Caller, async_caller, run_blocking
 
 Client = TypeVar("Client")
 
@@ -34,20 +31,15 @@ _NEVER_SENT = frozenset(
 _MAY_BE_BILLED = frozenset({502, 504, 520, 524})
 
 
-def meter(conversation: RuntimeSession, client: Client) -> Client:
-    """A copy of `client` that charges to this conversation, and no longer to any other."""
-    return charging(Account(conversation), client)
-
-
 def sdk_of(client: Any) -> str | None:
-    """`anthropic` or `openai`, if `client` is a client of that SDK."""
+    """Return `anthropic` or `openai`, if `client` is a client of that SDK."""
     packages = (kind.__module__.partition(".")[0] for kind in client.__class__.__mro__)
     sdk = next((package for package in packages if package in _SDK_ERRORS), None)
     return sdk if hasattr(client, "with_options") else None
 
 
 def account_of(client: Any) -> Account | None:
-    """What a metered client charges to."""
+    """Return what a metered client charges to."""
     http = getattr(client, "_client", None)
     return http._account if isinstance(http, _Metered) else None
 
@@ -57,6 +49,7 @@ def is_async(client: Any) -> bool:
 
 
 def charging(account: Account, client: Client, **options: Any) -> Client:
+    """Return a copy of `client` that charges to this account, and to no other."""
     sdk = sdk_of(client)
     if sdk is None:
         raise TypeError(
@@ -80,16 +73,14 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
         with _unwrapping(carrier):
             return await request(*arguments, **keywords)
 
-    if is_async(copy):
-        copy._client, copy.request = _AsyncMetered(http, account, sdk), asend
-    else:
-        copy._client, copy.request = _SyncMetered(http, account, sdk), send
+    copy.request = asend if is_async(copy) else send
+    copy._client = _Metered(http, account, sdk, is_async(copy))
     # A copy is metered afresh, since it may be given another HTTP client.
     copy.copy = copy.with_options = functools.partial(charging, account, copy)
     if sdk == "openai":
         if identity := getattr(copy, "_workload_identity_auth", None):
             identity._http_client = copy._client  # X.509 requests leave through its reference
-        if account.conversation.models.capped:
+        if account.session.models.capped:
             copy.websocket_base_url = _closed_address()
     result: Client = copy
     return result
@@ -97,7 +88,7 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
 
 @functools.cache
 def _carrier(sdk: str) -> type[Exception]:
-    """An SDK takes any error in `send` for a network fault and retries, unless it is its own."""
+    """Make an error class of the SDK's own, since the SDK retries on any other error in `send`."""
     return type("Refused", (getattr(sys.modules[sdk], _SDK_ERRORS[sdk]),), {})
 
 
@@ -131,10 +122,11 @@ def _closed_address() -> Any:
 class _Metered:
     """Stands in for an HTTP client, whose connections and settings it shares."""
 
-    def __init__(self, http: Any, account: Account, sdk: str) -> None:
-        self._http = http
-        self._account = account
-        self._sdk = sdk
+    def __init__(self, http: Any, account: Account, sdk: str, is_async: bool) -> None:
+        self._http, self._account, self._sdk = http, account, sdk
+        self._drive = self._exchange_async if is_async else self._exchange_blocking
+        self._handler_name = "handle_async_request" if is_async else "handle_request"
+        self.send = functools.partial(self._drive, lambda *sent, **how: http.send(*sent, **how))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -156,66 +148,42 @@ class _Metered:
         except Exception as error:
             raise _carrier(self._sdk)(error) from None
 
-
-class _SyncMetered(_Metered):
-    def send(self, request: Any, **options: Any) -> Any:
-        return self._exchange(functools.partial(self._http.send, **options), request)
-
     def _transport_for_url(self, url: Any) -> Any:
-        send = self._http._transport_for_url(url).handle_request
-        return SimpleNamespace(handle_request=functools.partial(self._exchange, send))
+        send = getattr(self._http._transport_for_url(url), self._handler_name)
+        return SimpleNamespace(**{self._handler_name: functools.partial(self._drive, send)})
 
-    def _exchange(self, send: Callable[[Any], Any], request: Any) -> Any:
+    def _exchange_blocking(self, send: Callable[..., Any], request: Any, **options: Any) -> Any:
+        return run_blocking(self._exchange(functools.partial(send, **options), request, Caller()))
+
+    async def _exchange_async(self, send: Callable[..., Any], request: Any, **options: Any) -> Any:
+        with async_caller() as caller:
+            return await self._exchange(functools.partial(send, **options), request, caller)
+
+    async def _exchange(self, send: Callable[[Any], Any], request: Any, caller: Caller) -> Any:
+        offload = functools.partial(self._account.session.runtime.store.offload, caller)
         with self._refusing():
             if bill := self._account.bill(request):
-                request = bill.reserve()
+                request = await offload(bill.reserve)
         if bill is None:
-            return send(request)
+            return await send(request) if caller.is_async else send(request)
+        if caller.cancelled:  # while the reservation was being made
+            await offload(bill.release)
+            caller.raise_if_interrupted()
         try:
-            response = send(request)
+            response = await send(request) if caller.is_async else send(request)
             if _is_stream(response):
                 return tapped(response, bill)
-            if _is_document(response):
+            if _is_document(response) and caller.is_async:
+                async with contextlib.aclosing(response):
+                    await response.aread()
+            elif _is_document(response):
                 with contextlib.closing(response):
                     response.read()
         except BaseException as error:
-            _fail(bill, error)
+            never_sent = any(kind.__name__ in _NEVER_SENT for kind in type(error).__mro__)
+            await offload(bill.release if never_sent else bill.forfeit)
             raise
-        _conclude(bill, response)
-        return response
-
-
-class _AsyncMetered(_Metered):
-    async def send(self, request: Any, **options: Any) -> Any:
-        return await self._exchange(functools.partial(self._http.send, **options), request)
-
-    def _transport_for_url(self, url: Any) -> Any:
-        send = self._http._transport_for_url(url).handle_async_request
-        return SimpleNamespace(handle_async_request=functools.partial(self._exchange, send))
-
-    async def _exchange(self, send: Callable[[Any], Any], request: Any) -> Any:
-        with self._refusing():
-            bill = self._account.bill(request)
-        if bill is None:
-            return await send(request)
-        try:
-            with self._refusing():
-                request = await in_thread(lambda _: bill.reserve())
-        except BaseException:
-            if bill.open:  # cancelled while the reservation was being made
-                apart(bill.release)
-            raise
-        try:
-            response = await send(request)
-            if _is_stream(response):
-                return tapped(response, bill)
-            if _is_document(response):
-                async with contextlib.aclosing(response):
-                    await response.aread()
-        except BaseException as error:
-            await in_thread(functools.partial(_fail, bill, error))
-            raise
-        await in_thread(lambda _: _conclude(bill, response))
+        await offload(functools.partial(_settle, bill, response))
         return response
 
 
@@ -232,14 +200,7 @@ def _content_type(response: Any) -> str:
     return str(response.headers.get("content-type", "")).lower()
 
 
-def _fail(bill: Bill, error: BaseException, *_: object) -> None:
-    if any(kind.__name__ in _NEVER_SENT for kind in type(error).__mro__):
-        bill.release()
-    else:
-        bill.forfeit()
-
-
-def _conclude(bill: Bill, response: Any) -> None:
+def _settle(bill: Bill, response: Any) -> None:
     if _is_document(response):
         with contextlib.suppress(ValueError, RecursionError):
             bill.settle(json.loads(response.content))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
-from gateway.adapters import openai_common, wire
+from gateway.adapters import wire
 from gateway.adapters.wire import Json, Reply, Usage, count, member, objects, text_of
 from gateway.core.types import Result
 from gateway.runtime.messages import Offer, ToolCall, Turn
@@ -72,7 +73,39 @@ def _echo(entry: Json, call: ToolCall) -> Json:
 
 
 def usage(response: Json) -> list[Usage]:
-    return openai_common.usage(response, "prompt_tokens", "completion_tokens")
+    return usage_from(response, "prompt_tokens", "completion_tokens")
+
+
+def usage_from(response: Json, sent: str, received: str, **fees: int) -> list[Usage]:
+    """Read the totals named `sent` and `received`. Their details are parts of the totals."""
+    totals = member(response, "usage")
+    if sent not in totals and received not in totals:
+        return []
+    inputs, outputs = member(totals, f"{sent}_details"), member(totals, f"{received}_details")
+    input_tokens = count(totals.get(sent))
+    # Some compatible servers count reasoning only in the grand total.
+    output_tokens = max(
+        count(totals.get(received)), count(totals.get("total_tokens")) - input_tokens
+    )
+    cached = min(count(inputs.get("cached_tokens")), input_tokens)
+    counts = {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "cache_read_tokens": cached,
+        "cache_write_tokens": min(count(inputs.get("cache_write_tokens")), input_tokens - cached),
+        "input_audio_tokens": min(count(inputs.get("audio_tokens")), input_tokens),
+        "output_audio_tokens": min(count(outputs.get("audio_tokens")), output_tokens),
+    }
+    tier = text_of(response.get("service_tier"))
+    return [Usage(counts | fees, None, {"service_tier": tier} if tier else {})]
+
+
+def strict_schema(output: type[BaseModel]) -> Json:
+    from openai import pydantic_function_tool
+
+    schema = pydantic_function_tool(output)["function"]["parameters"]
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", output.__name__)[:64]
+    return {"name": name, "schema": dict(schema), "strict": True}
 
 
 def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
@@ -88,21 +121,15 @@ def answer(reply: Reply, results: Sequence[Result]) -> list[Json]:
     return messages + ([{"role": "user", "content": pictures}] if pictures else [])
 
 
-def request(messages: list[Any], system: Any, options: Json) -> Json:
+def send(client: Any, messages: list[Any], system: Any, options: Json) -> Any:
     opening = [{"role": "system", "content": system}] if system else []
-    if messages[:1] == opening:
-        opening = []
-    return {**options, "messages": [*opening, *messages]}
+    messages = messages if messages[:1] == opening else [*opening, *messages]
+    return client.chat.completions.create(**options | {"messages": messages})
 
 
 def ask_for(output: type[BaseModel], options: Json) -> Json:
-    shape = {"type": "json_schema", "json_schema": openai_common.strict_schema(output)}
+    shape = {"type": "json_schema", "json_schema": strict_schema(output)}
     return {**options, "response_format": shape}
-
-
-def endpoint(client: Any) -> Callable[..., Any]:
-    create: Callable[..., Any] = client.chat.completions.create
-    return create
 
 
 class _Assembler:
@@ -162,5 +189,4 @@ class _Assembler:
         return {**self._response, "object": "chat.completion", "choices": [choice]}
 
 
-def assembler() -> wire.Assembler:
-    return _Assembler()
+assembler = _Assembler

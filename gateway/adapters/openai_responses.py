@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
-from gateway.adapters import openai_common, wire
+from gateway.adapters import openai_chat, wire
 from gateway.adapters.wire import Json, Reply, Usage, member, objects, text_of
 from gateway.core.types import Result
 from gateway.runtime.messages import Offer, Turn
@@ -85,7 +85,7 @@ def _ending(response: Json, items: list[Json], refusal: str) -> tuple[Any, str]:
 
 def usage(response: Json) -> list[Usage]:
     kinds = [item.get("type") for item in objects(response.get("output"))]
-    return openai_common.usage(
+    return openai_chat.usage_from(
         response,
         "input_tokens",
         "output_tokens",
@@ -107,18 +107,14 @@ def _output(result: Result) -> str | list[Json]:
     return [{"type": "input_text", "text": result.content}, *images] if images else result.content
 
 
-def request(messages: list[Any], system: Any, options: Json) -> Json:
-    return {**options, "input": messages} | ({"instructions": system} if system else {})
+def send(client: Any, messages: list[Any], system: Any, options: Json) -> Any:
+    body = {**options, "input": messages} | ({"instructions": system} if system else {})
+    return client.responses.create(**body)
 
 
 def ask_for(output: type[BaseModel], options: Json) -> Json:
-    shape = {"type": "json_schema", **openai_common.strict_schema(output)}
+    shape = {"type": "json_schema", **openai_chat.strict_schema(output)}
     return {**options, "text": {**member(options, "text"), "format": shape}}
-
-
-def endpoint(client: Any) -> Callable[..., Any]:
-    create: Callable[..., Any] = client.responses.create
-    return create
 
 
 class _Assembler:
@@ -141,5 +137,4 @@ class _Assembler:
         return {**self._response, **status, "object": "response", "output": output}
 
 
-def assembler() -> wire.Assembler:
-    return _Assembler()
+assembler = _Assembler

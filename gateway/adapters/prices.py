@@ -15,6 +15,7 @@ from typing import Any
 from gateway.adapters.wire import Json, Reply, Usage, arguments_object, digest, text_of
 from gateway.base.errors import GatewayError
 from gateway.base.text import shorten, visible
+from gateway.core.identity import Identity
 from gateway.runtime.messages import ModelUse
 
 _DATE = re.compile(r"[-@](\d{8}|\d{4}-\d{2}-\d{2})$")
@@ -87,7 +88,7 @@ class PriceList:
     url: str | None = None  # where the request goes: hosts price the same model differently
 
     def find(self, *names: str) -> Tariff | None:
-        """The tariff of a model that goes by these names. The policy's word comes first."""
+        """Find the tariff of a model that has these names. The policy's prices come first."""
         from genai_prices.types import ClauseEquals, ModelInfo
 
         listing = next(filter(None, map(self._listing, names)), None)
@@ -114,7 +115,7 @@ class PriceList:
         raise UnknownPrice(name)
 
     def require_usage(self, name: str) -> None:
-        """Under a cap, for a response that reports no usage. A test's fake model has no price."""
+        """Refuse a response with no usage, unless its model is free or has no price, as a fake."""
         if (tariff := self.find(name)) and not tariff.free:
             raise GatewayError(
                 f"A budget caps model spend, but a response of `{visible(shorten(name, 200))}` "
@@ -125,7 +126,7 @@ class PriceList:
     def _listing(self, name: str) -> Any:
         from genai_prices.data_snapshot import get_snapshot
 
-        # By the host, else by the name, which does not give away OpenAI's embedding models.
+        # Look by the host, then by the name. OpenAI's embedding models need their provider named.
         for provider, url in ((None, self.url), (None, None), ("openai", None)):
             with contextlib.suppress(LookupError):
                 listing = get_snapshot().find_provider_model(name[:200], None, provider, url)[1]
@@ -137,7 +138,7 @@ class PriceList:
     def use(
         self, response: Json, parts: Sequence[Usage], fingerprint: str, asked_for: str = ""
     ) -> ModelUse:
-        """What the response used. `asked_for` is the name of the model in the request."""
+        """Return what the response used. `asked_for` is the name of the model in the request."""
         model = text_of(response.get("model")) or asked_for or "unknown"
         tokens: Counter[str] = Counter()
         cost = Decimal(0) if parts else None
@@ -166,10 +167,11 @@ def _model_price(price: Any) -> Any:
     )
 
 
-def fingerprint(reply: Reply, parts: Sequence[Usage]) -> str:
-    """The same for a response on the wire, in an SDK's object or put together from a stream.
+def fingerprint(who: Identity, reply: Reply, parts: Sequence[Usage]) -> str:
+    """Name a response, whether it is on the wire, in an SDK's object or built from a stream.
 
-    Local servers reuse ids, so what was said and used counts too.
+    Local servers reuse ids, so the content and the usage count too. A cache may serve one response
+    to several users, and each of them is charged.
     """
     turn = reply.turn
     # Streams and SDKs differ on what is left of a call that was cut off.
@@ -179,4 +181,5 @@ def fingerprint(reply: Reply, parts: Sequence[Usage]) -> str:
         turn.text,
         [(call.id, call.name, arguments_object(call.args)) for call in calls],
         [sum(p.counts.get(key, 0) for p in parts) for key in ("input_tokens", "output_tokens")],
+        *who.user_fields().items(),
     )

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
 from gateway.adapters.wire import member
+from gateway.base.caller import Caller
 from gateway.base.failure import Failure, describe
 from gateway.core.failures import is_transient
 from gateway.runtime import backoff
-
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
 
 LONGEST_RETRY_AFTER = 60.0
 # Errors inside a stream arrive under the status 200, or none.
@@ -24,16 +23,14 @@ _STATUS_OF = {
 }
 
 
-def plan(attempts: int, may_repeat: Callable[[], bool]) -> dict[str, Any]:
-    """Arguments for tenacity's `Retrying` and `AsyncRetrying`."""
-    from tenacity import retry_if_exception, stop_after_attempt
-
-    return {
-        "retry": retry_if_exception(lambda error: may_repeat() and _worth_repeating(error)),
-        "stop": stop_after_attempt(attempts),
-        "wait": backoff.wait(_retry_after),
-        "reraise": True,
-    }
+def retrying(attempts: int, may_repeat: Callable[[], bool], caller: Caller) -> AsyncRetrying:
+    return AsyncRetrying(
+        retry=retry_if_exception(lambda error: may_repeat() and _worth_repeating(error)),
+        stop=stop_after_attempt(attempts),
+        wait=backoff.wait(_retry_after),
+        sleep=caller.sleep,
+        reraise=True,
+    )
 
 
 def _worth_repeating(error: BaseException) -> bool:

@@ -8,19 +8,19 @@ import json
 import re
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from gateway.adapters import openai_chat
 from gateway.adapters.billing import Bill
 from gateway.adapters.wire import objects, plain
-from gateway.runtime.threads import in_thread
+from gateway.base.caller import async_caller
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 
 
 def tapped(response: Any, bill: Bill) -> Any:
-    """A response like this one, whose events are seen by the bill on their way."""
+    """Return a copy of a streamed response, which settles the bill when the stream ends."""
     headers = response.headers.copy()
     for name in ("content-encoding", "content-length"):  # the tap passes on decoded bytes
         headers.pop(name, None)
@@ -41,15 +41,6 @@ def _stream_class(package: str) -> type:
     return type("Tap", (_Tap, http.SyncByteStream, http.AsyncByteStream), {})
 
 
-def apart(work: Callable[[], object]) -> None:
-    """Settle from clean-up code, which the garbage collector may run inside a store's lock."""
-    with contextlib.suppress(RuntimeError):  # the interpreter is ending, and the hold stays
-        if not sys.is_finalizing():
-            thread = threading.Thread(target=work, name="gateway-settle")
-            thread.start()
-            thread.join(1)
-
-
 class _Tap:
     def __init__(self, response: Any, bill: Bill) -> None:
         self._response = response
@@ -59,7 +50,7 @@ class _Tap:
         self._ready = bytearray()
         self._several_choices = False
         self._events = 0
-        self._turned_away = False  # its first event was an error, so no model has run
+        self._was_refused = False  # its first event was an error, so no model has run
         self._over = False
 
     def __iter__(self) -> Iterator[bytes]:
@@ -84,8 +75,13 @@ class _Tap:
         yield rest
 
     def close(self) -> None:
-        if self._bill.open:
-            apart(self._settle)
+        # The garbage collector may call this inside a store's lock, so another thread settles.
+        # If no thread can start, the worst case stays reserved.
+        if self._bill.open and not sys.is_finalizing():
+            with contextlib.suppress(RuntimeError):
+                thread = threading.Thread(target=self._settle, name="gateway-settle")
+                thread.start()
+                thread.join(1)
         self._response.close()
 
     async def aclose(self) -> None:
@@ -96,20 +92,21 @@ class _Tap:
 
     async def _asettle(self) -> None:
         if self._bill.open:
-            await in_thread(lambda _: self._settle())
+            with async_caller() as caller:
+                await self._bill.store.offload(caller, self._settle)
 
     def _settle(self) -> None:
         if not self._bill.open:
             return
         if self._assembler.complete:
             self._bill.settle(self._assembler.response())
-        elif self._turned_away:
+        elif self._was_refused:
             self._bill.release()
         else:
             self._bill.break_off(self._assembler.response())
 
     def _read(self, chunk: bytes) -> bytes:
-        """The whole events that this chunk completes."""
+        """Return the whole events that this chunk completes."""
         searched = max(len(self._buffer) - 3, 0)
         self._buffer += chunk
         ends = [match.end() for match in _EVENT_END.finditer(self._buffer, searched)]
@@ -137,7 +134,7 @@ class _Tap:
         if not isinstance(event, dict) or event.get("type") == "ping":
             return raw
         self._events += 1
-        self._turned_away = self._events == 1 and "error" in (event.get("type"), *event)
+        self._was_refused = self._events == 1 and "error" in (event.get("type"), *event)
         self._assembler.add(event)
         self._several_choices |= any(c.get("index") for c in objects(event.get("choices")))
         # A chat completion's usage follows its last choice, so only `[DONE]` ends it.

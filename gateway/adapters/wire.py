@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -60,18 +60,16 @@ class Wire(Protocol):
 
     def answer(self, reply: Reply, results: Sequence[Result]) -> list[Json]: ...
 
-    def request(self, messages: list[Any], system: Any, options: Json) -> Json: ...
+    def send(self, client: Any, messages: list[Any], system: Any, options: Json) -> Any: ...
 
     def ask_for(self, output: type[BaseModel], options: Json) -> Json:
-        """`options`, with the request that the final answer follow this model's schema."""
-
-    def endpoint(self, client: Any) -> Callable[..., Any]: ...
+        """Return `options` with the request that the final answer follow this model's schema."""
 
     def assembler(self) -> Assembler: ...
 
 
 def plain(value: Any) -> Any:
-    """An SDK object, or its dict, as dicts and lists without the fields that are not set."""
+    """Convert an SDK object or its dict to dicts and lists, without the fields that are unset."""
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, BaseModel | SimpleNamespace):
@@ -87,13 +85,13 @@ def plain(value: Any) -> Any:
 
 
 def sendable(value: Any) -> Any:
-    """A copy that an SDK can encode: lone surrogates become `?`, and NaN becomes text."""
+    """Return a copy that an SDK can encode: lone surrogates become `?`, and NaN becomes text."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return json.loads(text.encode(errors="replace"), parse_constant=str)
 
 
 def arguments_object(arguments: Any) -> Json:
-    """Arguments to echo. Servers refuse a history in which they are not an object."""
+    """Copy a call's arguments as an object. Servers refuse a history with any other form."""
     try:
         value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
         if isinstance(value, dict):
@@ -106,7 +104,7 @@ def arguments_object(arguments: Any) -> Json:
 
 
 def arguments_text(arguments: Any) -> str:
-    """The same as JSON text, which keeps its spelling if it was sound."""
+    """Like `arguments_object`, as JSON text. Valid text keeps its spelling."""
     echoed = arguments_object(arguments)
     if isinstance(arguments, str) and arguments and "invalid_json" not in echoed:
         return arguments
@@ -135,13 +133,13 @@ def digest(*parts: Any) -> str:
 
 
 def identified(response: Json, calls: Sequence[tuple[Any, Any, Any]]) -> tuple[ToolCall, ...]:
-    """Calls from (id, name, arguments). A missing or repeated id gets one that never varies."""
+    """Make calls from (id, name, arguments). A missing or repeated id gets a stable new id."""
     seen: set[str] = set()
     made = []
     for index, (call_id, name, arguments) in enumerate(calls):
         if not text_of(call_id).strip() or not call_id.isprintable() or call_id in seen:
-            origin = (response.get("id"), response.get("created"), response.get("usage"))
-            call_id = "call_" + digest(origin, index, name, arguments_object(arguments))[:24]
+            seed = (response.get("id"), response.get("created"), response.get("usage"))
+            call_id = "call_" + digest(seed, index, name, arguments_object(arguments))[:24]
         seen.add(call_id)
         made.append(ToolCall(call_id, name, {} if arguments is None else arguments))
     return tuple(made)
@@ -153,7 +151,7 @@ def qualified(group: Any, name: Any) -> Any:
 
 
 def images_of(result: Result) -> list[Image]:
-    """To send after its text, which marks the place of each."""
+    """Return the images to send after the result's text, which marks the place of each."""
     pictures = illustrated(result.value)
     return pictures.images if pictures else []
 

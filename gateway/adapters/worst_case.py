@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from gateway.adapters.hosted import CLIENT_TOOLS, OWN_TOOLS, offered
 from gateway.adapters.prices import PriceList, Tariff, unmeterable
 from gateway.adapters.wire import Json, count, member, objects, text_of
+
+StoredSize = Callable[[str], int | None]  # the tokens that a provider holds under an id, if known
 
 _FRAME_TOKENS = 100  # a chat template's own words
 _TOOL_PROMPT_TOKENS = 800  # what a provider adds to explain tools
@@ -82,24 +84,21 @@ class _Input:
             self.unseen = True
 
 
-def _stored_reasoning(body: Json, earlier: Mapping[str, int]) -> int:
+def _stored_reasoning(body: Json, earlier: StoredSize) -> int:
     """Reasoning is sent back as an id, and the provider reads it in full."""
     known = unknown = 0
     for item in objects(body.get("input")):
         if item.get("role") == "user":
-            unknown = 0  # that of past turns is seldom read, and would add up without end
+            unknown = 0  # the reasoning of past turns is seldom read, and has no bound
         elif item.get("type") == "reasoning" and not item.get("encrypted_content"):
-            known += earlier.get(text_of(item.get("id")), 0)
-            unknown += _REASONING_TOKENS * (text_of(item.get("id")) not in earlier)
+            size = earlier(text_of(item.get("id")))
+            known += size or 0
+            unknown += _REASONING_TOKENS * (size is None)
     return known + unknown
 
 
 class WorstCase:
-    """`earlier` gives the size, in tokens, of responses that the provider may be holding."""
-
-    def __init__(
-        self, body: Json, model: str, prices: PriceList, earlier: Mapping[str, int]
-    ) -> None:
+    def __init__(self, body: Json, model: str, prices: PriceList, earlier: StoredSize) -> None:
         self._body = body
         self._prices = prices
         self.tariff = prices.require(model)
@@ -120,9 +119,9 @@ class WorstCase:
         previous = text_of(
             body.get("previous_response_id") or member(body, "thread").get("previous_message_id")
         )
-        self._input.tokens += earlier.get(previous, 0)
+        self._input.tokens += earlier(previous) or 0
         stored = body.get("conversation") or member(body, "prompt")
-        if stored or (previous and previous not in earlier):
+        if stored or (previous and earlier(previous) is None):
             self._input.unseen = True
 
     @property

@@ -15,6 +15,7 @@ from gateway.runtime.session import RuntimeSession, open_session
 if TYPE_CHECKING:
     from gateway.adapters.frameworks.guard import Guard
     from gateway.adapters.loop import Run
+    from gateway.adapters.turns import OnEvent
 
 Arguments = Mapping[str, Any] | str | None
 Client = TypeVar("Client")
@@ -94,27 +95,32 @@ class Session:
             return (await self._session.resume(id, caller, WAIT if wait else NO_WAIT)).result
 
     def tools(self, format: str) -> list[Any]:
-        """Definitions of the tools that this session may call, for a provider's request."""
+        """Return definitions of the tools that this session may call, for a provider's request."""
         from gateway.adapters import turns
 
         return turns.tools(self._session, format)
 
-    def handle(self, response: Any, *, wait: bool = True) -> list[Any]:
+    def handle(
+        self, response: Any, *, wait: bool = True, on_event: OnEvent | None = None
+    ) -> list[Any]:
         """Run a response's calls. Returns the assistant's turn and the results, to append."""
         from gateway.adapters import turns
 
-        return turns.handle(self._session, response, wait=wait)
+        return run_blocking(turns.handle(self._session, response, Caller(), wait, on_event))
 
-    async def ahandle(self, response: Any, *, wait: bool = True) -> list[Any]:
+    async def ahandle(
+        self, response: Any, *, wait: bool = True, on_event: OnEvent | None = None
+    ) -> list[Any]:
         from gateway.adapters import turns
 
-        return await turns.ahandle(self._session, response, wait=wait)
+        with async_caller() as caller:
+            return await turns.handle(self._session, response, caller, wait, on_event)
 
     def meter(self, client: Client) -> Client:
-        """The same client, reserving before each request and charging after it."""
-        from gateway.adapters.meter import meter
+        """Return a copy of the client, which reserves before each request and charges after it."""
+        from gateway.adapters import billing, meter
 
-        return meter(self._session, client)
+        return meter.charging(billing.Account(self._session), client)
 
     def run(
         self,
@@ -126,9 +132,9 @@ class Session:
         messages: Iterable[Any] | None = None,
         **options: Any,
     ) -> Run:
-        """The whole loop, within the policy's limits.
+        """Run the whole loop, within the policy's limits.
 
-        Options: `wait`, `format`, `stream`, `on_text`, `observer`, `output` and `tools`.
+        Options: `wait`, `format`, `stream`, `on_text`, `on_event`, `output` and `tools`.
         Any other goes to the provider's request.
         """
         from gateway.adapters import loop
@@ -140,10 +146,13 @@ class Session:
         """`run`, for an async client."""
         from gateway.adapters import loop
 
-        return await loop.arun(self._session, client, prompt, model=model, **options)
+        with async_caller() as caller:
+            return await loop.Loop(
+                self._session, caller, client, prompt, model=model, **options
+            ).run()
 
     def wrap(self, function: Callable[P, T], *, name: str | None = None) -> Callable[P, T]:
-        """A guarded callable with the function's signature, for any framework.
+        """Return a guarded callable with the function's signature, for any framework.
 
         It returns the result as JSON data or, if there is none, text for the model.
         """
@@ -152,22 +161,22 @@ class Session:
         return wrap(self._guard, function, name)
 
     def langchain(self, *, wait: bool = True) -> Any:
-        """A middleware for `create_agent`, to list last. With `wait=False`, approvals interrupt."""
+        """Return a middleware for `create_agent`. With `wait=False`, approvals interrupt."""
         return frameworks.load("langchain", "langchain").GatewayMiddleware(self._guard, wait)
 
     def langgraph(self, graph: T, *, wait: bool = True) -> T:
-        """A guarded copy of a compiled graph. With `wait=False`, approvals interrupt."""
+        """Return a guarded copy of a compiled graph. With `wait=False`, approvals interrupt."""
         guarded: T = frameworks.load("langchain", "langchain").guard_graph(self._guard, graph, wait)
         return guarded
 
     def openai_agents(self, agent: T, *, wait: bool = True) -> T:
-        """A guarded copy of an agent and its team. With `wait=False`, approvals interrupt."""
+        """Return a guarded copy of an agent. With `wait=False`, approvals interrupt."""
         adapter = frameworks.load("openai_agents", "openai-agents")
         guarded: T = adapter.guard_agent(self._guard, agent, wait)
         return guarded
 
     def pydantic_ai(self, *, wait: bool = True) -> Any:
-        """A capability for an agent or a run. With `wait=False`, approvals are deferred."""
+        """Return a capability for an agent or a run. With `wait=False`, approvals are deferred."""
         return frameworks.load("pydantic_ai", "pydantic-ai").GatewayCapability(self._guard, wait)
 
     def tool_runner(

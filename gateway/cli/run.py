@@ -38,6 +38,8 @@ def run_command(
     principal: Annotated[
         str | None, typer.Option("--as", help="The principal. Default: the policy's only one.")
     ] = None,
+    user: Annotated[str | None, typer.Option(help="The end user for whom the agent acts.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="That user's organization.")] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     context: Annotated[
         list[str] | None,
@@ -59,9 +61,8 @@ def run_command(
     values = dict(map(context_entry, context or ()))
     try:
         with Gateway(policy, store=store) as gateway:
-            session = gateway.session(
-                principal or only_principal(list(gateway.policy.principals)), context=values
-            )
+            principal = principal or only_principal(list(gateway.policy.principals))
+            session = gateway.session(principal, user=user, tenant=tenant, context=values)
             streams = sys.stdout.isatty() if stream is None else stream
             chat = _Chat(session, connect(provider, model, base_url), system, streams)
             status = chat.converse() if prompt is None else chat.answer(prompt)
@@ -120,7 +121,7 @@ class _Chat:
                 format=self._connection.format,
                 system=self._system,
                 messages=self._messages,
-                observer=self._transcript.observer,
+                on_event=self._transcript.show,
                 on_text=self._transcript.say,
                 stream=self._streams,
             )

@@ -9,9 +9,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from gateway.adapters.turns import CallEnded, CallEvent, CallStarted
 from gateway.base.text import shorten, visible
 from gateway.core.types import Result
-from gateway.runtime.messages import Observer, ToolCall
 
 _WIDTH = 400  # characters of arguments or result; the audit log has the rest
 # Wide and fixed spaces, and the joiners that emoji and some scripts are spelt with.
@@ -20,13 +20,12 @@ _COLOURS = {"ok": "green", "denied": "red", "rejected": "red", "over_budget": "r
 
 
 class Transcript:
-    """Pass `observer` to `session.run`, or call `started` and `ended` around a call."""
+    """Pass `say` and `show` to `session.run`, as `on_text` and `on_event`."""
 
     def __init__(self, console: Console) -> None:
-        self.observer = Observer(self.started, self.ended)
         self._console = console
         self._lock = threading.Lock()
-        self._last: ToolCall | None = None
+        self._last_started: str | None = None
         self._mid_line = False
 
     def say(self, text: str) -> None:
@@ -40,25 +39,28 @@ class Transcript:
             self._mid_line = False
             self._console.out("")
 
-    def started(self, call: ToolCall) -> None:
+    def show(self, event: CallEvent) -> None:
+        tool, arguments = _line(event.tool), _line(json.dumps(event.args, ensure_ascii=False))
         with self._lock:
-            self._last = call
-            self._print(("→ ", "dim"), (_line(call.name), "bold"), " ", _arguments(call.args))
+            if isinstance(event, CallStarted):
+                self._last_started = event.call_id
+                self._print(("→ ", "dim"), (tool, "bold"), " ", arguments)
+            elif isinstance(event, CallEnded):
+                # Reads run side by side, so a result may not follow its own call.
+                subject = "" if event.call_id == self._last_started else f"{tool} {arguments} "
+                self._last_started = None
+                self._print_result(subject, event.result)
 
-    def ended(self, call: ToolCall, result: Result) -> None:
+    def _print_result(self, subject: str, result: Result) -> None:
         grounds = [result.rule and f"rule {result.rule}"]
         grounds.append(result.approver and f"answered by {result.approver}")
         verdict = ", ".join(filter(None, grounds))
-        with self._lock:
-            # Reads run side by side, so a result may not follow its own call.
-            subject = "" if call == self._last else f"{_line(call.name)} {_arguments(call.args)} "
-            self._last = None
-            self._print(
-                (f"  ← {subject}", "dim"),
-                (result.status, f"bold {_COLOURS.get(result.status, 'yellow')}"),
-                (f" ({_line(verdict)})" if verdict else "", "dim"),
-                f": {_line(result.content)}",
-            )
+        self._print(
+            (f"  ← {subject}", "dim"),
+            (result.status, f"bold {_COLOURS.get(result.status, 'yellow')}"),
+            (f" ({_line(verdict)})" if verdict else "", "dim"),
+            f": {_line(result.content)}",
+        )
 
     def _print(self, *parts: str | tuple[str, str]) -> None:
         self.end_line()
@@ -67,14 +69,3 @@ class Transcript:
 
 def _line(value: Any) -> str:
     return visible(shorten(str(value), _WIDTH), keep="\u3000")
-
-
-def _arguments(arguments: Any) -> str:
-    try:
-        # Read first, since models often spell 臺北 as escapes.
-        value = json.loads(arguments) if isinstance(arguments, str) else arguments
-        return _line(json.dumps(value, ensure_ascii=False, default=str))
-    except ValueError:
-        return _line(arguments)
-    except RecursionError:
-        return "(nested too deeply to show)"

@@ -116,6 +116,14 @@ async def _within(
     return ended.pop() if has_ended else None
 
 
+async def notify(callback: Callable[[T], object], value: T, caller: Caller) -> None:
+    """Call a callback of the host's. Wait for an async callback only until the caller gives up."""
+    if inspect.isawaitable(returned := callback(value)):
+        ended = await _within(math.inf, lambda: returned, caller, is_async=True)
+        if ended and ended[1] is not None:
+            raise ended[1]
+
+
 async def _on_callers_thread(
     function: Callable[[], Any], call: CallInfo, caller: Caller
 ) -> _Ended | None:

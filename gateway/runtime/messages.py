@@ -35,6 +35,8 @@ class CallOptions:
     # Called in place of the gateway's approver when the wait for a person begins. It must not
     # block. Setting the event ends the wait, and the result is then `pending`.
     ask: Callable[[Request, Event], object] | None = None
+    # Awaited when the call starts to wait for a person, or is about to come back `pending`.
+    on_request: Callable[[Request], Awaitable[object]] | None = None
     # Whether the session's later writes wait behind a call that waits for a person.
     holds_queue: bool = True
     # Cancelling neither withdraws the call's request nor stops a write that has started.
@@ -106,11 +108,3 @@ class ModelUse:
     fingerprint: str  # the same whenever this response is seen, so that it is charged once
     cost: Decimal | None  # in US dollars; None if the price is not known
     tokens: Mapping[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Observer:
-    """Is told of each call in a turn as it starts and ends. Any thread may tell it."""
-
-    started: Callable[[ToolCall], object]
-    ended: Callable[[ToolCall, Result], object]

@@ -11,6 +11,7 @@ import dataclasses
 import time
 from functools import partial
 
+from gateway.approval.request import Request
 from gateway.approval.stored import as_request
 from gateway.base import interrupts
 from gateway.base.caller import Caller, Event
@@ -230,21 +231,26 @@ class Orchestrator:
         """Returns false if the call is to stay pending."""
         submission, caller, options = self._submission, self._caller, self._submission.options
         may_withdraw = submission.opened_request and not options.outlives_caller
+        if options.on_request and not caller.cancelled:
+            await options.on_request(self._request())
         if caller.cancelled or time.monotonic() >= self._give_up:
             return caller.cancelled and may_withdraw
         if not options.holds_queue:
             self._leave_queue()
-        assert submission.earlier is not None and submission.earlier.request is not None
-        call = submission.evaluation
-        request = as_request(submission.earlier.request, call.tool.quorum if call.tool else None)
-        check_edit = partial(edits.check_edit, self._runtime, request, maker=call.identity)
-        request = dataclasses.replace(request, check_edit=check_edit)
         self._has_waited_for_person = True
-        seconds = self._give_up - time.monotonic()
+        request, seconds = self._request(), self._give_up - time.monotonic()
         if await self._runtime.approval_waiter.wait(request, caller, seconds, options.ask):
             await self._after_wait()
             return True
         return caller.cancelled and may_withdraw
+
+    def _request(self) -> Request:
+        submission = self._submission
+        assert submission.earlier is not None and submission.earlier.request is not None
+        call = submission.evaluation
+        request = as_request(submission.earlier.request, call.tool.quorum if call.tool else None)
+        check_edit = partial(edits.check_edit, self._runtime, request, maker=call.identity)
+        return dataclasses.replace(request, check_edit=check_edit)
 
     async def _after_wait(self) -> None:
         if (after_wait := self._submission.options.after_wait) and not self._caller.cancelled:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,6 @@ from gateway.runtime import budgets, records
 from gateway.runtime.messages import (
     WAIT,
     CallOptions,
-    Observer,
     Receipt,
     ReplayKey,
     ToolCall,
@@ -34,6 +33,9 @@ from gateway.store.sessions import Progress
 if TYPE_CHECKING:
     from gateway.runtime.runtime import Runtime
     from gateway.runtime.session import RuntimeSession
+
+# Submits one call of a reply. A way in wraps `RuntimeSession.submit` to report what happens.
+Submit = Callable[[ToolCall, ReplayKey, CallOptions], Awaitable[Receipt]]
 
 _PARALLEL_READS = 16
 _HANDLED_BEFORE = (
@@ -55,7 +57,7 @@ async def take_turn(
     options: CallOptions = WAIT,
     *,
     is_new: bool = False,
-    observer: Observer | None = None,
+    submit: Submit | None = None,
 ) -> TurnOutcome:
     """Record a reply, answer each of its calls, and count the step. Raises Pending.
 
@@ -66,7 +68,7 @@ async def take_turn(
         interrupts.hold(caller.cancel)
     try:
         step = await Step.begin(session, turn, caller)
-        receipts = await step.answer_all(caller, options, is_new, observer)
+        receipts = await step.answer_all(caller, options, is_new, submit)
         if turn.state in ("calls", "paused"):
             return await step.count(receipts, caller)
         write = partial(end_user_turn, session.runtime, session.identity)
@@ -131,7 +133,7 @@ class Step:
         return dataclasses.replace(options, refusal=refusal) if refusal else options
 
     async def answer_all(
-        self, caller: Caller, options: CallOptions, is_new: bool, observer: Observer | None
+        self, caller: Caller, options: CallOptions, is_new: bool, submit: Submit | None
     ) -> list[Receipt]:
         """Neighbouring reads run together. Any other call waits for all that come before it."""
         calls, scope, receipts = self._turn.calls, self._scope(), {}
@@ -139,17 +141,13 @@ class Step:
         async def answer(numbers: Iterator[int]) -> None:
             for number in numbers:
                 call = calls[number]
-                if observer:
-                    observer.started(call)
-                key, own = (
-                    ReplayKey(scope, printable(call.id), is_new),
-                    self.options_for(call, options),
+                key = ReplayKey(scope, printable(call.id), is_new)
+                own = self.options_for(call, options)
+                receipts[number] = await (
+                    submit(call, key, own)
+                    if submit
+                    else self._session.submit(call.name, call.args, caller, key, own)
                 )
-                receipts[number] = await self._session.submit(
-                    call.name, call.args, caller, key, own
-                )
-                if observer:
-                    observer.ended(call, receipts[number].result)
 
         for together, group in itertools.groupby(
             range(len(calls)), lambda n: self._overlaps(calls[n], caller)

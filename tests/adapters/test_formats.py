@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gateway.adapters import formats
 from gateway.adapters.prices import fingerprint
 from gateway.adapters.wire import plain
+from gateway.core.identity import Identity
 from gateway.core.types import Result
 from tests.adapters.loopback import FORMATS, body_of, calls, events_of, history_fault, says
 
@@ -201,5 +202,6 @@ def test_a_stream_reads_as_the_whole_response_does(format, text, asked):
     wire = formats.named(format)
     assert heard == text
     assert read(streamed) == read(body)
-    marks = {fingerprint(read(b), wire.usage(plain(b))) for b in (body, streamed)}
+    who = Identity("s", "s", None, frozenset(), {})
+    marks = {fingerprint(who, read(b), wire.usage(plain(b))) for b in (body, streamed)}
     assert len(marks) == 1

@@ -4,9 +4,8 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from gateway import LimitReached, Pending
-from gateway.adapters import retries
-from gateway.adapters.structured import OutputError
+from gateway import LimitReached, OutputError, Pending
+from gateway.runtime import backoff
 from tests.adapters.asking import USUAL_COST
 from tests.adapters.loopback import HANG_UP, MODELS, Raw, body_of, calls, fails, history_fault, says
 
@@ -34,8 +33,12 @@ def run(request, server, format, model):
 @pytest.fixture
 def pauses(monkeypatch):
     """What each retry would have waited."""
-    asked, real = [], retries.pause
-    monkeypatch.setattr(retries, "pause", lambda *given: asked.append(real(*given)) or 0)
+    asked, real = [], backoff.wait
+
+    def recorded(retry_after):
+        return lambda state: asked.append(real(retry_after)(state)) or 0
+
+    monkeypatch.setattr(backoff, "wait", recorded)
     return asked
 
 

@@ -21,7 +21,7 @@ def cost(format, model, usage, stated=None, url=None, **fields):
 
 def worst(model="claude-opus-5", output=1000, earlier=None, **body):
     body = {"messages": [{"role": "user", "content": "Hi"}], **body}
-    return WorstCase(body, model, PriceList({}), earlier or {}).cost(output)
+    return WorstCase(body, model, PriceList({}), (earlier or {}).get).cost(output)
 
 
 def user(*blocks):

@@ -6,8 +6,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from gateway.adapters import retries
 from gateway.cli.run import run_command
+from gateway.runtime import backoff
 from tests.adapters.loopback import FORMATS, MODELS, ModelServer, Raw, calls, fails, says
 
 TOOLS = '''
@@ -52,7 +52,7 @@ def command(policy, monkeypatch, tmp_path):
     for name in ("XDG_CONFIG_HOME", "ANTHROPIC_CONFIG_DIR", "ANTHROPIC_AUTH_TOKEN"):  # no login
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(retries, "pause", lambda *_: 0)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0)
     app = typer.Typer()
     app.command()(run_command)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from gateway.adapters import billing
 from gateway.adapters.frameworks.handler import Live, live
@@ -27,12 +27,10 @@ from gateway.policy.compiled import ToolPolicy
 from gateway.runtime.evaluation import Assessment
 from gateway.runtime.life import CallLife
 from gateway.runtime.messages import ReplayKey, ToolCall, Turn
+from gateway.runtime.session import RuntimeSession
 from gateway.runtime.threads import in_thread
 from gateway.runtime.turns import check_limits
 from gateway.store.log import new_id
-
-if TYPE_CHECKING:
-    from gateway.runtime.session import RuntimeSession
 
 T = TypeVar("T")
 
@@ -53,8 +51,8 @@ class Call(ToolCall):
 
 
 class Guard:
-    def __init__(self, conversation: RuntimeSession) -> None:
-        self.conversation, self._runtime = conversation, conversation.runtime
+    def __init__(self, session: RuntimeSession) -> None:
+        self.session, self._runtime = session, session.runtime
         self.unadopted: list[Brought] = []  # from `wrap`, until one of them is called
         self.wrapped: set[str] = set()  # the names of all from `wrap`
         self._steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
@@ -66,20 +64,20 @@ class Guard:
         policy, names = self._runtime.policy, {tool.name for tool in tools}
         for name in sorted(names - policy.file.tools.keys()):
             self._warn(f"The policy does not list the tool `{name}`, so calls to it are denied.")
-        callable_tools = evaluate.callable_tools(policy, self.conversation.identity)
+        callable_tools = evaluate.callable_tools(policy, self.session.identity)
         return {tool.name: tool for tool in callable_tools if tool.name in names}
 
     def begin_run(self) -> None:
         """The user has spoken, unless this is a sub-agent."""
-        if not billing.is_sub_agent(self.conversation):
+        if not billing.is_sub_agent(self.session):
             self._count_steps()
-            self.conversation.new_turn()
+            self.session.new_turn()
 
     def before_request(self) -> None:
         """Raises LimitReached if the model may not be asked again."""
         self._count_steps()
-        check_limits(self._runtime, self.conversation.identity)
-        self.conversation.models.check()
+        check_limits(self._runtime, self.session.identity)
+        self.session.models.check()
 
     def charge(
         self,
@@ -89,8 +87,8 @@ class Guard:
         metering: Metering | None,
     ) -> None:
         """`counts` are named as in `Usage`."""
-        models = self.conversation.models
-        known = billing.was_metered(self.conversation, response_id, counts)
+        models = self.session.models
+        known = billing.was_metered(self.session, response_id, counts)
         if known or (metering and metering.replies):
             return
         if not any(counts.values()):
@@ -111,7 +109,7 @@ class Guard:
         seen = metering.replies[-1] if metering and metering.replies else None
         if seen and seen.state not in ("calls", "final"):
             state, stop = seen.state, seen.stop
-        step = Step(self.conversation, Turn(None, state, stop or state, tuple(calls), text))
+        step = Step(self.session, Turn(None, state, stop or state, tuple(calls), text))
         if calls:
             self._steps.append(step)
 
@@ -137,7 +135,7 @@ class Guard:
 
     def refuse(self, call: Call) -> Result:
         """Record a call that the agent can't make, even if another agent of the session could."""
-        who, step = self.conversation.identity, self._step_of(call)
+        who, step = self.session.identity, self._step_of(call)
         trial = Assessment(self._runtime, who, call.name, call.args)
         trial.judge(self._runtime.current_policy())
         missing = f"This agent has no tool `{trial.tool_name}`."
@@ -196,7 +194,7 @@ class Guard:
             self.call(call, None, Caller(), wait=False)
 
     def _life(self, call: Call, step: Step | None) -> CallLife:
-        who = self.conversation.identity
+        who = self.session.identity
         scope = f"response {call.response}" if call.response else f"session {who.session}"
         # Local models reuse ids, so a call in a reply that was just heard is never a replay.
         fresh = step is not None and call.id in step.unused_ids

@@ -115,10 +115,10 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
 
     def _narrowed(self, request: Any) -> Any:
         guard = self._guard
-        history.note(guard.conversation, request.messages)
+        history.note(guard.session, request.messages)
         guard.before_request()
         definitions = [tool for tool in request.tools if isinstance(tool, dict)]
-        hosted.check_request(guard.conversation, request.model_settings | {"tools": definitions})
+        hosted.check_request(guard.session, request.model_settings | {"tools": definitions})
         own = [tool for tool in request.tools if isinstance(tool, BaseTool)]
         allowed = guard.take_on([brought(tool) for tool in own])
         offered = []

@@ -43,7 +43,7 @@ def hear(guard: Guard, reply: AIMessage, model: str | None) -> None:
     if _heard.get((id(guard), id(reply))) is reply:
         return
     _heard[id(guard), id(reply)] = reply
-    hosted.note_blocks(guard.conversation, objects(reply.content))
+    hosted.note_blocks(guard.session, objects(reply.content))
     broken = [call_of(call, reply) for call in reply.invalid_tool_calls]
     calls = [call_of(call, reply) for call in reply.tool_calls]
     guard.hear([*calls, *broken], _stop(reply), str(reply.text), metering)
@@ -74,7 +74,7 @@ def history_in(state: Any) -> list[Any]:
 @contextlib.contextmanager
 def metered(guard: Guard, model: Any) -> Iterator[Any]:
     """The model to send one request with."""
-    metering = Metering(guard.conversation)
+    metering = Metering(guard.session)
     token = _metering.set(metering)
     try:
         yield _on_metered_clients(metering, model)
@@ -135,9 +135,9 @@ class Watcher(BaseCallbackHandler):
             self._asked.add(_place(call["name"], run), 1)
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **run: Any) -> None:
-        conversation, options = self._guard.conversation, member(run, "invocation_params")
-        hosted.check_request(conversation, options)
-        history.note(conversation, messages[0], aside=not options.get("tools"))
+        session, options = self._guard.session, member(run, "invocation_params")
+        hosted.check_request(session, options)
+        history.note(session, messages[0], aside=not options.get("tools"))
         self._guard.before_request()
         self._requests[run["run_id"]] = member(run, "metadata")
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import copy
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gateway.adapters import meter
 from gateway.adapters.billing import Account
 from gateway.runtime.messages import Turn
-
-if TYPE_CHECKING:
-    from gateway.runtime.session import RuntimeSession
+from gateway.runtime.session import RuntimeSession
 
 
 class Metering:
     """Of one request. The meter sees the wire, and so knows what a framework leaves out."""
 
-    def __init__(self, conversation: RuntimeSession) -> None:
-        self._conversation = conversation
+    def __init__(self, session: RuntimeSession) -> None:
+        self._session = session
         self.replies: list[Turn | None] = []
 
     def holder(self, original: Any, *names: str) -> Any:
@@ -30,7 +28,7 @@ class Metering:
 
     def _client(self, client: Any) -> Any:
         own = meter.account_of(client)
-        payer = own.conversation if own else self._conversation
+        payer = own.session if own else self._session
         # Frameworks ask for a model's longest reply by default, which few budgets could reserve.
         return meter.charging(Account(payer, may_shorten=True, replies=self.replies), client)
 

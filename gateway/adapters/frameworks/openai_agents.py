@@ -199,7 +199,7 @@ class _Team:
         for tool in tools:
             if not isinstance(tool, FunctionTool | ToolSearchTool):
                 label = member(vars(tool), "tool_config").get("server_label")
-                hosted.check(self.guard.conversation, label, tool.name.removeprefix("hosted_"))
+                hosted.check(self.guard.session, label, tool.name.removeprefix("hosted_"))
 
     def offer(self, tools: list[Any]) -> list[Any]:
         self.refuse_hosted(tools)

@@ -44,7 +44,7 @@ def _get_model(agent: Any, run_config: Any) -> Any:
         if (agent.tools or agent.mcp_servers) and (running := live.get(None)):
             raise unguarded(next(iter(running)), agent)
         return model
-    metering = Metering(hooks.guard.conversation)
+    metering = Metering(hooks.guard.session)
     _metering.set(metering)
     # Any other class may keep state, such as a connection, which a copy would lose.
     plain_kind = type(model) in (OpenAIChatCompletionsModel, OpenAIResponsesModel)
@@ -106,7 +106,7 @@ class Hooks(AgentHooks[Any]):
         is_first = vars(context).pop(_ANSWERED, False) or context.usage.requests == 0
         if is_first and items and not _is_output(items[-1]):
             self.guard.begin_run()
-        history.note(self.guard.conversation, items)
+        history.note(self.guard.session, items)
         self.guard.before_request()
 
     def _after(self, context: Any, agent: Any, response: Any) -> None:
@@ -130,10 +130,10 @@ class Hooks(AgentHooks[Any]):
             },
             _metering.get(),
         )
-        hosted.note_blocks(self.guard.conversation, items)
+        hosted.note_blocks(self.guard.session, items)
         for item in items:
             if item.get("type") == "custom_tool_call":
-                hosted.note(self.guard.conversation, item["name"], item)
+                hosted.note(self.guard.session, item["name"], item)
         turn = openai_responses.read({"output": items, "status": "completed"}).turn
         calls = [_call(item) for item in items if item.get("type") == "function_call"]
         self.guard.hear(calls, turn.stop, turn.text, _metering.get())

@@ -80,7 +80,7 @@ class GatewayCapability(AbstractCapability[Any]):
         return _Toolset(toolset, self)
 
     def get_wrapper_model(self, model: Model) -> Model:
-        self.metering = self.metering or Metering(self.guard.conversation)
+        self.metering = self.metering or Metering(self.guard.session)
         metered: Model = _on_metered_client(self.metering, model)
         return metered
 
@@ -116,19 +116,19 @@ class GatewayCapability(AbstractCapability[Any]):
     ) -> Any:
         if output_context.has_function:
             name = output_context.function_name or "output"
-            await aside(lambda: hosted.check(self.guard.conversation, name, so="it did not run"))
+            await aside(lambda: hosted.check(self.guard.session, name, so="it did not run"))
         return output
 
     def _before(self, request: Any) -> None:
-        conversation, parameters = self.guard.conversation, request.model_request_parameters
+        session, parameters = self.guard.session, request.model_request_parameters
         for native in parameters.native_tools:
             if native.kind != "tool_search":
-                hosted.check(conversation, getattr(native, "id", None), native.kind)
+                hosted.check(session, getattr(native, "id", None), native.kind)
         for tool in parameters.function_tools:
             if tool.name not in self.offered and tool.tool_kind not in _DISCOVERY:
-                hosted.check(conversation, tool.name)
-        if not conversation.under_way:
-            history.note(conversation, _results_in(request.messages))
+                hosted.check(session, tool.name)
+        if not session.under_way:
+            history.note(session, _results_in(request.messages))
         reply = _last_reply(request.messages)
         calls = {call.id: call for call in _calls(reply)} if reply else {}
         for part in request.messages[-1].parts:
@@ -147,7 +147,7 @@ class GatewayCapability(AbstractCapability[Any]):
             native = isinstance(part, NativeToolCallPart | NativeToolReturnPart)
             name, kind = getattr(part, "tool_name", ""), getattr(part, "tool_kind", None)
             if (native or name in unchecked) and kind not in _DISCOVERY:
-                hosted.note(self.guard.conversation, name, getattr(part, "content", ""))
+                hosted.note(self.guard.session, name, getattr(part, "content", ""))
         self.guard.hear(calls, reply.finish_reason, reply.text or "", self.metering)
         known = {tool.name for tool in [*parameters.function_tools, *parameters.output_tools]}
         for call in calls:
@@ -156,8 +156,8 @@ class GatewayCapability(AbstractCapability[Any]):
 
     def read(self, name: str, args: Any) -> tuple[ToolPolicy, dict[str, Any], Frozen]:
         """The tool, and its arguments as sent and as converted. Raises Refusal. No rule runs."""
-        engine, who = self.guard.conversation.runtime, self.guard.conversation.identity
-        policy, memory = engine.policy, SessionMemory(engine.store, engine.name, who.root)
+        runtime, who = self.guard.session.runtime, self.guard.session.identity
+        policy, memory = runtime.policy, SessionMemory(runtime.store, runtime.name, who.root)
         tool, sent = evaluate.find_tool(policy, who, name), evaluate.parse_arguments(policy, args)
         return tool, sent, evaluate.freeze(tool, sent, evaluate.bind(policy, who, memory, tool))
 

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import TYPE_CHECKING
 
 from gateway.base.caller import Caller
 from gateway.core.types import Result
 from gateway.runtime.life import CallLife
 from gateway.runtime.messages import Turn
+from gateway.runtime.session import RuntimeSession
 from gateway.runtime.turns import TurnLife
-
-if TYPE_CHECKING:
-    from gateway.runtime.session import RuntimeSession
 
 # The framework may never make a call, as when another of its layers has answered it.
 _LONGEST_GAP = 1.0
 
 
 class Step:
-    def __init__(self, conversation: RuntimeSession, turn: Turn) -> None:
-        self.life = TurnLife(conversation.runtime, conversation.identity, Caller(), None)
+    def __init__(self, session: RuntimeSession, turn: Turn) -> None:
+        self.life = TurnLife(session.runtime, session.identity, Caller(), None)
         self.life.open(turn)
         self.unused_ids = {call.id for call in turn.calls}
         self.ids = frozenset(self.unused_ids)
-        tools = conversation.runtime.policy.by_any_name
+        tools = session.runtime.policy.by_any_name
         self._is_read = {
             c.id: tools[c.name].effect == "read" for c in turn.calls if c.name in tools
         }

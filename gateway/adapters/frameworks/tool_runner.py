@@ -32,10 +32,10 @@ def tool_runner(guard: Guard, client: Any, tools: Any, wait: bool, options: Json
     if meter.sdk_of(client) != "anthropic":
         raise TypeError(f"`tool_runner` takes an Anthropic client, not a {type(client).__name__}.")
     answers = _Answers(guard, wait)
-    conversation = guard.conversation
-    offered = answers.offer(turns.tools(conversation, "anthropic") if tools is None else tools)
+    session = guard.session
+    offered = answers.offer(turns.tools(session, "anthropic") if tools is None else tools)
     messages = list(options.pop("messages"))
-    metered = meter.meter(conversation, client)
+    metered = meter.meter(session, client)
     runner = metered.beta.messages.tool_runner(tools=offered, messages=messages, **options)
     last = objects(plain(messages[-1:]))
     if not any(b.get("type") == "tool_result" for m in last for b in objects(m.get("content"))):
@@ -90,10 +90,10 @@ class _Answers:
         reply = anthropic_messages.read(plain(message))
         if not reply.turn.calls:
             return None
-        conversation = self._guard.conversation
+        session = self._guard.session
         lacks = frozenset(
             name
-            for tool in callable_tools(conversation.runtime.current_policy(), conversation.identity)
+            for tool in callable_tools(session.runtime.current_policy(), session.identity)
             if self.offered.isdisjoint((tool.name, tool.alias))
             for name in (tool.name, tool.alias)
         )
@@ -101,7 +101,7 @@ class _Answers:
         token = live.set(self._own)
         try:
             messages, _ = turns.answer(
-                conversation, anthropic_messages, reply, caller, wait=self._wait, fresh=True
+                session, anthropic_messages, reply, caller, wait=self._wait, fresh=True
             )
         except Pending as pending:
             pending.response = message

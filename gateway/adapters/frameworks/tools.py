@@ -7,19 +7,17 @@ import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, create_model
 
 from gateway.adapters.frameworks.handler import Extra, Handler
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Reply
+from gateway.runtime.runtime import Runtime
 from gateway.tooling.images import illustrated
 from gateway.tooling.signature import Signature
 from gateway.tooling.tool import Tool
-
-if TYPE_CHECKING:
-    from gateway.runtime.runtime import Runtime
 
 _FRAMEWORKS = ("langchain_core", "langgraph", "pydantic_ai", "agents", "anthropic")
 _RELAYS = ("langchain_mcp_adapters", "anthropic")  # their tools call MCP servers
@@ -109,16 +107,16 @@ def _first_of_pair(pair: list[Any]) -> Reply:
     return Reply(content if isinstance(content, str) else dump_text(content), content)
 
 
-def adopt(engine: Runtime, tools: Iterable[Brought]) -> None:
+def adopt(runtime: Runtime, tools: Iterable[Brought]) -> None:
     """Take on those that the policy lists, together. Those that it has already cost little."""
     with _adopting:
-        listed = engine.current_policy().file.tools
-        known, new = dict(engine.given), {}
+        listed = runtime.current_policy().file.tools
+        known, new = dict(runtime.given), {}
         for brought in tools:
             if brought.name in listed and (tool := _replacement(known.get(brought.name), brought)):
                 known[brought.name] = new[brought.name] = tool
         if new:
-            engine.add_tools(new.values(), replace=True)
+            runtime.add_tools(new.values(), replace=True)
 
 
 def _replacement(known: Tool | None, brought: Brought) -> Tool | None:

@@ -30,7 +30,7 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     function = unwrapped(function)
     tool = Tool.from_function(function, name=name)
     brought = Brought(tool.name, tool.description, function)
-    entry = guard.conversation.runtime.current_policy().file
+    entry = guard.session.runtime.current_policy().file
     own = entry.tools.get(tool.name)
     bound = (own if own and "bind" in own.model_fields_set else entry.defaults).bind
     declared = inspect.signature(function)
@@ -61,7 +61,7 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
         guard.take_on([*waiting, brought])
         token = live.set({tool.name: Live(function)})
         try:
-            life = guard.conversation.begin(tool.name, arguments, None)
+            life = guard.session.begin(tool.name, arguments, None)
             return _returned(life.live(caller, wait=True))
         finally:
             live.reset(token)

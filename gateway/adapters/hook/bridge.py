@@ -60,9 +60,9 @@ def check_call(event: Json) -> None:
         raise BadEvent("The `tool_input` in the hook's input is not an object.")
 
 
-def _unless_claude_codes(conversation: RuntimeSession, name: str) -> Refusal | None:
+def _unless_claude_codes(session: RuntimeSession, name: str) -> Refusal | None:
     """The pipeline would run its own tool of that name, where Claude Code means another."""
-    entry = conversation.runtime.current_policy().by_any_name.get(name)
+    entry = session.runtime.current_policy().by_any_name.get(name)
     if entry is None or isinstance(entry.tool.runner, ClientRunner):
         return None
     return Refusal("denied", "allowlist", f"The policy's `{entry.name}` is another tool.")
@@ -76,15 +76,15 @@ def _not_handed_over(result: Result) -> Json:
     return decision("deny", result.content)
 
 
-def hear_prompt(conversation: RuntimeSession, event: Json) -> None:
+def hear_prompt(session: RuntimeSession, event: Json) -> None:
     """A UserPromptSubmit event. The agent must not renew its limits, or vouch for its own words."""
     prompt, source = text_of(event.get("prompt")), event.get("source")
     if source not in (None, "user", "sdk") or _ENVELOPE.search(prompt):
-        conversation.taint(CLIENT, prompt)
+        session.taint(CLIENT, prompt)
         return
-    conversation.new_turn()
-    if source or _SCHEDULERS.isdisjoint(conversation.runtime.policy.tools):
-        conversation.trust(prompt)
+    session.new_turn()
+    if source or _SCHEDULERS.isdisjoint(session.runtime.policy.tools):
+        session.trust(prompt)
 
 
 def text_in(blocks: Any) -> str:
@@ -109,7 +109,7 @@ class Bridge:
 
     def begin(
         self,
-        conversation: RuntimeSession,
+        session: RuntimeSession,
         event: Json,
         context: Mapping[str, Any],
         *,
@@ -119,7 +119,7 @@ class Bridge:
         loop: AbstractEventLoop | None = None,
     ) -> Handover:
         """Start on a PreToolUse event. With `refused`, the call is only recorded."""
-        call, who = Handover(event, loop), conversation.identity
+        call, who = Handover(event, loop), session.identity
         who = dataclasses.replace(who, context={**context, **who.context})
         # Claude Code runs whatever is let through, so a stored result can't stand in for a call.
         origin = ReplayKey(None, printable(call.id)) if call.id else None
@@ -127,9 +127,9 @@ class Bridge:
 
         def live() -> Json:
             callers_folder.set(event["cwd"])
-            forced = refused or _unless_claude_codes(conversation, name)
+            forced = refused or _unless_claude_codes(session, name)
             arguments = catalog.as_it_is_read(name, call.arguments)
-            life = CallLife(conversation.runtime, who, name, arguments, origin, forced, asker)
+            life = CallLife(session.runtime, who, name, arguments, origin, forced, asker)
             return _not_handed_over(life.live(call, wait))
 
         def ended(answer: Json, error: BaseException | None) -> None:

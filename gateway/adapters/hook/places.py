@@ -53,11 +53,11 @@ def is_usual_settings(path: Path) -> bool:
 
 
 def rule_context(
-    engine: Runtime, project: str, config: str | None, more_settings: Sequence[str] = ()
+    runtime: Runtime, project: str, config: str | None, more_settings: Sequence[str] = ()
 ) -> dict[str, Any]:
-    store = [*map(str, store_files(engine.store.place)), socket_folder()]
+    store = [*map(str, store_files(runtime.store.place)), socket_folder()]
     settings = [file for files in settings_files(project, config).values() for file in files]
-    policy = engine.policy.document.path
+    policy = runtime.policy.document.path
     files = [*settings, *filter(None, [*more_settings, policy])]
     return {
         "project": project,

@@ -49,13 +49,13 @@ def functions_in(server: Any) -> list[tuple[SdkMcpTool[Any], dict[str, Any]]] | 
 
 
 def guarded_server(
-    name: str, conversation: RuntimeSession, tools: Mapping[str, str], wait: bool
+    name: str, session: RuntimeSession, tools: Mapping[str, str], wait: bool
 ) -> Server[Any]:
     """`tools` maps each name on this server to the policy's."""
 
     async def list_tools(_context: Any, _params: Any) -> ListToolsResult:
-        offers = {offer.name: offer for offer in conversation.offers()}
-        entries = conversation.runtime.policy.tools
+        offers = {offer.name: offer for offer in session.offers()}
+        entries = session.runtime.policy.tools
         listed = [
             {
                 **(offer.extras if offer.format == "mcp" else {}),
@@ -74,7 +74,7 @@ def guarded_server(
     async def call_tool(_context: Any, params: CallToolRequestParams) -> CallToolResult:
         call_id = text_of((params.meta or {}).get("claudecode/toolUseId")) or None
         own = tools.get(params.name) or client_name(name, params.name)
-        life = conversation.begin(own, params.arguments, call_id)
+        life = session.begin(own, params.arguments, call_id)
         return _as_mcp(await in_thread(lambda caller: life.live(caller, wait)))
 
     return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)

@@ -20,8 +20,8 @@ from gateway.runtime.session import RuntimeSession
 class UsageMirror:
     """A session store that charges what passes through it, in front of the user's own if any."""
 
-    def __init__(self, conversation: RuntimeSession, inner: Any) -> None:
-        self._models, self._inner = conversation.models, inner
+    def __init__(self, session: RuntimeSession, inner: Any) -> None:
+        self._models, self._inner = session.models, inner
         self._charged: dict[str, ModelUse] = {}
         self._unpriced: str | None = None
         self._lock = threading.Lock()

@@ -36,8 +36,8 @@ def open_engine(policy: str, store: Location) -> Runtime:
     return Runtime(policy, (), (), store, None, client=fitting.for_hook)
 
 
-def choose_principal(engine: Runtime, stated: str | None) -> str | None:
-    principals = list(engine.policy.principals)
+def choose_principal(runtime: Runtime, stated: str | None) -> str | None:
+    principals = list(runtime.policy.principals)
     if stated in principals or (not stated and len(principals) <= 1):
         return stated or next(iter(principals), None)
     if not principals:
@@ -69,7 +69,7 @@ class Service:
             self.bridge.observe(event)
             if kind == "UserPromptSubmit":
                 with self._lock:
-                    hear_prompt(self._conversation(event), event)
+                    hear_prompt(self._session(event), event)
             return Response()
         except Exception as error:
             why = str(error) if isinstance(error, GatewayError) else repr(error)
@@ -112,9 +112,9 @@ class Service:
         config, settings = variables["CLAUDE_CONFIG_DIR"], variables[client.SETTINGS_VARIABLE]
         client_asks = client_asks and not places.has_permission_hook(project, config, settings)
         with self._lock:
-            conversation = self._conversation(event)
-            context = places.rule_context(conversation.runtime, project, config, [settings])
-            call = self.bridge.begin(conversation, event, context, client_asks=client_asks)
+            session = self._session(event)
+            context = places.rule_context(session.runtime, project, config, [settings])
+            call = self.bridge.begin(session, event, context, client_asks=client_asks)
         while True:
             try:
                 answer = call.answer.result(_BEAT_SECONDS)
@@ -125,10 +125,10 @@ class Service:
         self._clients[call] = _watch(variables["CLAUDE_PID"])
         return answer
 
-    def _conversation(self, event: Json) -> RuntimeSession:
-        engine = self._current_engine()
-        principal = choose_principal(engine, self._principal)
-        return open_session(engine, principal, text_of(event.get("session_id")), None, None)
+    def _session(self, event: Json) -> RuntimeSession:
+        runtime = self._current_engine()
+        principal = choose_principal(runtime, self._principal)
+        return open_session(runtime, principal, text_of(event.get("session_id")), None, None)
 
     def _current_engine(self) -> Runtime:
         """As a new process would find it, so that no answer depends on this one's age."""
@@ -146,7 +146,7 @@ class Service:
             except PolicyError:
                 if self.bridge.calls():
                     raise
-                self.close()  # a new engine can take a new `name`
+                self.close()  # a new runtime can take a new `name`
         if self._runtime is None:
             self._runtime = open_engine(self._policy, self._store or None)
         self._policy_stamp = stamp
