@@ -1,8 +1,10 @@
 """A tool that runs elsewhere, as in a worker or a server, and whose attempts end as scripted."""
 
 from gateway import Gateway, Tool
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.failure import describe
 from gateway.base.running import Outcome
+from gateway.runtime.messages import CallOptions
 from tests.support import policy
 
 BUDGET = {"budgets": {"money": {"limit": 100, "per": "month"}}}
@@ -32,6 +34,16 @@ def scripted(script, entry=None, others=None, **top):
         **(others or {}),
     }
     return Gateway(policy(tools, **top), tools=[work, Tool({"name": "probe"}, print)])
+
+
+def submit(session, name, args=None, key=None, caller=None, **options):
+    """Make a call through the entrance, as a way in does. Returns its receipt."""
+    call = session._session.submit(name, args, caller or Caller(), key, CallOptions(**options))
+    return run_blocking(call)
+
+
+def request_approval(session, name, args, key):
+    return run_blocking(session._session.request_approval(name, args, Caller(), key))
 
 
 def is_tainted(session):

@@ -6,6 +6,7 @@ import pytest
 
 from gateway import Answer, ApprovalError, Gateway, SessionError, Tool
 from gateway.core.quorum import Quorum
+from gateway.runtime import recovery
 from gateway.workbench.dry import going_by
 from tests.support import policy, records
 
@@ -85,7 +86,7 @@ def test_a_request_that_is_overdue_or_has_been_ended_takes_no_answer():
     id, store = park(gateway.session()), gateway._runtime.store
     with going_by(lambda: time.time() + 301), pytest.raises(ApprovalError, match="has expired"):
         gateway.approvals.approve(id)
-    store.end_request(store.requests.find(id), "expired", "Withdrawn.")
+    assert recovery.end_overdue_requests(store, time.time() + 301) == 1
     with pytest.raises(ApprovalError, match="has expired"):
         gateway.approvals.approve(id)
 

@@ -9,7 +9,8 @@ from gateway import Gateway, ToolError, Transient
 from gateway.base.caller import Caller
 from gateway.base.running import Blocked, Outcome
 from gateway.runtime import memory
-from tests.runtime.scripted import BUDGET, Script, is_tainted, raised, scripted, spent
+from gateway.runtime.messages import ReplayKey
+from tests.runtime.scripted import BUDGET, Script, is_tainted, raised, scripted, spent, submit
 from tests.support import policy, session_for
 
 DONE = Outcome("returned", "done")
@@ -36,7 +37,10 @@ def test_a_lasting_failure_is_not_tried_again(outcome):
 
 
 def test_no_retry_is_waited_for_past_the_deadline(monkeypatch):
-    monkeypatch.setattr(Caller, "sleep", lambda self, seconds: None)
+    async def no_sleep(caller, seconds):
+        pass
+
+    monkeypatch.setattr(Caller, "sleep", no_sleep)
     script = Script(raised(Transient(retry_after=100)), DONE)
     assert (scripted(script).session().call("work").status, script.left) == ("error", [DONE])
 
@@ -53,7 +57,7 @@ def test_a_call_that_is_cancelled_once_admitted_does_not_start(monkeypatch):
     script, caller = Script(DONE), Caller()
     gateway = scripted(script, {"effect": "write"})
     monkeypatch.setattr(gateway._runtime.store.database, "sync", caller.cancel)
-    result = gateway.session()._session.begin("work", {}, None).live(caller, True)
+    result = submit(gateway.session(), "work", caller=caller).result
     assert (result.status, result.rule, script.left) == ("denied", "cancelled", [DONE])
 
 
@@ -62,13 +66,13 @@ def test_after_its_cooldown_the_breaker_lets_one_call_through_at_a_time():
 
     def look(fails: bool = False):
         if fails:
-            raise ValueError
+            raise ConnectionError
         verdicts.append(session.check("look").rule)
 
-    session = session_for(look, {"breaker": {"failures": 1, "cooldown": "1h"}})
+    session = session_for(look, {"attempts": 1, "breaker": {"failures": 1, "cooldown": "1h"}})
     session.call("look", {"fails": True})
     assert session.call("look").rule == "breaker"
-    session._session.runtime.breakers._open_until["look"] -= 3600
+    session._session.runtime.breakers._outages["look"].open_until -= 3600
     assert session.call("look").ok
     assert (verdicts, session.check("look").verdict) == (["breaker"], "allow")
 
@@ -113,13 +117,13 @@ class TestTaint:
     def test_a_stored_result_taints_unless_it_is_a_trusted_tools_success(self, why):
         outcome = raised(ValueError("Anybody's words.")) if why == "it failed" else DONE
         gateway = scripted(Script(outcome), TRUSTED)
-        gateway.session()._session.begin("work", {}, "call", "response").live(Caller(), True)
+        key = ReplayKey("response", "call")
+        submit(gateway.session(), "work", key=key)
         if why == "its tool is gone":
             gateway.reload(policy({"probe": gateway.policy.document.data["tools"]["probe"]}))
         other = gateway.session()
-        life = other._session.begin("work", {}, "call", "response")
-        life.live(Caller(), True)
-        assert life.replayed and is_tainted(other)
+        # A read whose tool is gone is refused, so its result can't taint anybody.
+        assert submit(other, "work", key=key).replayed == is_tainted(other) == (why == "it failed")
 
     @pytest.mark.parametrize("doubt", [None, "withheld", "too much was planted"])
     def test_when_a_trusted_tools_finding_is_trusted(self, doubt, monkeypatch):
@@ -137,7 +141,7 @@ class TestTaint:
         session = Gateway(policy(tools), tools=[find, send]).session()
         session._session.taint("a page")
         if doubt == "too much was planted":
-            monkeypatch.setattr(memory, "_MOST_PLANTED", 1)
+            monkeypatch.setattr(memory, "_MOST_DISTRUSTED", 1)
         session.call("find", {"text": "first", "more": "second"})
         assert (session.check("send", {"to": "ann@example.com"}).verdict == "allow") == (not doubt)
 

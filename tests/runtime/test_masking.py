@@ -1,13 +1,14 @@
 """Each place where text from outside is masked on its way to the model, the log or the operator."""
 
 import json
+from dataclasses import replace
 from typing import Annotated
 
 import pytest
 from pydantic import AfterValidator
 
+from gateway.base import diagnostics
 from gateway.base.running import Blocked, Outcome, Reply
-from gateway.policy.library.paths import callers_folder
 from tests.runtime.scripted import Script, raised, scripted
 from tests.support import echo, records, reply, session_for
 
@@ -39,10 +40,7 @@ def assert_masked(*shown):
 )
 def test_all_that_an_attempt_leaves(start, outcomes, monkeypatch):
     warnings = []  # as they are handed over, since the operator's log masks granted secrets again
-    for module in ("ending", "execution"):
-        monkeypatch.setattr(
-            f"gateway.pipeline.{module}.log", lambda level, text, **_: warnings.append(text)
-        )
+    monkeypatch.setattr(diagnostics, "warning", lambda *_, **fields: warnings.append(fields))
     assert_masked(start(*outcomes).session().call("work").content, warnings)
 
 
@@ -65,11 +63,9 @@ def test_arguments_that_cannot_be_parsed(start):
 
 
 def test_the_folder_of_a_hooked_call(start):
-    session, token = start(DONE).session(), callers_folder.set(f"/{SECRET}")
-    try:
-        session.call("work")
-    finally:
-        callers_folder.reset(token)
+    session = start(DONE).session()
+    session._session.identity = replace(session._session.identity, folder=f"/{SECRET}")
+    session.call("work")
     assert_masked()
 
 

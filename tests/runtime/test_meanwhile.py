@@ -1,19 +1,19 @@
 """What changes between a call's steps: the policy, a fact, the store, or who else is running."""
 
 import json
-import time
 from decimal import Decimal
+from unittest.mock import Mock
 
 import pytest
-from gateway.runtime.life import CallLife
-from gateway.store.effects import Running
 
 from gateway import Gateway, LimitReached, StoreError, Tool, ToolError
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.running import Outcome
-from gateway.runtime import recovery, turn
+from gateway.core.states import CallState
+from gateway.core.types import StoredCall
+from gateway.runtime import submission, turns, writer
 from gateway.runtime.messages import ModelUse, Observer, ReplayKey, ToolCall, Turn
-from tests.runtime.scripted import BUDGET, Script, scripted, spent
+from tests.runtime.scripted import BUDGET, Script, request_approval, scripted, spent, submit
 from tests.support import policy, records, reply, session_for
 
 DONE = Outcome("returned", "done")
@@ -21,9 +21,15 @@ ASK = {"rules": [{"ask": "true"}]}
 MODEL = {"budgets": {"model": {"limit": 10, "per": "month", "meters": "model"}}}
 
 
-def life_of(session, name, args, origin=None):
-    conversation = session._session
-    return CallLife(conversation.runtime, conversation.identity, name, args, origin)
+KEY = ReplayKey("response", "call")
+
+
+class Impatient(Caller):
+    """Gives up as soon as it would have to wait for anything but its tool."""
+
+    async def wait(self, event, timeout=None, **options):
+        self.cancel()
+        return await super().wait(event, 0)
 
 
 def fail_to_record(store, monkeypatch):
@@ -35,17 +41,16 @@ def fail_to_record(store, monkeypatch):
 
 def give_up_on_all(store):
     with store.transaction():
-        for work in store.calls.running():
-            recovery.settle_orphan(store, work)
+        for call in store.calls.running():
+            writer.abandon(store, call.id)
 
 
-def waits_for_another(life, monkeypatch):
-    monkeypatch.setattr(Caller, "sleep", lambda caller, seconds: caller.cancel())
-    return life.live(Caller(), True).rule == "cancelled"
+def waits_for_another(session, name, key=None):
+    return submit(session, name, {}, key, Impatient()).result.status == "denied"
 
 
 class TestThePolicy:
-    @pytest.mark.parametrize("way", ["live", "park"])
+    @pytest.mark.parametrize("way", ["submit", "request_approval"])
     def test_a_changed_file_applies_to_the_next_call(self, tmp_path, way):
         def look():
             pass
@@ -53,9 +58,12 @@ class TestThePolicy:
         file = tmp_path / "policy.yaml"
         file.write_text(json.dumps(policy({"look": {"effect": "read"}})))
         gateway = Gateway(file, tools=[look])
-        life = life_of(gateway.session(), "look", {}, ReplayKey("response", "call"))
+        session = gateway.session()
         file.write_text(json.dumps(policy({"look": {"effect": "read", **ASK}})))
-        life.live(Caller(), False) if way == "live" else life.park()
+        if way == "submit":
+            submit(session, "look", {}, KEY, patience=0)
+        else:
+            request_approval(session, "look", {}, KEY)
         assert len(gateway.approvals.list()) == 1
 
     def test_a_call_that_waited_must_fit_the_new_schema_each_time_it_is_judged(self):
@@ -66,22 +74,20 @@ class TestThePolicy:
             return policy({"send": {"effect": "irreversible", **more}})
 
         gateway = Gateway(rules(), tools=[send])
-        life = life_of(gateway.session(), "send", {"amount": 7}, ReplayKey("response", "call"))
-        gateway.approvals.approve(life.park())
+        call = (gateway.session(), "send", {"amount": 7}, KEY)
+        gateway.approvals.approve(id := request_approval(*call))
         gateway.reload(rules(schema={"properties": {"amount": {"maximum": 5}}}))
-        life.park()
-        assert life.live(Caller(), False).status == "invalid"
+        assert request_approval(*call) == id
+        assert submit(*call, patience=0).result.status == "invalid"
 
     def test_a_key_does_not_give_a_result_to_a_session_without_the_scope(self):
         principals = {"clerk": {"scopes": ["see"]}}
         session = scripted(Script(DONE, DONE), {"scopes": ["see"]}, principals=principals).session(
             "clerk"
         )
-        for origin in (ReplayKey(None, "call", key="key"), ReplayKey("response", "call")):
-            assert life_of(session, "work", {}, origin).live(Caller(), True).ok
-            assert (
-                life_of(session.child([]), "work", {}, origin).live(Caller(), True).rule == "scopes"
-            )
+        for key in (ReplayKey(None, "call", digest="key"), KEY):
+            assert submit(session, "work", {}, key).result.ok
+            assert submit(session.child([]), "work", {}, key).result.rule == "scopes"
 
 
 def test_a_call_is_judged_and_bound_again_if_a_fact_changes_before_it_is_admitted():
@@ -149,31 +155,31 @@ class TestTheStore:
         faults.clear()
         assert session.call("work").ok
 
-    def test_a_call_that_it_has_lost_track_of_is_not_run_again(self):
-        gateway = scripted(Script(DONE))
-        store = gateway._runtime.store
-        with store.transaction():
-            store.calls.expect("key", "lost")
-        life = life_of(gateway.session(), "work", {}, ReplayKey(None, "call", key="key"))
-        assert "lost track of the call" in life.live(Caller(), True).content
+    def test_a_call_that_an_error_cuts_short_is_abandoned_and_holds_nothing_up(self, monkeypatch):
+        session = scripted(Script(DONE, DONE), {"effect": "write"}).session()
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr("gateway.runtime.results.conclude", Mock(side_effect=MemoryError))
+            session.call("work", call_id="call")
+        assert session.call("work", call_id="call").status == "unknown"
+        assert session.call("work", {"n": 2}).ok
 
 
 class TestOthersRunning:
-    def test_a_read_sent_again_waits_for_its_first_run(self, monkeypatch):
+    def test_a_read_sent_again_waits_for_its_first_run(self):
         again = []
 
         def look():
-            life = life_of(session, "look", {}, ReplayKey(f"session {session.id}", "call"))
-            again.append(waits_for_another(life, monkeypatch))
+            again.append(waits_for_another(session, "look", session._session.key_for("call")))
 
         session = session_for(look)
         assert session.call("look", call_id="call").ok
         assert again == [True]
 
-    @pytest.mark.parametrize(("deadline", "waits"), [(60, True), (-3600, False)])
-    def test_a_read_that_sets_a_fact_waits_for_a_siblings_write_unless_that_is_overdue(
-        self, deadline, waits, monkeypatch
+    @pytest.mark.parametrize(("grace", "rule"), [(300, "cancelled"), (-61, "blocked")])
+    def test_a_read_that_sets_a_fact_waits_for_a_siblings_write_but_not_for_good(
+        self, grace, rule, monkeypatch
     ):
+        monkeypatch.setattr(submission, "_GRACE_SECONDS", grace)
         tools = {
             "look": {"effect": "read", "remember": [{"fact": "seen"}]},
             "note": {"effect": "write"},
@@ -181,25 +187,21 @@ class TestOthersRunning:
         tools["look"]["rules"] = [{"withhold": "fact('seen') == 2"}]
         given = [Tool.from_function(lambda: 1, name=name) for name in tools]
         gateway = Gateway(policy(tools), tools=given)
-        store, owner = gateway._runtime.store, gateway._runtime.store.liveness.own_name()
-        work = ("call", owner, "test", "child", "note", "write", "digest", "call")
+        store = gateway._runtime.store
+        names = ("test", "child", "root", "", "note", "write", "digest", "")
+        running = StoredCall("call", CallState.RUNNING, *names, store.liveness.own_name(), 60)
         with store.transaction():
-            store.calls.start(Running(*work, time.time() + deadline, "[]", "root"))
-        life = life_of(gateway.session(id="root"), "look", {})
-        assert waits_for_another(life, monkeypatch) == waits
+            store.calls.move(CallState.NEW, running)
+        assert submit(gateway.session(id="root"), "look", caller=Impatient()).result.rule == rule
+        assert store.calls.running() == [running]
 
     def test_a_write_does_not_start_before_one_that_was_made_earlier(self):
-        script, caller = Script(DONE, DONE), Caller()
-        conversation = scripted(script, {"effect": "write"}).session()._session
-        first, second = (conversation.begin("work", {"n": n}, None) for n in (1, 2))
-
-        class Impatient(Caller):
-            def on_cancel(self, callback):
-                self.cancel()
-                return super().on_cancel(callback)
-
-        assert second.live(Impatient(), True).rule == "cancelled"
-        assert first.live(caller, True).ok
+        session = scripted(Script(DONE), {"effect": "write"}).session()
+        queue = session._session.runtime.queue
+        earlier = queue.join(session.id)
+        assert waits_for_another(session, "work")
+        queue.leave(session.id, earlier)
+        assert session.call("work").ok
 
     def test_a_call_given_up_for_dead_stays_unknown_and_charged_and_its_facts_go(self):
         def pay(dies: bool):
@@ -207,7 +209,7 @@ class TestOthersRunning:
                 (work,) = store.calls.running()
                 give_up_on_all(store)
                 with store.transaction():
-                    recovery.settle_orphan(store, work)  # as another process might
+                    writer.abandon(store, work.id)  # as another process might
                 assert len(records("outcome")) == 2
                 raise ToolError("Declined.")
 
@@ -219,9 +221,11 @@ class TestOthersRunning:
         gateway = Gateway(policy(tools, **BUDGET), tools=[pay, Tool({"name": "look"}, print)])
         session, store = gateway.session(), gateway._runtime.store
         session.call("pay", {"dies": False})
-        assert session.call("pay", {"dies": True}, call_id="call").content == "Declined."
+        assert session.call("pay", {"dies": True}, call_id="call").status == "unknown"
         assert session.call("pay", {"dies": True}, call_id="call").status == "unknown"
         assert (spent(gateway), session.check("look").verdict) == (10, "deny")
+        assert [one["status"] for one in records("outcome")] == ["ok", "unknown"]
+        assert [one["message"] for one in records("late")] == ["Declined."]
 
 
 class TestModelRequests:
@@ -252,22 +256,21 @@ class TestModelRequests:
         with pytest.raises(LimitReached):
             session.handle(reply(("work", {})))
         with pytest.raises(LimitReached, match="limit of 1 steps"):
-            turn.check_limits(session._session.runtime, session._session.identity)
+            turns.check_limits(session._session)
 
 
 class TestTurns:
     CALLS = (ToolCall("a", "work", {}), ToolCall("b", "work", {}))
 
     def test_an_agent_cannot_call_a_tool_that_it_was_not_given(self):
-        conversation = scripted(Script(DONE, DONE)).session()._session
+        session = scripted(Script(DONE, DONE)).session()._session
         lacking = Turn("id", "calls", "tool_use", self.CALLS, lacks=frozenset({"work"}))
-        results = conversation.take_turn(lacking, Caller()).results
+        results = run_blocking(turns.take_turn(session, lacking, Caller())).results
         assert [result.rule for result in results] == ["allowlist"] * 2
 
     def test_an_error_among_parallel_reads_reaches_the_caller(self):
-        conversation = scripted(Script()).session()._session
+        session = scripted(Script()).session()._session
         observer = Observer(started=lambda call: 1 / 0, ended=print)
         with pytest.raises(ZeroDivisionError):
-            conversation.take_turn(
-                Turn("id", "calls", "tool_use", self.CALLS), Caller(), observer=observer
-            )
+            turn = Turn("id", "calls", "tool_use", self.CALLS)
+            run_blocking(turns.take_turn(session, turn, Caller(), observer=observer))

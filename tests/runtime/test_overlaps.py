@@ -192,7 +192,7 @@ def test_a_call_does_not_wait_for_the_clients_tool_that_may_be_making_it():
     gateway = Gateway(policy({"note": {"effect": "write"}}), tools=[note])
     session, bridge = gateway.session(), Bridge()
     conversation = session._session
-    conversation.runtime.serve_client(
+    conversation.runtime.loader.serve_client(
         lambda text, file: fitting.fit(text, file, file.tools.keys() - {"note"}, [])
     )
     gateway.reload(policy({"note": {"effect": "write"}, "Agent": {"effect": "write"}}))

@@ -38,7 +38,7 @@ def test_what_the_host_passes_in(options, message):
 
 def test_a_tool_that_is_added_later_does_not_replace_another(gateway):
     with pytest.raises(ValueError, match="Two tools are named `look`"):
-        gateway._runtime.add_tools([Tool.from_function(lambda: "other", name="look")])
+        gateway._runtime.loader.add_tools([Tool.from_function(lambda: "other", name="look")])
     assert gateway.session().call("look").value == "seen"
 
 

@@ -6,21 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from gateway.runtime.life import CallLife
-from gateway.store.effects import Running
 
 from gateway import Gateway, StoreError, Tool, ToolError
 from gateway.audit import prune
-from gateway.base.caller import Caller
-from gateway.runtime import recovery
+from gateway.core.states import CallState
+from gateway.core.types import StoredCall
+from gateway.runtime import recovery, snapshot
 from gateway.runtime.messages import ModelUse, ReplayKey
-from gateway.server import calls
 from gateway.server.turns import Turns
 from gateway.store import Store, retention
 from gateway.store.database import InDoubt
 from gateway.store.pins import Pins
 from gateway.store.postgres.database import PostgresDatabase, Transaction
 from gateway.store.tokens import Tokens
+from tests.runtime.scripted import request_approval, submit
 from tests.store.server import connect
 from tests.support import eventually, policy, records, reply
 
@@ -100,10 +99,6 @@ class Till:
         self.one, self.other = self.gateway.session(id="one"), self.gateway.session(id="other")
         self.runtime, self.store = self.gateway._runtime, self.gateway._runtime.store
 
-    def life(self, session, tool, amount, origin):
-        who = session._session.identity
-        return CallLife(self.runtime, who, tool, {"amount": amount}, origin)
-
     def spent(self):
         return sum(balance.used for balance in self.store.counters.current())
 
@@ -123,9 +118,9 @@ def store():
     opened.close()
 
 
-def stored_result(store, call):
+def stored_result(store, find, *names):
     with store.transaction():
-        return store.calls.recall(call).result
+        return find(store, *names)
 
 
 def test_two_calls_cannot_both_take_the_last_of_a_budget(till, overlap):
@@ -162,11 +157,11 @@ def test_a_sub_agent_cannot_slip_past_a_rule_that_counts(till, overlap):
 
 @pytest.mark.parametrize("tool", ["look", "note"])
 def test_one_key_names_one_call_whatever_comes_with_it(till, overlap, tool):
-    origin = ReplayKey(None, "call", key="key")
+    origin = ReplayKey(None, "call", digest="key")
     first, second = overlap(
-        lambda: till.life(till.one, tool, 1, origin).live(Caller(), True),
+        lambda: submit(till.one, tool, {"amount": 1}, origin).result,
         DECISION,
-        lambda: till.life(till.other, tool, 2, origin).live(Caller(), True),
+        lambda: submit(till.other, tool, {"amount": 2}, origin).result,
     )
     assert (second.id, till.ran) == (first.id, [1])
 
@@ -175,7 +170,7 @@ def test_identical_calls_open_one_request(till, overlap):
     overlap(
         lambda: till.one.call("send", wait=False),
         DECISION,
-        lambda: till.life(till.other, "send", 1, ReplayKey("scope", "call")).park(),
+        lambda: request_approval(till.other, "send", {"amount": 1}, ReplayKey("scope", "call")),
     )
     assert len(till.gateway.approvals.list()) == 1
 
@@ -223,7 +218,7 @@ def test_an_outcome_that_is_written_late_takes_the_same_locks(till, overlap, tex
 
     monkeypatch.setattr(PostgresDatabase, "_commit", commit_in_doubt)
     overlap(
-        lambda: (till.one.call("pay"), till.store.catch_up()),
+        lambda: (till.one.call("pay"), till.store.retry_queue.flush()),
         OUTCOME,
         lambda: till.gateway.session(id="one"),
     )
@@ -232,21 +227,21 @@ def test_an_outcome_that_is_written_late_takes_the_same_locks(till, overlap, tex
 
 def test_a_call_that_is_ending_is_seen_with_its_result(till, overlap):
     result, stored = overlap(
-        lambda: till.life(till.one, "look", 1, ReplayKey(None, "", key="key")).live(Caller(), True),
+        lambda: submit(till.one, "look", {"amount": 1}, ReplayKey(None, "", digest="key")).result,
         OUTCOME,
-        lambda: stored_result(till.store, "key"),
+        lambda: stored_result(till.store, snapshot.find_by_key, "key", till.one._session.identity),
     )
-    assert stored == list(result)
+    assert stored[0].result == result
 
 
 def test_a_request_that_is_ending_is_seen_with_its_result(till, overlap):
     request = till.store.requests.find(till.one.call("send", wait=False).id)
     _, stored = overlap(
-        lambda: till.store.end_request(request, "expired", "Too late."),
+        lambda: recovery.end_overdue_requests(till.store, request.expires),
         OUTCOME,
-        lambda: stored_result(till.store, request.id),
+        lambda: stored_result(till.store, snapshot.find_by_id, request.id),
     )
-    assert "Too late." in stored
+    assert stored.result.status == "expired"
 
 
 def test_a_request_that_is_being_answered_is_seen_with_its_answer(till, overlap):
@@ -255,7 +250,7 @@ def test_a_request_that_is_being_answered_is_seen_with_its_answer(till, overlap)
     _, ended = overlap(
         lambda: till.gateway.approvals.approve(id),
         '"kind":"answer"',
-        lambda: till.store.end_request(request, "expired", "Too late."),
+        lambda: recovery.end_overdue_requests(till.store, request.expires),
         lock="transactionid",
     )
     assert not ended and till.one.resume(id).ok
@@ -272,23 +267,21 @@ def test_answers_take_turns_since_a_grant_answers_other_requests(till, overlap):
 
 @pytest.mark.parametrize("name", ["digest", ("session", "root")])
 def test_an_abandoned_call_is_settled_under_the_locks_of_a_live_one(store, overlap, name):
-    work = Running(
-        "call", "gone", "test", "child", "pay", "write", "digest", "call", 0, "[]", "root"
-    )
+    names = ("test", "child", "root", "", "pay", "write", "digest", "", "gone", 0, "call")
     with store.transaction():
-        store.calls.start(work)
+        store.calls.move(CallState.NEW, StoredCall("call", CallState.RUNNING, *names))
 
     def marks():
         with store.transaction(), store.transaction(name):
-            return store.calls.marks("root", lambda: "digest")
+            return store.calls.marks("root", "", lambda: "digest")
 
-    assert overlap(lambda: recovery.tidy_up(store), OUTCOME, marks)[1] == {"unknown": "call"}
+    assert overlap(lambda: recovery.recover(store), OUTCOME, marks)[1] == {"unknown": "call"}
 
 
 @pytest.mark.parametrize("table", ["grants", "writers"])
 def test_sweeps_take_turns_since_they_could_meet_rows_in_any_order(store, overlap, table):
     def sweep():
-        recovery.tidy_up(store)
+        recovery.recover(store)
 
     overlap(sweep, f"DELETE FROM {table}", sweep)
 
@@ -319,16 +312,16 @@ def test_a_stored_result_is_dropped_once(till, overlap):
     till.one.call("look", call_id="a")
 
     def drop():
-        return retention.drop_results(till.store.database, till.store.keys, till.store.now() + 9)
+        return retention.drop_results(till.store.database, till.store.now() + 9)
 
-    assert overlap(drop, "UPDATE replays", drop, lock="transactionid") == (1, 0)
+    assert overlap(drop, "DELETE FROM results", drop) == (1, 0)
 
 
 def test_a_name_keeps_the_first_value_claimed_for_it(store, overlap):
     claims = overlap(
-        lambda: calls._claim(store, "name", "first"),
-        "INSERT INTO replays",
-        lambda: calls._claim(store, "name", "second"),
+        lambda: store.claims.claim("name", "first"),
+        "INSERT INTO claims",
+        lambda: store.claims.claim("name", "second"),
     )
     assert claims == ("first", "first")
 
@@ -361,7 +354,7 @@ def test_two_nodes_cannot_both_begin_a_tokens_turn(till, overlap):
     who = till.one._session.identity
     overlap(
         lambda: Turns(till.runtime).end_if_due(token, who),
-        "INSERT INTO replays",
+        "INSERT INTO claims",
         lambda: Turns(till.runtime).end_if_due(token, who),
     )
     assert records("session") == []

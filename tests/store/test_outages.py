@@ -111,12 +111,12 @@ def test_a_gateway_that_lost_its_connection_is_not_taken_for_dead(relay, monkeyp
     with opened() as other, ThreadPoolExecutor() as pool:
         paying = pool.submit(till.pay, 5)
         started.wait(60)
-        (work,) = other.effects.running()
+        (work,) = other.calls.running()
         relay.cut()
-        eventually(lambda: not other.liveness.is_alive(work.owner))
-        recovery.tidy_up(other)
+        eventually(lambda: not other.liveness.is_alive(work.process))
+        recovery.recover(other)
         relay.down = False
-        eventually(lambda: other.liveness.is_alive(work.owner))
+        eventually(lambda: other.liveness.is_alive(work.process))
         finish.set()
         assert paying.result().ok
     assert [record["status"] for record in records("outcome")] == ["ok"]
@@ -128,7 +128,7 @@ def test_a_gateway_that_stays_away_has_its_call_settled_by_another(relay, store_
     assert cut_off.pay(5).ok  # but it can't say so
     with opened() as store:
         (work,) = store.calls.running()
-        eventually(lambda: not store.liveness.is_alive(work.owner))
+        eventually(lambda: not store.liveness.is_alive(work.process))
     again = other.gateway.session().call("pay", {"amount": 5}, wait=False)
     assert (again.status, again.rule, other.paid, spent()) == ("pending", "after unknown", [], 5)
 
@@ -198,7 +198,7 @@ def test_callers_do_not_each_wait_in_turn_for_a_server_that_is_away(relay, monke
     def catch_up(_):
         line.wait(60)
         with pytest.raises(StoreError, match=r"Away|does not answer"):
-            store.catch_up()
+            store.retry_queue.flush()
 
     monkeypatch.setattr(store.database.pool, "take", slow_failure)
     with ThreadPoolExecutor(8) as pool:

@@ -373,7 +373,7 @@ def test_a_stale_read_does_not_win_because_the_changers_clock_lags(monkeypatch):
 
 def test_an_answer_wakes_a_waiting_call_without_polling(monkeypatch):
     monkeypatch.setattr(PostgresDatabase, "news_every", 1000)
-    monkeypatch.setattr("gateway.approval.waiting._LONGEST_REST", 1000)
+    monkeypatch.setattr("gateway.runtime.approval_wait._LONGEST_REST", 1000)
     asking, answering = paying("irreversible"), paying("irreversible")
     with ThreadPoolExecutor() as pool:
         for amount in (1, 2):

@@ -117,7 +117,7 @@ def test_a_request_that_expires_ends_once(nodes):
 
     def finish(number):
         if number % 2:
-            return recovery.tidy_up(gateways[number]._runtime.store)
+            return recovery.recover(gateways[number]._runtime.store)
         own = gateways[number].session(id="shared")
         return {own.call("pay", {"amount": n}, call_id="a").status for n in range(8)}
 
@@ -146,9 +146,10 @@ def test_budgets_drawn_on_in_any_order_stay_exact(nodes, ran):
 
 def test_waiting_calls_cost_the_store_nothing(nodes, monkeypatch):
     gateway = nodes({"pay": {"effect": "irreversible"}})[0]
-    monkeypatch.setattr("gateway.approval.waiting._LONGEST_REST", 1000)
-    looks, is_open = [], gateway.approvals.is_open
-    monkeypatch.setattr(gateway.approvals, "is_open", lambda id: looks.append(id) or is_open(id))
+    monkeypatch.setattr("gateway.runtime.approval_wait._LONGEST_REST", 1000)
+    requests = gateway._runtime.store.requests
+    looks, is_open = [], requests.is_open
+    monkeypatch.setattr(requests, "is_open", lambda id: looks.append(id) or is_open(id))
     with ThreadPoolExecutor(20) as pool:
         calls = [pool.submit(gateway.session().call, "pay", {"amount": n}) for n in range(20)]
         eventually(lambda: len(gateway.approvals.list()) == 20)
