@@ -32,6 +32,13 @@ _NETWORK_FAULTS = (
     "gateway.Transient",
 )
 _LASTING_FAULTS = ("requests.SSLError", "ssl.SSLCertVerificationError")
+# These say that a server can't be reached, but not whether another attempt is safe.
+_OUTAGES = (
+    "ConnectionError",
+    "InterfaceError",
+    *(f"{driver}.OperationalError" for driver in ("psycopg", "psycopg2", "pymysql", "MySQLdb")),
+    "pymongo.ConnectionFailure",
+)
 _LASTING_STATUSES = (501, 505)
 # A framework stops or pauses its own run with these, and must see them again.
 _CONTROL_FLOW = (
@@ -79,7 +86,9 @@ def may_retry(tool: ToolTraits, attempt: Outcome) -> bool:
 def is_outage(tool: ToolTraits, attempt: Outcome) -> bool:
     """Whether the attempt shows that the tool is down. An error about its arguments does not."""
     if attempt.failure:
-        return is_transient(attempt.failure, tool.errors)
+        types = attempt.failure.types
+        is_system_fault = types[:1] == ("builtins.OSError",) or _is_one_of(types, _OUTAGES)
+        return is_system_fault or is_transient(attempt.failure, tool.errors)
     return attempt.kind in ("timeout", "crashed", "not_started")
 
 

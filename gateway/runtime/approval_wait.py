@@ -50,7 +50,7 @@ class ApprovalWaiter:
         seconds: float,
         ask: Callable[[Request, Event], object] | None,
     ) -> bool:
-        """Returns true once the request is no longer open, and false if the caller stops waiting."""
+        """Returns true once the request is not open, and false if the caller stops waiting."""
         give_up, woken, stopped, asking = time.monotonic() + seconds, Event(), Event(), _Asking()
         stopped.wakers.append(woken.set)
         question = (request.id, request.created)
@@ -73,6 +73,7 @@ class ApprovalWaiter:
         finally:
             request.closed.set()
             asking.abandon()
+            asking.abandon = lambda: None  # or a cycle of references would keep the gateway open
             if asking.prompt_ended:
                 # The prompt must hand the terminal back before the caller prints or exits.
                 await caller.wait(asking.prompt_ended, _PROMPT_CLEAN_UP_SECONDS, cancellable=False)

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
 
 from gateway.base.jsonvalue import dump_text, load
+from gateway.base.masking import Masker
 from gateway.base.text import shorten
 from gateway.base.units import EXACT, amount_text
 from gateway.core.identity import Identity
@@ -48,9 +49,17 @@ def period_of(meter: Meter, who: Identity, now: float) -> tuple[str, float | Non
 
 
 def look_up(
-    store: Store, policy: Policy, who: Identity, charges: Sequence[Charge], now: float
+    store: Store,
+    policy: Policy,
+    who: Identity,
+    charges: Sequence[Charge],
+    now: float,
+    masker: Masker,
 ) -> list[Budget]:
-    """Read the budgets for these charges. In a transaction, this locks their counters."""
+    """Read the budgets for these charges. In a transaction, this locks their counters.
+
+    `masker` knows the call's secrets, since a budget may be split by one.
+    """
     found, is_locking = [], store.database.in_transaction
     for meter, key, _, _ in charges:
         period, ends = period_of(meter, who, now)
@@ -60,7 +69,7 @@ def look_up(
         store.counters.lock([counter for counter, _ in found])
     budgets = []
     for (meter, key, amount, limit), (counter, ends) in zip(charges, found, strict=True):
-        label = key and shorten(policy.masker.knowing(dict(who.context)).text(key), 80)
+        label = key and shorten(masker.knowing(dict(who.context)).text(key), 80)
         used, later = store.counters.used(counter), meter.actual is not None
         budgets.append(Budget(counter, meter.per, amount, limit, used, ends, label, later))
     return budgets

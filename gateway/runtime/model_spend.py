@@ -127,8 +127,8 @@ class ModelSpend:
             raise LimitReached(wording.reason(error.refusal), error.refusal.rule) from None
 
     def _look_up(self, charges: Sequence[Charge]) -> list[Budget]:
-        store = self._store
-        return budgets.look_up(store, self._runtime.policy, self._identity, charges, store.now())
+        store, policy = self._store, self._runtime.policy
+        return budgets.look_up(store, policy, self._identity, charges, store.now(), policy.masker)
 
     def _end(self, reservation: Reservation, cost: Decimal) -> bool:
         """Returns false if another process has abandoned and recorded the request already."""

@@ -15,6 +15,7 @@ from gateway.core.identity import Identity
 from gateway.core.states import FINAL_STATES, CallState, RequestState
 from gateway.core.types import (
     NOTHING,
+    Budget,
     Call,
     Decision,
     Earlier,
@@ -84,7 +85,10 @@ def load_snapshot(
         if earlier is None and store.database.in_transaction:
             joinable = _joinable(store, call)
         grants = store.grants.for_call(policy, tool.name, who)
-    drawn_on = budgets.look_up(store, call.policy, who, call.charges, now) if call.charges else ()
+    drawn_on: Sequence[Budget] = ()
+    if call.charges:
+        masker = tool.masker.knowing(result.args)
+        drawn_on = budgets.look_up(store, call.policy, who, call.charges, now, masker)
     return Snapshot(*known, marks, joinable, drawn_on, grants)
 
 

@@ -110,7 +110,9 @@ class Submission:
         running: Sequence[Running] = ()
         # A call that the policy refuses whatever the session remembers has nothing to wait for.
         if tool and tool.exclusive and (tool.reads_memory or not call.result.refusal):
-            running = self._as_seen_from_here(snapshot.running_near(store, call))
+            outer_ids = self.nested.outer_ids if self.nested else ()
+            near = snapshot.running_near(store, call)
+            running = self._as_seen_from_here([one for one in near if one.call.id not in outer_ids])
             if any(other.process != "alive" for other in running):
                 return Snapshot(store.now(), earlier, may_be_repeat, running)
         if tool and tool.reads_memory:
@@ -211,8 +213,6 @@ class Submission:
         seen, nested = [], self.nested
         for other in running:
             id, timeout = other.call.id, other.call.timeout
-            if nested and id in nested.outer_ids:
-                continue
             waited = time.monotonic() - self._first_seen.setdefault(id, time.monotonic())
             is_overdue = timeout is not None and waited > timeout + _GRACE_SECONDS
             waits_for_us = nested is not None and nested.is_awaited_by(id)

@@ -1,12 +1,14 @@
 """Kills a working gateway with SIGKILL at random moments, then audits what really happened.
 
-    python -m tests.runtime.fault_run 1000
+    python -m tests.runtime.fault_run 1000 [--postgresql] [--async]
 
 Each victim takes up the numbered turns where the last was killed, handing the unfinished one in
 again. Every turn has a write, a payment that needs approval, and a payment that may be declined.
 """
 
+import asyncio
 import collections
+import contextlib
 import json
 import os
 import random
@@ -51,9 +53,7 @@ def start(folder, cap):
         },
     }
     top = {"budgets": {"money": {"limit": cap, "per": "month"}}, "limits": {"steps": 10**9}}
-    return Gateway(
-        policy(entries, **top), tools=[note, pay], store=folder / "store.db", approver=approver
-    )
+    return Gateway(policy(entries, **top), tools=[note, pay], approver=approver)
 
 
 def turn(number):
@@ -65,23 +65,26 @@ def turn(number):
     )
 
 
-def work(folder, cap, ready):
-    session = start(folder, cap).session()
+def work(folder, cap, ready, is_async):
+    session, loop = start(folder, cap).session(), asyncio.new_event_loop()
     os.write(ready, b"x")
     while True:
         number = (folder / "done").stat().st_size
-        session.handle(turn(number))
+        if is_async:
+            loop.run_until_complete(session.ahandle(turn(number)))
+        else:
+            session.handle(turn(number))
         if (folder / "done").stat().st_size == number:
             with (folder / "done").open("a") as done:
                 done.write("x")
 
 
-def spawn(folder, cap):
+def spawn(folder, cap, is_async):
     waiting, ready = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
-            work(folder, cap, ready)
+            work(folder, cap, ready, is_async)
         except BaseException as error:
             (folder / "crash").write_text(repr(error))
         finally:
@@ -90,13 +93,14 @@ def spawn(folder, cap):
     return pid, waiting
 
 
-def fault_run(folder, kills, seed=1):
+def fault_run(folder, kills, is_async, seed=1):
+    """The store is the one that GATEWAY_STORE names."""
     chance, cap = random.Random(seed), kills // 2 + 10
     (folder / "done").touch()
     (folder / "effects").touch()
     with start(folder, cap) as warm_up:  # so that victims find every module imported
-        warm_up.session().handle(turn(-3))
-    victims = [spawn(folder, cap) for _ in range(VICTIMS)]
+        asyncio.run(warm_up.session().ahandle(turn(-3)))
+    victims = [spawn(folder, cap, is_async) for _ in range(VICTIMS)]
     for count in range(kills):
         pid, waiting = victims.pop(0)
         if chance.random() < 0.9:  # the others die while they start, or settle an earlier death
@@ -106,7 +110,7 @@ def fault_run(folder, kills, seed=1):
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL, (folder / "crash").read_text()
         os.close(waiting)
         if count < kills - VICTIMS:
-            victims.append(spawn(folder, cap))
+            victims.append(spawn(folder, cap, is_async))
     return audit(folder, cap)
 
 
@@ -114,7 +118,7 @@ def audit(folder, cap):
     with start(folder, cap) as gateway:
         gateway.session().handle(turn((folder / "done").stat().st_size))
         assert gateway.session().call("note", {"name": "afterwards"}).ok
-    store = Store(folder / "store.db")
+    store = Store(None)
     logged = {call["id"]: call for call in calls(store)}
     effects = [json.loads(line) for line in (folder / "effects").read_text().splitlines()]
     (balance,) = store.counters.current()
@@ -131,11 +135,25 @@ def audit(folder, cap):
     charged = sum(Decimal(call.get("spend", {}).get("money", 0)) for call in logged.values())
     paid = sum(effect["amount"] for effect in effects)
     assert paid <= charged == balance.used <= cap
-    assert cli("audit", "verify", "--store", folder / "store.db").returncode == 0
+    assert cli("audit", "verify").returncode == 0
     statuses = collections.Counter(call["status"] for call in logged.values())
     return {"effects": len(effects), "paid": paid, "charged": int(charged), "cap": cap, **statuses}
 
 
+def main():
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["GATEWAY_STORE"] = str(folder / "store.db")
+        if "--postgresql" in sys.argv:
+            from gateway.store.postgres import liveness
+            from tests.store import server
+
+            # The server never restarts here, so a lock that is missing belongs to a dead process.
+            liveness.GRACE = 0.0
+            os.environ["GATEWAY_STORE"] = stack.enter_context(server.Server()).new_store()
+            os.environ["GATEWAY_KEY"] = server.KEY
+        print(json.dumps(fault_run(folder, int(sys.argv[1]), "--async" in sys.argv)))
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(fault_run(Path(scratch), int(sys.argv[1]))))
+    main()

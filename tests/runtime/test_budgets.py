@@ -1,5 +1,6 @@
 """Caps are exact."""
 
+import asyncio
 import json
 import multiprocessing
 import os
@@ -140,20 +141,30 @@ def test_the_command_shows_limit_spent_and_held(tmp_path):
     ]
 
 
-def race(gateway, calls, counts):
+def race(gateway, calls, counts, driver):
     def spend(share):
         session = gateway.session()
         return [session.call("charge", {"amount": 0.07}).status for _ in range(share)]
 
+    async def aspend(share):
+        session = gateway.session()
+        return [(await session.acall("charge", {"amount": 0.07})).status for _ in range(share)]
+
+    async def tasks():
+        return await asyncio.gather(*map(aspend, shares))
+
+    shares = [len(range(start, calls, 8)) for start in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        shares = [len(range(start, calls, 8)) for start in range(8)]
-        done = [status for share in pool.map(spend, shares) for status in share]
+        statuses = asyncio.run(tasks()) if driver == "async" else pool.map(spend, shares)
+        done = [status for share in statuses for status in share]
     counts.put((done.count("ok"), done.count("over_budget")))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.timeout(400)
-def test_processes_and_threads_race_for_one_budget(tmp_path, store_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", ["sync", "async"])
+def test_processes_and_threads_race_for_one_budget(tmp_path, store_path, driver):
     each = 250 if str(store_path).startswith("postgresql://") else 1250
     affordable = 4 * each
     ledger = os.open(tmp_path / "ledger", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
@@ -167,7 +178,7 @@ def test_processes_and_threads_race_for_one_budget(tmp_path, store_path):
     gateway = Gateway(policy(entries, budgets=budgets), tools=[charge])
     context = multiprocessing.get_context("fork")
     counts = context.Queue()
-    racers = [context.Process(target=race, args=(gateway, each, counts)) for _ in range(8)]
+    racers = [context.Process(target=race, args=(gateway, each, counts, driver)) for _ in range(8)]
     for racer in racers:
         racer.start()
     totals = [

@@ -14,9 +14,11 @@ from tests.support import ROOT, cli, logged_calls, policy, reply
 pytestmark = pytest.mark.both_stores
 
 
-@pytest.mark.one_store("sqlite")
-def test_a_short_fault_run():
-    command = [sys.executable, "-m", "tests.runtime.fault_run", "60"]
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", [[], ["--async"]], ids=["sync", "async"])
+def test_a_short_fault_run(store_path, driver):
+    store = ["--postgresql"] if isinstance(store_path, str) else []
+    command = [sys.executable, "-m", "tests.runtime.fault_run", "60", *store, *driver]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["effects"] > 4

@@ -12,7 +12,7 @@ from gateway.base.running import Outcome
 from gateway.core.states import CallState
 from gateway.core.types import StoredCall
 from gateway.runtime import submission, turns, writer
-from gateway.runtime.messages import ModelUse, Observer, ReplayKey, ToolCall, Turn
+from gateway.runtime.messages import ModelUse, ReplayKey, ToolCall, Turn
 from tests.runtime.scripted import BUDGET, Script, request_approval, scripted, spent, submit
 from tests.support import policy, records, reply, session_for
 
@@ -270,7 +270,6 @@ class TestTurns:
 
     def test_an_error_among_parallel_reads_reaches_the_caller(self):
         session = scripted(Script()).session()._session
-        observer = Observer(started=lambda call: 1 / 0, ended=print)
         with pytest.raises(ZeroDivisionError):
             turn = Turn("id", "calls", "tool_use", self.CALLS)
-            run_blocking(turns.take_turn(session, turn, Caller(), observer=observer))
+            run_blocking(turns.take_turn(session, turn, Caller(), submit=lambda *call: 1 / 0))

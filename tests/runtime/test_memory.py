@@ -4,7 +4,6 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -14,6 +13,7 @@ from gateway import Gateway, PolicyError, Tool, ToolError
 from gateway.base import clock
 from gateway.mcp.upstream import runners
 from gateway.policy import trust
+from tests.runtime.scripted import Script
 from tests.support import logged_calls, policy, reply, session_for, stored_bytes
 
 pytestmark = pytest.mark.both_stores
@@ -280,7 +280,7 @@ class TestWithhold:
         blocks = [{"type": "text", "text": "Like the order of c2."}, image]
         sent = {"result": {"content": blocks, "structuredContent": ORDERS["A"]}}
         tool = Tool({"name": "find", "input_schema": {"type": "object"}}, dict)
-        tool.runner = SimpleNamespace(isolation="none", run=lambda *_: runners.returned(sent))
+        tool.runner = Script(runners.returned(sent))
         result = session_for(tool, {"rules": rules}).call("find")
         assert result.ok and image in result.value["content"]
         assert ("c2" in repr(result[3:5]), "delivered" in result.content) == (

@@ -1,19 +1,30 @@
-"""Random histories of calls, through the sync and the async API, against one simple model."""
+"""Random histories of calls, through both drivers and on both stores, against one simple model.
+
+Every move that the store makes is noted, and together they must be the core's transition tables.
+"""
 
 import asyncio
 import itertools
-import tempfile
+import time
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from gateway import Gateway, ToolError
+from gateway.core import states
+from gateway.runtime import recovery, writer
 from tests.support import logged_calls, policy
 
-pytestmark = pytest.mark.both_stores
+pytestmark = [pytest.mark.both_stores, pytest.mark.slow]
 
 CAP = 20
 POLICY = policy(
@@ -30,15 +41,14 @@ POLICY = policy(
 
 amounts = st.integers(1, 5)
 sessions = st.sampled_from(["a", "b"])
-behaviours = st.sampled_from(["works", "works", "declines", "drops"])
+behaviours = st.sampled_from(["works", "works", "declines", "drops", "dies"])
 styles = st.sampled_from(["sync", "async"])
 
 
 class Calls(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, store):
         super().__init__()
-        self.folder = tempfile.TemporaryDirectory()
-        self.store = Path(self.folder.name) / "store.db"
+        self.store = store
         self.effects, self.gateway, self.call_ids = [], None, itertools.count()
         self.restart()
         # The model.
@@ -48,7 +58,6 @@ class Calls(RuleBasedStateMachine):
 
     def teardown(self):
         self.gateway.close()
-        self.folder.cleanup()
 
     def pay(self, amount: int):
         if self.behaviour == "declines":
@@ -56,6 +65,10 @@ class Calls(RuleBasedStateMachine):
         self.effects.append(amount)
         if self.behaviour == "drops":
             raise ConnectionError
+        if self.behaviour == "dies":  # as another process would, once this one looks dead
+            store = self.gateway._runtime.store
+            with store.transaction():
+                writer.abandon(store, store.calls.running()[0].id)
 
     def send(self, style, session, method, *args, **options):
         opened = self.gateway.session(id=session)
@@ -85,7 +98,7 @@ class Calls(RuleBasedStateMachine):
             return "error"
         self.used += amount
         self.expected_effects.append(amount)
-        if self.behaviour == "drops":
+        if self.behaviour in ("drops", "dies"):
             self.unknown.add(amount)
             return "unknown"
         self.unknown.discard(amount)
@@ -140,6 +153,24 @@ class Calls(RuleBasedStateMachine):
         assert result.status == self.conclude(verdict, session, amount, approves)
         assert self.send(style, session, "resume", id) == result
 
+    @precondition(lambda self: self.parked)
+    @rule(style=styles, is_approved=st.booleans())
+    def let_it_expire(self, style, is_approved):
+        (id, session, _), self.parked = self.parked, None
+        if is_approved:
+            self.gateway.approvals.approve(id)
+        assert recovery.end_overdue_requests(self.gateway._runtime.store, time.time() + 7200) == 1
+        assert self.send(style, session, "resume", id).status == "expired"
+
+    @precondition(lambda self: self.parked and self.verdict(*self.parked[1:]) == "ask")
+    @rule(style=styles)
+    def approve_and_withdraw_the_approver(self, style):
+        id, session, _ = self.parked
+        self.gateway.approvals.approve(id, by="ann", verified=True)
+        self.gateway.approvals.withdraw("ann", by="bob")
+        assert self.send(style, session, "resume", id, wait=False).status == "pending"
+        assert self.gateway.approvals.is_open(id)
+
     @rule(session=sessions)
     def new_turn(self, session):
         self.gateway.session(id=session).new_turn()
@@ -152,5 +183,24 @@ class Calls(RuleBasedStateMachine):
         assert {call["id"]: call["status"] for call in logged_calls(self.store)} == self.statuses
 
 
-TestCalls = Calls.TestCase
-TestCalls.settings = settings(max_examples=30, stateful_step_count=40)
+def test_random_histories_follow_the_model_and_make_every_legal_move(store_path, monkeypatch):
+    moves, numbers = set(), itertools.count()
+
+    def note_move(old, new):
+        states.check_move(old, new)
+        moves.add((type(old), old, new))
+
+    def machine():
+        store = f"{store_path}_{next(numbers)}"
+        return Calls(Path(store) if isinstance(store_path, Path) else store)
+
+    for module in ("calls", "requests"):
+        monkeypatch.setattr(f"gateway.store.{module}.check_move", note_move)
+    examples = 30 if isinstance(store_path, Path) else 12
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=40)
+    )
+    tables = (states.CALL_MOVES, states.REQUEST_MOVES)
+    assert moves == {
+        (type(old), old, new) for table in tables for old in table for new in table[old]
+    }
