@@ -140,7 +140,7 @@ class Claims:
 
     def put(self, name: str, value: str) -> None:
         self._database.change(
-            "INSERT INTO claims VALUES (?, ?, ?) "
+            "INSERT INTO claims (name, value, made) VALUES (?, ?, ?) "
             "ON CONFLICT (name) DO UPDATE SET value = excluded.value, made = excluded.made",
             (name, value, self._database.true_time()),
         )

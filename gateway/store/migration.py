@@ -22,6 +22,10 @@ from gateway.store.schema import FORMAT_VERSION
 from gateway.store.sessions import Sessions
 
 _NEW_TABLES = """
+-- Renaming locks these tables, so a gateway of version 1 can add no row that would be lost.
+ALTER TABLE replays RENAME TO old_replays;
+ALTER TABLE running RENAME TO old_running;
+
 -- Each call that is pending or running, or whose result somebody may come back for. The columns
 -- are those of StoredCall in core/types.py, and core/states.py lists the states.
 CREATE TABLE calls (
@@ -45,10 +49,17 @@ CREATE TABLE replay_keys (
 CREATE INDEX replay_keys_by_call ON replay_keys (call);
 
 -- What the service knows of its clients' keys, and which model responses have been charged.
-CREATE TABLE claims (name TEXT PRIMARY KEY, value TEXT NOT NULL, made REAL NOT NULL) WITHOUT ROWID;
+CREATE TABLE claims (
+    name TEXT PRIMARY KEY, value TEXT NOT NULL, made REAL NOT NULL, policy TEXT NOT NULL DEFAULT ''
+) WITHOUT ROWID;
 
+-- `used` and `state` count only in the row of a root session. sessions.py lists the states.
 ALTER TABLE sessions ADD COLUMN user_id TEXT;
 ALTER TABLE sessions ADD COLUMN tenant TEXT;
+ALTER TABLE sessions ADD COLUMN used REAL NOT NULL DEFAULT 0;
+ALTER TABLE sessions ADD COLUMN state TEXT NOT NULL DEFAULT 'open';
+CREATE INDEX sessions_by_root ON sessions (root);
+CREATE INDEX counters_by_session ON counters (period) WHERE ends IS NULL;
 
 ALTER TABLE requests ADD COLUMN user_id TEXT;
 ALTER TABLE requests ADD COLUMN tenant TEXT;
@@ -66,7 +77,7 @@ INSERT INTO calls (
     id, state, policy, session, root, tool, effect, digest, process, idempotency_key, reserved,
     at_stake
 ) SELECT call, 'running', policy, session, root, tool, effect, digest, owner, origin, held, stale
-FROM running;
+FROM old_running;
 INSERT INTO calls (id, state, policy, session)
 SELECT id, 'pending', policy, session FROM requests WHERE state != 'closed'
 """
@@ -75,10 +86,10 @@ SELECT id, 'pending', policy, session FROM requests WHERE state != 'closed'
 _IS_CALL = "length(call) = 21 AND length(replace(call, ' ', '')) = 21"
 
 _OLD_TABLES = """
-INSERT INTO replay_keys SELECT replays.key, calls.subject, calls.id
-FROM replays JOIN calls ON calls.id = replays.call WHERE replays.key != replays.call;
-DROP TABLE replays;
-DROP TABLE running;
+INSERT INTO replay_keys SELECT key, subject, id
+FROM old_replays JOIN calls ON id = call WHERE key != call;
+DROP TABLE old_replays;
+DROP TABLE old_running;
 DELETE FROM meta WHERE name = 'results dropped to'
 """
 
@@ -102,8 +113,10 @@ def migrate(database: Database, keys: Keys) -> None:
             return stored and sessions.identity(session, stored)
 
         database.run_script(_NEW_TABLES)
-        sql = f"INSERT INTO claims SELECT key, call, ? FROM replays WHERE NOT ({_IS_CALL})"
-        database.change(sql, (database.true_time(),))
+        now = (database.true_time(),)
+        sql = f"INSERT INTO claims SELECT key, call, ?, '' FROM old_replays WHERE NOT ({_IS_CALL})"
+        database.change(sql, now)
+        database.change("UPDATE sessions SET used = ?", now)
         _move_results(database, keys)
         grant_requests = _read_the_log(database)
         _add_owners_to_calls(database, find_maker)
@@ -114,24 +127,29 @@ def migrate(database: Database, keys: Keys) -> None:
 
 def _move_results(database: Database, keys: Keys) -> None:
     calls = Calls(database, keys)
-    rows = _in_batches(database, "rowid", "call, sealed", "replays", "sealed IS NOT NULL", 0)
+    rows = _in_batches(database, "rowid", "call, sealed", "old_replays", "sealed IS NOT NULL", 0)
     for _, id, sealed in rows:
         stored = keys.unseal(sealed, id)
         if not isinstance(stored, list):  # it only says that a model response has been charged
             continue
         result = Result(*stored)
         state = "finished" if result.status in (*RAN, "timeout") else "refused"
+        # If the log has been pruned, only a request can say who made the call.
+        asked = database.rows("SELECT policy, session FROM requests WHERE id = ?", (id,))
+        row = (id, state, result.tool, result.status, *(asked[0] if asked else ("", "")))
         sql = (
-            "INSERT INTO calls (id, state, tool, status) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            "INSERT INTO calls (id, state, tool, status, policy, session) "
+            "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
         )
-        if database.changed(sql, (id, state, result.tool, result.status)):
+        if database.changed(sql, row):
             calls.save_result(result)
 
 
 def _read_the_log(database: Database) -> dict[str, str]:
-    """Fill in who made each call, which only the log says. Returns the request of each grant."""
+    """Fill in who made each call from the log. Returns the id of the request behind each grant."""
     grant_requests = {}
-    where = "call IN (SELECT id FROM calls)"
+    # With IN or EXISTS, PostgreSQL may read all the calls again for each batch.
+    where = "(SELECT 1 FROM calls WHERE id = records.call) = 1"
     for _, id, body in _in_batches(database, "position", "call, body", "records", where, 0):
         # A record that has been tampered with is for `gateway audit verify` to report.
         with contextlib.suppress(ValueError, KeyError, TypeError):

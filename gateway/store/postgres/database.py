@@ -127,6 +127,8 @@ class PostgresDatabase(Database):
             self.change("SET LOCAL lock_timeout = 0")
             self.lock("migration")
             is_needed = self.format_version() < FORMAT_VERSION
+            for statement in schema.assign_positions(self.target):  # the migration reads the log
+                self.change(*statement)
             yield
             if is_needed:
                 self.run_script(schema.OWN_VERSION_2)
