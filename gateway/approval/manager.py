@@ -18,6 +18,7 @@ from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
 from gateway.base.text import shorten, suggest
 from gateway.core.approval import Answers, Details, grant_covers
+from gateway.core.identity import user_fields
 from gateway.core.quorum import person
 from gateway.core.states import RequestState
 from gateway.core.types import StoredRequest
@@ -131,6 +132,7 @@ class Approvals:
         with self._store.transaction():
             self._store.grants.remove(found[0].id)
             fields = {"policy": found[0].policy, "grant": found[0].id}
+            fields |= user_fields(found[0].user, found[0].tenant)
             self._store.log.append("revoke", None, fields | {"by": _storable(by or _user_name())})
         self._store.database.sync()
 
@@ -234,7 +236,7 @@ class Approvals:
         }
         self._store.grants.add(grant)
         fields = {key: grant[key] for key in ("policy", "session", "tool", "free", "rules", "by")}
-        fields |= {key: grant[key] for key in ("user", "tenant") if grant[key] is not None}
+        fields |= user_fields(request.user, request.tenant)
         fields |= {"verified": True} if answer.verified else {}
         expires = grant["expires"] and timestamp(grant["expires"])
         self._store.log.append(
@@ -270,6 +272,7 @@ class Approvals:
             # The edited values go into the next decision, masked by the policy that judges them.
             "edited": answers.get("changed", request.created) != request.created,
             "grant": grant,
+            **user_fields(request.user, request.tenant),
         }
         fields |= {"verified": True} if answer.verified else {}
         self._store.log.append("answer", stored.id, fields | ({"needed": needed} if needed else {}))

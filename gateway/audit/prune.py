@@ -12,7 +12,7 @@ from gateway.store import Store, blocks, retention
 from gateway.store.checkpoints import Checkpoint, Heads, heads_between
 from gateway.store.database import Snapshot
 from gateway.store.log import timestamp
-from gateway.store.schema import SET_META
+from gateway.store.schema import FORMAT_VERSION, SET_META
 
 _BATCH = 5000  # records to a transaction, so that calls need not wait long
 
@@ -28,11 +28,12 @@ class Pruned:
 def prunable(store: Store, before: float) -> int:
     """Return how many records `prune` would remove."""
     with store.snapshot() as snapshot:
-        return _cut(snapshot, before) - snapshot.first + 1
+        return _cut(store, snapshot, before) - snapshot.first + 1
 
 
 def prune(store: Store, before: float, by: str, progress: Progress | None = None) -> Pruned:
     """Remove older records. Verify the log first, because pruning destroys signs of tampering."""
+    _ = store.calls  # this migrates the store
     with store.database.erasing():
         return _prune(store, before, by, progress)
 
@@ -40,7 +41,7 @@ def prune(store: Store, before: float, by: str, progress: Progress | None = None
 def _prune(store: Store, before: float, by: str, progress: Progress | None) -> Pruned:
     done = Pruned()
     with store.snapshot() as snapshot:
-        first, cut, boundary = snapshot.first, _cut(snapshot, before), boundary_of(snapshot)
+        first, cut, boundary = snapshot.first, _cut(store, snapshot, before), boundary_of(snapshot)
         policies = [text for at, text in Search(snapshot).policies().items() if at <= cut]
         gone, active = _sessions(snapshot, first, cut), _sessions(snapshot, cut + 1, snapshot.last)
     done.records = cut - first + 1
@@ -67,7 +68,7 @@ def _prune(store: Store, before: float, by: str, progress: Progress | None) -> P
     return done
 
 
-def _cut(snapshot: Snapshot, before: float) -> int:
+def _cut(store: Store, snapshot: Snapshot, before: float) -> int:
     """Return the last position to remove. Newer records and the records of open calls stay."""
     sql = f"SELECT min(position) FROM records WHERE {snapshot.dialect.of_body('time')} >= ?"
     ((newer,),) = snapshot.rows(sql, (timestamp(before),))
@@ -77,7 +78,8 @@ def _cut(snapshot: Snapshot, before: float) -> int:
         "SELECT id FROM calls WHERE state = 'running' "
         "UNION SELECT id FROM requests WHERE state != 'closed' AND expires >= ?"
     )
-    for (call,) in snapshot.rows(sql, (before,)):
+    is_migrated = store.database.format_version() == FORMAT_VERSION  # counting migrates nothing
+    for (call,) in snapshot.rows(sql, (before,)) if is_migrated else ():
         stops += (position for position, _ in search.placed_records_of(call))
     return min(stops) - 1
 

@@ -31,10 +31,13 @@ class Filter:
     status: str | None = None
     rule: str | None = None
     text: str | None = None  # in any value, in either case
+    user: str | None = None
+    tenant: str | None = None
+    policy: str | None = None
 
     @functools.cached_property
     def exact(self) -> dict[str, str]:
-        names = ("session", "principal", "tool", "status", "rule")
+        names = ("session", "user", "tenant", "policy", "principal", "tool", "status", "rule")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def admits(self, call: Record, records: Iterable[Record]) -> bool:
@@ -57,7 +60,7 @@ class Filter:
 
     def may_match(self, outlines: str) -> bool:
         """Return whether a block with these outlines in the index may hold a match."""
-        return self.exact.keys() <= {"session"} or any(
+        return self.exact.keys().isdisjoint(("principal", "tool", "status", "rule")) or any(
             self.principal in (None, principal)
             and self.tool in (None, tool)
             and (status is None or (self.status in (None, status) and self.rule in (None, rule)))
@@ -197,10 +200,10 @@ class Search:
         return start, min(end, self._snapshot.last)
 
     def _blocks_for(self, only: Filter, newest_first: bool) -> Iterator[int]:
-        session = only.session and dump_text(only.session)
+        names = blocks.indexed_names(only.session, only.user, only.tenant)
         ruled_out = self._blocks_where(
-            f"latest < ? OR earliest >= ? OR {self._find('sessions', '?')} = 0",
-            (only.since, only.until, session),
+            "latest < ? OR earliest >= ?" + f" OR {self._find('sessions', '?')} = 0" * len(names),
+            (only.since, only.until, *map(dump_text, names)),
         )
         may_match, has_open = functools.cache(only.may_match), functools.cache(_has_open_call)
         scan = TextScan(self._snapshot, only.text, newest_first) if only.text else None

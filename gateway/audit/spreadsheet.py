@@ -28,6 +28,9 @@ COLUMNS = (
     "spend",
     "result",
     "message",
+    "user",
+    "tenant",
+    "cut",
 )
 
 _LONGEST_CELL = 32_000  # spreadsheets hold 32,767 characters

@@ -47,11 +47,7 @@ class Identity:
         return self.scopes & principals.get(self.principal or "", frozenset())
 
     def user_fields(self) -> dict[str, str]:
-        """Return `user` and `tenant` for a record or a notification, leaving out any not given."""
-        if self.user is None and self.tenant is None:
-            return {}
-        names = {"user": self.user, "tenant": self.tenant}
-        return {key: name for key, name in names.items() if name is not None}
+        return user_fields(self.user, self.tenant)
 
     def owns(self, root: str, subject: str) -> bool:
         """Whether something of this principal and tenant, made in that session, is this owner's."""
@@ -65,6 +61,14 @@ class Identity:
         """
         names = (self.tenant, None if effect == "irreversible" else self.user)
         return "" if names == (None, None) else scope_name(names)
+
+
+def user_fields(user: str | None, tenant: str | None) -> dict[str, str]:
+    """Return `user` and `tenant` for a record or a notification, leaving out any not given."""
+    if user is None and tenant is None:
+        return {}
+    names = {"user": user, "tenant": tenant}
+    return {key: name for key, name in names.items() if name is not None}
 
 
 def subject_of(user: str | None, context_digest: str) -> str:

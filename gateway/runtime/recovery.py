@@ -52,5 +52,6 @@ def _end_if_overdue(store: Store, id: str, now: float) -> bool:
         content, tool = wording.refused(refusal), earlier.request.details["tool"]
         result = Result(id, tool, refusal.status, content, None, refusal.rule)
         writer.apply(store, end_request(earlier.request), writer.Target(earlier.call, result))
-        store.log.append("outcome", id, {"status": result.status, "message": content})
+        names = store.sessions.user_fields(earlier.call.policy, earlier.call.session)
+        store.log.append("outcome", id, {"status": result.status, "message": content, **names})
     return True

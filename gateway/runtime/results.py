@@ -79,6 +79,7 @@ def conclude(submission: Submission, admit: Admit, run: Run) -> Settlement:
         _report(tool, admit.id, last, masker, warn)
 
     record = records.outcome(run, outcome, text, logged, masker, submission.store.keys)
+    record |= who.user_fields()
     costs = _costs(call, outcome, values, warn) if admit.budgets else ()
     if costs:
         record["spend"] = budgets.spend_field(admit.budgets, costs)

@@ -74,14 +74,15 @@ def abandon(store: Store, id: str) -> None:
     apply(store, writes, Target(call, Result(id, call.tool, status, content)))
     reserved = budgets.reserved_amounts(call.reserved)
     spend = {budget: amount_text(amount) for (_, budget, _, _), amount in reserved.items()}
+    names = store.sessions.user_fields(call.policy, call.session)
     if call.effect == "model":
-        fields = {"policy": call.policy, "session": call.session, "model": call.tool}
+        fields = {"policy": call.policy, "session": call.session, **names, "model": call.tool}
         cost = next(iter(spend.values()), None)
         store.log.append("model", None, fields | {"cost": cost, "estimated": True})
         return
     if status == "unknown":
         memory_updates.forget_at_stake(store, call, load(call.at_stake))
-    store.log.append("outcome", id, {"status": status, "message": content, "spend": spend})
+    store.log.append("outcome", id, {"status": status, "message": content, "spend": spend, **names})
 
 
 def _move(store: Store, move: w.MoveCall, target: Target) -> None:

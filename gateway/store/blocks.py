@@ -17,6 +17,8 @@ from gateway.store.dialect import Dialect
 SIZE = 512
 SHORT_ID = 8
 
+_USER, _TENANT = "\tuser ", "\ttenant "  # no session's id holds a tab
+
 
 def ends_call(dialect: Dialect, parsed: str) -> str:
     """Return SQL that tests whether a record is a call's last.
@@ -41,6 +43,7 @@ WITH own_and_next AS (
 ), near AS (
     SELECT position <= ?2 AS own, call,
         {member("parsed", "time")} AS time, {member("parsed", "session")} AS session,
+        {member("parsed", "user")} AS user_id, {member("parsed", "tenant")} AS tenant,
         {dialect.outline.format("parsed")} AS outline, {ends_call(dialect, "parsed")} AS ends
     FROM own_and_next {dialect.once}
 )
@@ -52,6 +55,8 @@ SELECT min(time), max(time), min(call), max(call),
         ) AS each_call
     ),
     {dialect.as_array.format("DISTINCT session")},
+    {dialect.as_array.format(f"DISTINCT '{_USER}' || user_id")},
+    {dialect.as_array.format(f"DISTINCT '{_TENANT}' || tenant")},
     {joined(f"DISTINCT substr(call, length(call) + 1 - {SHORT_ID})")}
 FROM near WHERE own
 """
@@ -64,8 +69,14 @@ class Block(NamedTuple):
     lowest_call: str
     highest_call: str
     outlines: str  # JSON rows of principal, tool, status and rule; an open call has no status
-    sessions: str  # JSON
+    sessions: str  # JSON: the `indexed_names` of its sessions, users and tenants
     calls: str  # the ends of their ids
+
+
+def indexed_names(session: str | None, user: str | None, tenant: str | None) -> list[str]:
+    """Return the names under which a block lists a session, a user and a tenant."""
+    named = (("", session), (_USER, user), (_TENANT, tenant))
+    return [prefix + name for prefix, name in named if name is not None]
 
 
 def number_of(position: int) -> int:
@@ -88,7 +99,7 @@ def last_final(last_position: int) -> int:
 
 
 def describe(source: Database | Snapshot, number: int) -> Block:
-    ((*bounds, calls_outlines, sessions, calls),) = source.rows(
+    ((*bounds, calls_outlines, sessions, users, tenants, calls),) = source.rows(
         _summary_query(source.dialect), (*span(number), span(number + 1)[1])
     )
     outlines: set[tuple[str | None, ...]] = set()
@@ -99,12 +110,13 @@ def describe(source: Database | Snapshot, number: int) -> Block:
             for column in zip(*records, strict=True)
         )
         outlines.update(itertools.product(principals, tools, statuses if ended else nothing, rules))
+    names = itertools.chain(*map(load, (sessions, users, tenants)))
     return Block._make(
         (
             number,
             *(str(bound or "") for bound in bounds),
             dump_text(sorted(outlines, key=str)),
-            dump_text(sorted(session for session in load(sessions) if type(session) is str)),
+            dump_text(sorted(name for name in names if type(name) is str)),
             ",".join(sorted((calls or "").split(","))),
         )
     )

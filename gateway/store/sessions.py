@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gateway.base.jsonvalue import canonical, dump_text, load
-from gateway.core.identity import Identity, subject_of
+from gateway.core.identity import Identity, subject_of, user_fields
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 
@@ -39,6 +39,11 @@ class Sessions:
             context = self._keys.unseal(sealed, f"session {policy} {id}")
             return StoredSession(root, principal, frozenset(load(scopes)), context, *names)
         return None
+
+    def user_fields(self, policy: str, id: str) -> dict[str, str]:
+        """Return a session's `user` and `tenant` for a record."""
+        rows = self._database.rows(f"SELECT user_id, tenant FROM sessions {_WHERE}", (policy, id))
+        return user_fields(*rows[0]) if rows else {}
 
     def identity(self, id: str, session: StoredSession) -> Identity:
         """Make the identity of a stored session. A pruned context matches no other session's."""

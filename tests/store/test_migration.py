@@ -62,7 +62,9 @@ def version():
 
 def spent():
     with contextlib.closing(Store()) as store:
-        return {(row["budget"], row["by"] or row["session"]): row["spent"] for row in balances(store)}
+        return {
+            (row["budget"], row["by"] or row["session"]): row["spent"] for row in balances(store)
+        }
 
 
 def test_each_request_runs_once_and_only_for_its_owner(gateway, chat, ids, ran):

@@ -18,13 +18,15 @@ from gateway.audit.stats import REFUSED, TABLES, amount
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import shorten, visible
 
-IDENTITY = ("tool", "effect", "principal", "session", "policy")
+IDENTITY = ("tool", "effect", "principal", "user", "tenant", "session", "policy")
 # The fields that an expanded row lists before its `details`.
 LISTED = ("id", "time", "session", "principal", "tool", "arguments", "rule")
 
 _MOST_TABLE_ROWS = 50
 _LONGEST = 600
 _DETAILS = (
+    "user",
+    "tenant",
     "approver",
     "asked_by",
     "edited",
@@ -46,6 +48,7 @@ _EVENTS = {
     "outcome": "Ended",
     "grant": "Granted for later calls too",
     "repeat": "Sent again",
+    "late": "Ended, after another process had given it up",
 }
 _HIDDEN = {*BOOKKEEPING, "approved", "args_digest", "result_digest"}
 

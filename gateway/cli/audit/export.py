@@ -24,6 +24,7 @@ class Format(enum.StrEnum):
 
 
 def export_command(
+    context: typer.Context,
     store: StoreOption = None,
     format: Annotated[
         Format,
@@ -35,6 +36,9 @@ def export_command(
     since: options.Since = None,
     until: options.Until = None,
     session: options.Session = None,
+    user: options.User = None,
+    tenant: options.Tenant = None,
+    policy: options.Policy = None,
     principal: options.Principal = None,
     tool: options.Tool = None,
     status: options.Status = None,
@@ -46,9 +50,7 @@ def export_command(
     from gateway.audit.spreadsheet import write_csv
 
     opened = open_store(store)
-    only = options.filter_of(
-        opened, since, until, session=session, principal=principal, tool=tool, status=status
-    )
+    only = options.filter_of(opened, context.params)
     if format is Format.jsonl and only != Filter():
         fail("Part of a log can't be verified. Filter with --format csv, or with `list --json`.")
     with progress("Exporting", printing=True) as shown:
@@ -71,6 +73,7 @@ def export_command(
 
 
 def report_command(
+    context: typer.Context,
     store: StoreOption = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
@@ -78,6 +81,9 @@ def report_command(
     since: options.Since = None,
     until: options.Until = None,
     session: options.Session = None,
+    user: options.User = None,
+    tenant: options.Tenant = None,
+    policy: options.Policy = None,
     principal: options.Principal = None,
 ) -> None:
     """Write one self-contained HTML page. Exits with 1 if the log fails verification."""
@@ -86,7 +92,7 @@ def report_command(
     from gateway.store import store_files
 
     opened, target = open_store(store), Path(os.path.realpath(output))
-    only = options.filter_of(opened, since, until, session=session, principal=principal)
+    only = options.filter_of(opened, context.params)
     if target in store_files(opened.place) or (target.exists() and not target.is_file()):
         fail(f"{output} is not a file that a report may replace. Name another with --output.")
     try:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gateway.base.text import shorten
 from gateway.cli.audit import options
 from gateway.cli.audit.display import as_typed, local, progress, say
 from gateway.cli.common import (
@@ -28,10 +29,14 @@ _HEADINGS = ("ID", "TIME", "STATUS", "CALL")
 
 
 def list_command(
+    context: typer.Context,
     store: StoreOption = None,
     since: options.Since = None,
     until: options.Until = None,
     session: options.Session = None,
+    user: options.User = None,
+    tenant: options.Tenant = None,
+    policy: options.Policy = None,
     principal: options.Principal = None,
     tool: options.Tool = None,
     status: options.Status = None,
@@ -47,10 +52,7 @@ def list_command(
     from gateway.audit.calls import calls
 
     opened = open_store(store)
-    only = options.filter_of(
-        opened, since, until, session=session, principal=principal, tool=tool, status=status,
-        rule=rule, text=text,
-    )  # fmt: skip
+    only = options.filter_of(opened, context.params)
     if as_json and last is None:
         with progress("Searching", printing=True) as shown:
             for call in calls(opened, only, progress=shown):
@@ -70,15 +72,24 @@ def list_command(
 
 
 def print_calls(calls: Iterable[dict[str, Any]]) -> None:
-    if rows := list(map(_row, calls)):
-        print_table(_HEADINGS, rows)
-    else:
+    """Print a table, with a column for the user if any call has a user or a tenant."""
+    rows = [(*_row(call), _whose(call)) for call in calls]
+    if not rows:
         print("No calls.")
+    elif any(row[-1] for row in rows):
+        headings = (*_HEADINGS[:-1], "USER", _HEADINGS[-1])
+        print_table(headings, [(*start, whose, call) for *start, call, whose in rows])
+    else:
+        print_table(_HEADINGS, [row[:-1] for row in rows])
 
 
 def tail_command(
+    context: typer.Context,
     store: StoreOption = None,
     session: options.Session = None,
+    user: options.User = None,
+    tenant: options.Tenant = None,
+    policy: options.Policy = None,
     principal: options.Principal = None,
     tool: options.Tool = None,
     status: options.Status = None,
@@ -93,10 +104,7 @@ def tail_command(
     from gateway.store.database import LogPruned
 
     opened = open_store(store)
-    only = options.filter_of(
-        opened, None, None, session=session, principal=principal, tool=tool, status=status,
-        rule=rule, text=text,
-    )  # fmt: skip
+    only = options.filter_of(opened, context.params)
     seen = None
     if not as_json:
         _print_row(_HEADINGS)
@@ -122,6 +130,11 @@ def tail_command(
 def _row(call: dict[str, Any]) -> tuple[str, ...]:
     when = local(call["time"], "%m-%d %H:%M:%S")
     return str(call["id"])[-8:], when, str(call["status"]), as_typed(call)
+
+
+def _whose(call: dict[str, Any]) -> str:
+    tenant, user = call.get("tenant"), shorten(str(call.get("user") or ""), 24)
+    return f"{shorten(str(tenant), 16)}/{user}" if tenant else user
 
 
 def _print_row(row: tuple[str, ...]) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 import time
+from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -43,6 +45,9 @@ Until = Annotated[
 Session = Annotated[
     str | None, typer.Option(metavar="ID", help="Only this session, by its id or the end of it.")
 ]
+User = Annotated[str | None, typer.Option(metavar="ID", help="Only this end user.")]
+Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Only this tenant.")]
+Policy = Annotated[str | None, typer.Option(metavar="NAME", help="Only this policy, by its name.")]
 Principal = Annotated[str | None, typer.Option(metavar="NAME", help="Only this principal.")]
 Tool = Annotated[str | None, typer.Option(metavar="NAME", help="Only this tool.")]
 Status = Annotated[str | None, typer.Option(metavar="NAME", help="Only this status.")]
@@ -52,10 +57,13 @@ Text = Annotated[
 ]
 
 
-def filter_of(store: Store, since: str | None, until: str | None, **wanted: str | None) -> Filter:
+def filter_of(store: Store, given: Mapping[str, Any]) -> Filter:
+    """Make a filter from those of a command's parameters that have the name of a field."""
     from gateway.audit.search import Filter, Search
     from gateway.store.log import timestamp
 
+    wanted = {field.name: given.get(field.name) for field in dataclasses.fields(Filter)}
+    since, until = wanted.pop("since"), wanted.pop("until")
     if (status := wanted.get("status")) is not None and status not in STATUSES:
         fail(f"There is no status {status!r}. {suggest(status, STATUSES)}")
     wanted = {name: value and typed(value) for name, value in wanted.items()}

@@ -33,6 +33,7 @@ _HOST_EVENTS = {
     "taint": "marked the session as tainted",
     "context": "set the context",
 }
+_OF_SESSION = ("principal", "user", "tenant", "policy")
 _SHORT_DIGEST = 12
 
 
@@ -141,7 +142,7 @@ def _show_session(store: Store, session: str, as_json: bool) -> None:
                 (one for _, (one, *_) in calls_with_records(store, only) if "principal" in one),
                 first,
             )
-            _print_fields({name: named.get(name) for name in ("principal", "policy")})
+            _print_fields({name: named.get(name) for name in _OF_SESSION})
         if day != (day := local(first.get("time"), "%Y-%m-%d")):
             print()
             heading(day)

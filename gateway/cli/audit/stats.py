@@ -13,10 +13,14 @@ from gateway.cli.common import JsonOption, StoreOption, open_store, print_json
 
 
 def stats_command(
+    context: typer.Context,
     store: StoreOption = None,
     since: options.Since = None,
     until: options.Until = None,
     session: options.Session = None,
+    user: options.User = None,
+    tenant: options.Tenant = None,
+    policy: options.Policy = None,
     principal: options.Principal = None,
     tool: options.Tool = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Rows in each table.")] = 10,
@@ -27,7 +31,7 @@ def stats_command(
     from gateway.audit.stats import TABLES, Tally
 
     opened, tally = open_store(store), Tally()
-    only = options.filter_of(opened, since, until, session=session, principal=principal, tool=tool)
+    only = options.filter_of(opened, context.params)
     with progress("Counting") as shown:
         for call, records in calls_with_records(opened, only, progress=shown):
             tally.add(call, records)
