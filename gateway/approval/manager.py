@@ -17,7 +17,7 @@ from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
 from gateway.base.text import shorten, suggest
-from gateway.core.approval import Answers, Details, grant_covers
+from gateway.core.approval import Answers, Details, grant_covers, new_grant
 from gateway.core.identity import user_fields
 from gateway.core.quorum import person
 from gateway.core.states import RequestState
@@ -216,24 +216,9 @@ class Approvals:
             if name not in details["args"] or name in details["bound"]:
                 choices = details["args"].keys() - set(details["bound"])
                 raise ApprovalError(f"`{name}` can't be left free. {suggest(name, choices)}")
-        for_session = answer.grant == "session"
-        grant: dict[str, Any] = {
-            "id": new_id(),
-            "policy": stored.policy,
-            "principal": details["principal"],
-            "session": details["root"] if for_session else None,
-            "user": details["user"],
-            "tenant": details["tenant"],
-            "subject": details["subject"],
-            "tool": details["tool"],
-            "pinned": {k: v for k, v in details["args"].items() if k not in answer.free},
-            "free": sorted(set(answer.free)),
-            "rules": sorted(details["asks"]),
-            "confinement": details["confinement"],
-            "expires": None if for_session else self._store.now() + float(answer.grant),
-            "by": answer.by,
-            "verified": answer.verified,
-        }
+        ends = None if answer.grant == "session" else self._store.now() + float(answer.grant)
+        grant = new_grant(details, answer.free, ends, str(answer.by), answer.verified)
+        grant |= {"id": new_id(), "policy": stored.policy}
         self._store.grants.add(grant)
         fields = {key: grant[key] for key in ("policy", "session", "tool", "free", "rules", "by")}
         fields |= user_fields(request.user, request.tenant)

@@ -15,20 +15,20 @@ import typer
 
 from gateway.cli.audit.display import progress
 from gateway.cli.common import FINDING, JsonOption, StoreOption, fail, print_json, print_table
-from gateway.cli.dry_options import FunctionsOption, PolicyArgument, ToolsOption, say, host_inputs
+from gateway.cli.dry_options import FunctionsOption, PolicyArgument, ToolsOption, host_inputs, say
 
 if TYPE_CHECKING:
     from gateway.adapters.clients import Connection
-    from gateway.workbench.evaluate import EvalEngine, Trial
+    from gateway.workbench.evaluate import Evaluator, Trial
     from gateway.workbench.evaluate_cases import Cases
 
 _INTERRUPTED = 130
 
 
 @dataclass
-class _Side:
+class _Column:
     policy: Path
-    engine: EvalEngine
+    evaluator: Evaluator
     connection: Connection
     label: str
     trials: list[Trial] = field(default_factory=list)
@@ -63,7 +63,7 @@ def eval_command(
 ) -> None:
     """Put fixed questions to a model, and print its successes, failures and cost."""
     from gateway.adapters.clients import connect
-    from gateway.workbench.evaluate import eval_engine
+    from gateway.workbench.evaluate import Evaluator
     from gateway.workbench.evaluate_cases import read_cases
 
     models: Sequence[str | None] = model or [None]
@@ -75,26 +75,31 @@ def eval_command(
     connections = list(map(connect, *places))
     policies = [policy, against] if against else [policy]
     with contextlib.ExitStack() as stack:
-        sides = []
+        columns = []
         for path in policies:
             inputs = host_inputs(path, tools, functions, None, False, store)
             for connection in connections:
-                engine = stack.enter_context(eval_engine(path, inputs, live=live))
+                evaluator = Evaluator(path, inputs, live=live)
+                stack.enter_context(evaluator.dry)
+                if not evaluator.policy.tools:
+                    fail(f"{path} has no tools. Add `sources`, or name a file with --tools.")
                 label = [str(path)] * bool(against) + [connection.model] * (
                     len(models) > 1 or not against
                 )
-                sides.append(_Side(path, engine, connection, " ".join(label)))
-        questions = read_cases(cases, [side.runtime.policy for side in sides])
-        _say_what_runs(sides)
+                columns.append(_Column(path, evaluator, connection, " ".join(label)))
+        questions = read_cases(cases, [column.evaluator.policy for column in columns])
+        _say_what_runs(columns)
         try:
-            _put_all(sides, questions, runs, as_json)
+            _ask_all(columns, questions, runs, as_json)
         except KeyboardInterrupt:
             if not as_json:
-                _show_card(sides, questions)
+                _show_card(columns, questions)
             fail("Interrupted.", _INTERRUPTED)
     if not as_json:
-        _show_card(sides, questions)
-    short = any(100 * _successes(side.trials) < at_least * len(side.trials) for side in sides)
+        _show_card(columns, questions)
+    short = any(
+        100 * _successes(column.trials) < at_least * len(column.trials) for column in columns
+    )
     raise typer.Exit(FINDING if short else 0)
 
 
@@ -106,11 +111,10 @@ def _for_each(
     return [given[n % len(given)] if given else None for n in range(len(models))]
 
 
-def _say_what_runs(sides: Sequence[_Side]) -> None:
-    real = {name for side in sides for name in side.runtime.real}
-    others = {
-        name for side in sides for name in side.runtime.policy.tools.keys() - side.runtime.real
-    }
+def _say_what_runs(columns: Sequence[_Column]) -> None:
+    tools = [(one.evaluator, t) for one in columns for t in one.evaluator.policy.tools.values()]
+    real = {tool.name for evaluator, tool in tools if evaluator.really_runs(tool)}
+    others = {tool.name for evaluator, tool in tools if not evaluator.really_runs(tool)}
     with contextlib.redirect_stdout(sys.stderr):
         if real:
             say(f"These tools really run: {', '.join(sorted(real))}.")
@@ -118,19 +122,19 @@ def _say_what_runs(sides: Sequence[_Side]) -> None:
             say(f"A stand-in answers for: {', '.join(sorted(others))}.")
 
 
-def _put_all(sides: Sequence[_Side], cases: Cases, runs: int, as_json: bool) -> None:
-    """The sides take turns, so that a slow hour or an interruption falls on them alike."""
-    from gateway.workbench.evaluate import REQUEST_FAILED, put
+def _ask_all(columns: Sequence[_Column], cases: Cases, runs: int, as_json: bool) -> None:
+    """The columns take turns, so that a slow hour or an interruption falls on them alike."""
+    from gateway.workbench.evaluate import REQUEST_FAILED, ask
 
-    plan = [(n, one, side) for n in range(runs) for one in cases.questions for side in sides]
+    plan = [(n, one, column) for n in range(runs) for one in cases.questions for column in columns]
     with progress("Asking", printing=as_json) as advance:
-        for done, (number, question, side) in enumerate(plan, 1):
-            trial = put(side.runtime, side.connection, cases, question)
-            if trial.failure == REQUEST_FAILED and not (side.trials or trial.tokens):
+        for done, (number, question, column) in enumerate(plan, 1):
+            trial = ask(column.evaluator, column.connection, cases, question)
+            if trial.failure == REQUEST_FAILED and not (column.trials or trial.tokens):
                 fail(trial.detail, FINDING)
-            side.trials.append(trial)
+            column.trials.append(trial)
             if as_json:
-                about = {"policy": str(side.policy), "model": side.connection.model}
+                about = {"policy": str(column.policy), "model": column.connection.model}
                 cost = None if trial.cost is None else f"{trial.cost:f}"
                 where = {"question": question.title, "run": number + 1, "ok": not trial.failure}
                 print_json(about | vars(trial) | where | {"cost": cost})
@@ -138,30 +142,36 @@ def _put_all(sides: Sequence[_Side], cases: Cases, runs: int, as_json: bool) -> 
                 advance(done, len(plan))
 
 
-def _show_card(sides: Sequence[_Side], cases: Cases) -> None:
-    print_table(["", *(side.label for side in sides)], _rows(sides, cases))
-    for side in sides:
-        examples = {(t.question.title, t.failure): t for t in reversed(side.trials) if t.failure}
+def _show_card(columns: Sequence[_Column], cases: Cases) -> None:
+    print_table(["", *(column.label for column in columns)], _rows(columns, cases))
+    for column in columns:
+        examples = {(t.question.title, t.failure): t for t in reversed(column.trials) if t.failure}
         if examples:
             say()
-            say((f"Failures of {side.label}, one of each kind for each question", "bold"))
+            say((f"Failures of {column.label}, one of each kind for each question", "bold"))
         for trial in reversed(examples.values()):
             say(f"  {trial.question.title}: ", (str(trial.failure), "red"), f". {trial.detail}")
 
 
-def _rows(sides: Sequence[_Side], cases: Cases) -> Iterator[list[str]]:
+def _rows(columns: Sequence[_Column], cases: Cases) -> Iterator[list[str]]:
     def row(title: str, cell: Callable[[list[Trial]], object]) -> list[str]:
-        return [title, *(str(cell(side.trials)) if side.trials else "-" for side in sides)]
+        return [title, *(str(cell(column.trials)) if column.trials else "-" for column in columns)]
 
     for question in cases.questions:
-        own = ([trial for trial in side.trials if trial.question is question] for side in sides)
+        own = (
+            [trial for trial in column.trials if trial.question is question] for column in columns
+        )
         yield [question.title, *(f"{_successes(trials)}/{len(trials)}" for trials in own)]
     yield row("Successes", lambda t: f"{_successes(t)}/{len(t)} ({_successes(t) / len(t):.0%})")
-    kinds = [Counter(trial.failure for trial in side.trials if trial.failure) for side in sides]
+    kinds = [
+        Counter(trial.failure for trial in column.trials if trial.failure) for column in columns
+    ]
     for kind, _ in sum(kinds, Counter[str]()).most_common():
         yield [f"  {kind}", *(str(counts[kind]) for counts in kinds)]
     yield row("Calls", lambda trials: sum(trial.statuses.total() for trial in trials))
-    statuses = [sum((trial.statuses for trial in side.trials), Counter[str]()) for side in sides]
+    statuses = [
+        sum((trial.statuses for trial in column.trials), Counter[str]()) for column in columns
+    ]
     for status in sorted({status for counts in statuses for status in counts} - {"ok"}):
         yield [f"  {status}", *(str(counts[status]) for counts in statuses)]
     yield row("Tokens", lambda trials: f"{sum(trial.tokens for trial in trials):,}")

@@ -16,10 +16,10 @@ from gateway.cli.dry_options import (
     PolicyArgument,
     ServerArgument,
     ToolsOption,
-    say,
     host_inputs,
+    say,
 )
-from gateway.cli.replay import LoggedAs, past_of
+from gateway.cli.replay import LoggedAs, open_log
 
 _COLOURS = {"+": "green", "-": "red", "@": "bold"}
 
@@ -43,8 +43,8 @@ def learn_command(
     from gateway.workbench.learn_diff import diff
 
     inputs = host_inputs(policy, tools, None, server, hook, store)
-    with past_of(policy, logged_as, store) as (source, past):
-        learnt = learn(policy, past, inputs, options.filter_of(source, since, until), approvals)
+    with open_log(policy, logged_as, store) as (source, log):
+        learnt = learn(policy, log, inputs, options.filter_of(source, since, until), approvals)
     patch = diff(policy, learnt.before, learnt.draft)
     if as_json:
         print_json({"diff": patch, "policy": learnt.policy, "notes": learnt.notes})

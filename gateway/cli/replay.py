@@ -14,20 +14,27 @@ import typer
 
 from gateway.base.text import counted
 from gateway.cli.audit import display, options
-from gateway.cli.common import FINDING, JsonOption, StoreOption, open_store, print_json
+from gateway.cli.common import (
+    FINDING,
+    JsonOption,
+    StoreOption,
+    open_store,
+    print_json,
+    read_policy_file,
+)
 from gateway.cli.dry_options import (
     HookOption,
     PolicyArgument,
     ServerArgument,
     ToolsOption,
-    say,
     host_inputs,
+    say,
 )
 
 if TYPE_CHECKING:
     from gateway.store import Store
     from gateway.workbench.replay import Finding, Replay
-    from gateway.workbench.replay_log import Past
+    from gateway.workbench.replay_log import PolicyLog
 
 LoggedAs = Annotated[
     str | None,
@@ -52,33 +59,33 @@ def replay_command(
 ) -> None:
     """List the logged calls whose verdict this policy would change. No tool runs."""
     from gateway.workbench.replay import Replay
-    from gateway.workbench.replay_setting import setting_for
+    from gateway.workbench.replay_setup import replay_setup
 
     inputs = host_inputs(policy, tools, None, server, hook, store)
     changes: Counter[str] = Counter()
-    with past_of(policy, logged_as, store) as (source, past):
+    with open_log(policy, logged_as, store) as (source, log):
         only = options.filter_of(source, since, until, session=session, tool=tool)
-        with setting_for(policy, past, inputs) as setting:
-            replay = Replay(setting, past, only)
+        with replay_setup(policy, log, inputs) as setup:
+            replay = Replay(setup, only)
             for finding in replay.findings():
                 changes[f"{finding.was} → {finding.now}"] += finding.now is not None
                 print_json(dataclasses.asdict(finding)) if as_json else _show(finding)
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         _sum_up(replay, +changes)
-        if guessed := sorted(past.fields.keys() & setting.undefined):
+        if guessed := sorted(log.fields.keys() & setup.undefined):
             say(f"Not checked: the own schemas of {', '.join(guessed)}. Pass them with --tools.")
     raise typer.Exit(FINDING if replay.changed or replay.unsure else 0)
 
 
 @contextlib.contextmanager
-def past_of(policy: Path, name: str | None, location: str | None) -> Iterator[tuple[Store, Past]]:
-    from gateway.policy import document
-    from gateway.policy.reading import read_policy
-    from gateway.workbench.replay_log import Past
+def open_log(
+    policy: Path, name: str | None, location: str | None
+) -> Iterator[tuple[Store, PolicyLog]]:
+    from gateway.workbench.replay_log import PolicyLog
 
-    name = name or read_policy(document.from_file(policy, str(policy))).name
+    name = name or read_policy_file(policy).name
     with contextlib.closing(open_store(location)) as store, store.snapshot() as snapshot:
-        yield store, Past(store, snapshot, name)
+        yield store, PolicyLog(store, snapshot, name)
 
 
 def _show(finding: Finding) -> None:

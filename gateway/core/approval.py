@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
 
 from gateway.base.jsonvalue import canonical
@@ -27,6 +27,7 @@ class Question(TypedDict):
     asks: dict[str, str]
     confinement: str
     principal: str | None
+    user: str | None
     tenant: str | None
     subject: str
     root: str
@@ -39,7 +40,6 @@ class Details(Question):
     edited: bool
     again: bool  # another question was asked under this id before
     session: str
-    user: str | None
     effect: str
     description: str
     created: float
@@ -73,6 +73,7 @@ def question_for(
         "asks": dict(asks),
         "confinement": tool.confinement,
         "principal": maker.principal,
+        "user": maker.user,
         "tenant": maker.tenant,
         "subject": maker.subject,
         "root": maker.root,
@@ -101,6 +102,27 @@ def approval_covers(request: StoredRequest, question: Question, tool: ToolTraits
     # If a validator changes what the person typed, it is a call that nobody has seen.
     typed = {name: seen["args"].get(name) for name in tool.bound} | request.edit
     return canonical({name: args.get(name) for name in typed}) == canonical(typed)
+
+
+def new_grant(
+    question: Question, free: Collection[str], expires: float | None, by: str, verified: bool
+) -> dict[str, Any]:
+    """Return a grant without its id and policy. With no expiry, it is for the root session."""
+    return {
+        "principal": question["principal"],
+        "session": question["root"] if expires is None else None,
+        "user": question["user"],
+        "tenant": question["tenant"],
+        "subject": question["subject"],
+        "tool": question["tool"],
+        "pinned": {name: value for name, value in question["args"].items() if name not in free},
+        "free": sorted(set(free)),
+        "rules": sorted(question["asks"]),
+        "confinement": question["confinement"],
+        "expires": expires,
+        "by": by,
+        "verified": verified,
+    }
 
 
 def grant_covers(grant: Mapping[str, Any], question: Question, quorum: Quorum) -> bool:

@@ -132,7 +132,7 @@ def decide(call: Call, policy: PolicyResult, snapshot: Snapshot) -> Verdict:
 
     # 6. Admit the call, or find somebody's approval for it.
     if not (asks := reasons_to_ask(tool, policy, snapshot)):
-        return _admit(call, tool, policy, snapshot, policy.allowed_by)
+        return admit_call(call, tool, policy, snapshot, policy.allowed_by)
     return _seek_approval(call, tool, policy, snapshot, asks)
 
 
@@ -196,10 +196,10 @@ def _seek_approval(
 
     question = approval.question_for(call.maker, tool, policy.args, asks)
     if request and approval.approval_covers(request, question, tool):
-        return _admit(call, tool, policy, snapshot, next(iter(asks)))
+        return admit_call(call, tool, policy, snapshot, next(iter(asks)))
     for grant in snapshot.grants:
         if approval.grant_covers(grant, question, tool.quorum):
-            admit = _admit(call, tool, policy, snapshot, f"grant {grant['id']}")
+            admit = admit_call(call, tool, policy, snapshot, f"grant {grant['id']}")
             return admit._replace(approver=admit.approver or grant["by"])
 
     if request and request.state is RequestState.OPEN:
@@ -209,7 +209,7 @@ def _seek_approval(
         return Ask(request.id, asks, [again, OpenRequest(asks, snapshot.budgets, request)])
     # A client's own prompt can't tell who answered, so it will not do where names matter.
     if call.client_asks and not tool.quorum.needs_names:
-        admit = _admit(call, tool, policy, snapshot, next(iter(asks)))
+        admit = admit_call(call, tool, policy, snapshot, next(iter(asks)))
         return admit._replace(client_must_ask=asks)
     if identical := snapshot.joinable:
         return Wait(writes=_claim_key(call, identical.id), joins=identical.id)
@@ -220,7 +220,7 @@ def _seek_approval(
     return Ask(call.id, asks, [*opening, *_claim_key(call, call.id)])
 
 
-def _admit(
+def admit_call(
     call: Call, tool: ToolTraits, policy: PolicyResult, snapshot: Snapshot, rule: str | None
 ) -> Admit:
     request, budgets = snapshot.earlier.request if snapshot.earlier else None, snapshot.budgets

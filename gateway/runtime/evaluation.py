@@ -64,7 +64,7 @@ class Evaluation:
 
         It may be called again. The arguments are then frozen anew only under a new policy.
         """
-        self._use(loaded, running)
+        self.use_policy(loaded, running)
         policy, who, memory, traits = self.policy, self.identity, self.memory, None
         try:
             if self.sent is None:
@@ -88,7 +88,7 @@ class Evaluation:
         So rules that read the session's memory are left out there, and for whoever resumes a call.
         """
         if is_resumed:  # it comes with an id, and no arguments of its own
-            self._use(loaded, ())
+            self.use_policy(loaded, ())
             self.result = PolicyResult(None)
         elif loaded is not self.loaded:
             self.evaluate_policy(loaded)
@@ -158,6 +158,10 @@ class Evaluation:
             self._digest = self._store.keys.digest(whole)
         return self._digest
 
+    def use_digest(self, digest: str) -> None:
+        """Take the digest from elsewhere, for a logged call whose arguments are masked."""
+        self._digest = digest
+
     def digest_of_key(self, key: ReplayKey) -> str | None:
         """Return the name under which the store keeps this replay key, if the call may use it."""
         refusal, who = self.result.refusal, self.identity
@@ -178,7 +182,7 @@ class Evaluation:
         whole = [self.digest(), dict(who.context), sorted(who.scopes), *names]
         return self._store.keys.digest(canonical(whole))
 
-    def _use(self, loaded: LoadedPolicy, running: Sequence[StoredCall]) -> None:
+    def use_policy(self, loaded: LoadedPolicy, running: Sequence[StoredCall]) -> None:
         self.loaded, self.policy, self.charges = loaded, loaded.policy, ()
         self.memory = SessionMemory(self._store, self.policy.name, self.identity.root, running)
 

@@ -86,7 +86,8 @@ class Orchestrator:
         ended = running[admit.id] = Event()
         try:
             run = await execution.run(submission, admit, caller)
-            conclude = partial(results.conclude, submission, admit, run)
+            call, row = submission.evaluation, submission.row
+            conclude = partial(results.conclude, self._runtime, call, row, admit, run)
             settlement = await host.evaluate(
                 caller, self._store, submission.evaluation.tool, conclude
             )
@@ -198,7 +199,9 @@ class Orchestrator:
         if admit and isinstance(error, InDoubt):
             # The admission may have been committed. If so, the record must show that nothing ran.
             run = execution.Run([Outcome("not_started", detail=str(error), stopped_by="store")])
-            settlement = results.conclude(submission, admit, run)
+            settlement = results.conclude(
+                self._runtime, submission.evaluation, submission.row, admit, run
+            )
             write = partial(self._settle, settlement)
             self._store.retry_queue.add(write, settlement.lock_keys, error.happened)
         # A person may yet answer the request that this caller waits for, so it has no final result.

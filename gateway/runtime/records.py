@@ -12,6 +12,7 @@ from gateway.base.masking import MASK, Masker
 from gateway.base.text import shorten
 from gateway.core import wording
 from gateway.core.decide import Admit, Ask, Deny
+from gateway.core.failures import is_tool_error
 from gateway.core.identity import Identity
 from gateway.core.refusals import Refusal
 from gateway.core.settle import CallOutcome
@@ -140,6 +141,9 @@ def outcome(
         fields["result_start"], fields["result_length"] = shorten(start, RECORDED_LENGTH), len(text)
     if last.kind == "returned":
         fields["result_digest"] = keys.digest(text.encode())
+    else:
+        is_refusal = last.failure and is_tool_error(last.failure)
+        fields["cause"] = "tool_error" if is_refusal else last.kind
     if len(attempts) > 1:
         fields["attempts"] = [
             recorded_text(masker, f"{one.failure.name}: {one.failure.message}", 300)

@@ -31,7 +31,6 @@ def open_request(store: Store, id: str, call: Evaluation, write: OpenRequest) ->
         "edited": was_edited(old),
         "again": old is not None,
         "session": who.session,
-        "user": who.user,
         "effect": tool.effect,
         "description": tool.tool.description,
         "created": created,

@@ -15,7 +15,7 @@ from gateway.core import failures, wording
 from gateway.core.budgets import ZERO
 from gateway.core.decide import Admit
 from gateway.core.settle import CallOutcome, ResultCheck, classify_outcome, settle
-from gateway.core.types import Result
+from gateway.core.types import Result, StoredCall
 from gateway.core.writes import Write
 from gateway.policy import evaluate
 from gateway.policy.cel.compiler import RuleError
@@ -30,7 +30,6 @@ from gateway.tooling.images import illustrated
 if TYPE_CHECKING:
     from gateway.runtime.execution import Run
     from gateway.runtime.runtime import Runtime
-    from gateway.runtime.submission import Submission
 
 Warn = Callable[[str], None]
 
@@ -50,8 +49,10 @@ class Settlement:
     superseded_by: Result | None = None  # set if another process has abandoned the call
 
 
-def conclude(submission: Submission, admit: Admit, run: Run) -> Settlement:
-    call, runtime, attempts = submission.evaluation, submission.runtime, run.attempts
+def conclude(
+    runtime: Runtime, call: Evaluation, row: StoredCall | None, admit: Admit, run: Run
+) -> Settlement:
+    attempts = run.attempts
     tool, traits, who, policy = call.tool, call.result.tool, call.identity, call.policy
     assert tool is not None and traits is not None and call.frozen is not None
     last, args = attempts[-1], call.frozen.json
@@ -78,7 +79,7 @@ def conclude(submission: Submission, admit: Admit, run: Run) -> Settlement:
     if last.blocked or last.notes:
         _report(tool, admit.id, last, masker, warn)
 
-    record = records.outcome(run, outcome, text, logged, masker, submission.store.keys)
+    record = records.outcome(run, outcome, text, logged, masker, runtime.store.keys)
     record |= who.user_fields()
     costs = _costs(call, outcome, values, warn) if admit.budgets else ()
     if costs:
@@ -97,7 +98,7 @@ def conclude(submission: Submission, admit: Admit, run: Run) -> Settlement:
     writes = settle(admit, who, traits, outcome, costs, run.paused)
     # Whoever resumes a call sends no arguments, so the rules need them beside the stored result.
     kept_args = args if admit.request else None
-    target = submission.row and Target(submission.row, result, None, None, kept_args)
+    target = row and Target(row, result, None, None, kept_args)
     lock_keys = (call.digest(), who.lock_key) if traits.exclusive or updates else ()
     return Settlement(call, outcome, result, writes, target, updates, record, lock_keys)
 

@@ -82,7 +82,8 @@ def abandon(store: Store, id: str) -> None:
         return
     if status == "unknown":
         memory_updates.forget_at_stake(store, call, load(call.at_stake))
-    store.log.append("outcome", id, {"status": status, "message": content, "spend": spend, **names})
+    fields = {"status": status, "cause": "abandoned", "message": content}
+    store.log.append("outcome", id, fields | {"spend": spend, **names})
 
 
 def _move(store: Store, move: w.MoveCall, target: Target) -> None:

@@ -68,6 +68,8 @@ class Cases(Section):
     questions: Annotated[list[Question], Field(min_length=1)]
     system: str | None = None
     principal: Name | None = Field(default=None, alias="as")
+    user_id: Name | None = None
+    tenant: Name | None = None
     context: dict[str, Any] = Field(default_factory=dict)
 
 

@@ -14,10 +14,11 @@ from typing import Any
 from gateway.base.errors import GatewayError, PolicyError
 from gateway.base.text import shorten
 from gateway.policy import document
+from gateway.runtime.runtime import Runtime
 from gateway.runtime.session import open_session
 from gateway.store import Location
 from gateway.workbench.drafting import Noted, render
-from gateway.workbench.dry import DryEngine, DryRuntime, HostInputs
+from gateway.workbench.dry import DryRuntime, HostInputs
 from gateway.workbench.init_samples import sample
 from gateway.workbench.init_survey import Candidate, Survey
 
@@ -55,8 +56,8 @@ def write_policy(survey: Survey, name: str, path: Path, store: Location, *, repl
                 text = dataclasses.replace(
                     document.from_file(draft, str(path)), name=None, lines={}
                 )
-                with DryRuntime(text, HostInputs(store=store, hook=False)) as engine:
-                    tests = list(_tests(engine, survey.candidates))
+                with DryRuntime(text, HostInputs(store=store, hook=False)) as dry:
+                    tests = list(_tests(dry.runtime, survey.candidates))
             except PolicyError as error:
                 _leave_out(survey, error)
         with path.open("w" if replace else "x", encoding="utf-8") as file:
@@ -88,19 +89,16 @@ def _leave_out(survey: Survey, error: PolicyError) -> None:
     survey.left_out |= {str(name): why for name, why in faulty.items()}
 
 
-def _tests(engine: DryEngine, candidates: Sequence[Candidate]) -> Iterator[dict[str, Any]]:
-    conversation, written = open_session(engine, None, None, None, None), Counter[str]()
+def _tests(runtime: Runtime, candidates: Sequence[Candidate]) -> Iterator[dict[str, Any]]:
+    session, written = open_session(runtime), Counter[str]()
     for candidate in candidates:
         name, effect = candidate.tool.name, candidate.effect
-        args = sample(engine.policy.tools[name].arguments.shape)
+        args = sample(runtime.policy.tools[name].arguments.shape)
         expected = "ask" if effect == "irreversible" else "allow"
-        if (
-            written[effect] < _TESTS_OF_AN_EFFECT
-            and conversation.check(name, args).verdict == expected
-        ):
+        if written[effect] < _TESTS_OF_AN_EFFECT and session.check(name, args).verdict == expected:
             written[effect] += 1
             yield {"call": name, **({"args": args} if args else {}), "expect": expected}
-    if _UNLISTED["call"] not in engine.policy.tools:
+    if _UNLISTED["call"] not in runtime.policy.tools:
         yield _UNLISTED
 
 

@@ -98,9 +98,9 @@ def survey_server(settings: Mapping[str, Any], policy: Path, store: Location) ->
     source = {"mcp": dict(settings)}
     data = {"version": 1, "name": "init", "sources": [source]}
     text = Document(data, dump_text(data), policy.absolute().parent, policy.absolute())
-    with DryRuntime(text, HostInputs(store=store)) as engine:
-        assert engine.upstreams is not None
-        (server,) = engine.upstreams.catalog.servers
+    with DryRuntime(text, HostInputs(store=store)) as dry:
+        assert dry.runtime.upstreams is not None
+        (server,) = dry.runtime.upstreams.catalog.servers
         definitions = list(server.definitions.values())
     tools = []
     for definition in definitions:

@@ -28,8 +28,8 @@ from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn_diff import plain
 from gateway.workbench.learn_use import MOST_CHOICES, Arguments, Seen, Use, usage
 from gateway.workbench.replay import Replay
-from gateway.workbench.replay_log import Past
-from gateway.workbench.replay_setting import Setting, setting_for
+from gateway.workbench.replay_log import PolicyLog
+from gateway.workbench.replay_setup import ReplaySetup, replay_setup
 
 _APPROVED, _UNUSED = "always-approved", "unused"
 _REPEATS_FOR_A_LIST = 5  # an argument is held to the values seen once each has come up this often
@@ -50,20 +50,20 @@ class Learnt:
         return plain(self.draft)
 
 
-def learn(path: Path, past: Past, inputs: HostInputs, only: Filter, approvals: int) -> Learnt:
+def learn(path: Path, log: PolicyLog, inputs: HostInputs, only: Filter, approvals: int) -> Learnt:
     """From the calls that ran and that the policy would still let run. The draft is replayed."""
-    with setting_for(path, past, inputs) as setting:
-        policy = setting.runtime.policy
-        denied = _denied(setting, past, only)
-    uses, text = usage(past, policy, only, denied), policy.document
+    with replay_setup(path, log, inputs) as setup:
+        policy = setup.dry.runtime.policy
+        denied = _denied(setup, only)
+    uses, text = usage(log, policy, only, denied), policy.document
     hidden = dict.fromkeys(store_files(locate(inputs.store)), "the store")
     read_only = dict.fromkeys(source_files(text, policy.file), "a file of tools")
     protected = permissions.Protected(hidden, read_only | {path.absolute(): "the policy itself"})
     draft = _Draft(policy, uses, protected, approvals)
     data = plain(draft.data)
     drafted = replace(text, data=data, text=dump_text(data), name="the draft", lines={})
-    with setting_for(drafted, past, inputs) as setting:
-        lost = _denied(setting, past, only) - denied
+    with replay_setup(drafted, log, inputs) as setup:
+        lost = _denied(setup, only) - denied
     if denied:
         draft.notes.append(f"Left out, since the policy denies them now: {_listed(denied)}.")
     if lost:
@@ -76,10 +76,10 @@ def learn(path: Path, past: Past, inputs: HostInputs, only: Filter, approvals: i
     return Learnt(text.data, draft.data, draft.notes, calls, len(uses))
 
 
-def _denied(setting: Setting, past: Past, only: Filter) -> set[str]:
-    findings = Replay(setting, past, only).findings()
+def _denied(setup: ReplaySetup, only: Filter) -> set[str]:
+    findings = Replay(setup, only).findings()
     denied = {finding.id for finding in findings if finding.now == "deny"}
-    records = past.records() if denied else ()
+    records = setup.log.records() if denied else ()
     return {
         one["call"] for one in records if one["call"] in denied and one.get("verdict") == "allow"
     }

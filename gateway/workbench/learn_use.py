@@ -12,8 +12,8 @@ from gateway.base.jsonvalue import dump_text
 from gateway.policy.compiled import Policy
 from gateway.policy.evaluate import IRREVERSIBLE
 from gateway.tooling.shape import type_of
-from gateway.workbench.replay_gaps import hidden
-from gateway.workbench.replay_log import Past
+from gateway.workbench.replay_gaps import why_hidden
+from gateway.workbench.replay_log import PolicyLog
 
 MOST_CHOICES = 10
 _LONGEST_CHOICE = 100
@@ -38,7 +38,7 @@ class Seen:
             self.null = True
             return
         self.count += 1
-        self.masked |= hidden(value) is not None
+        self.masked |= why_hidden(value) is not None
         self.types.add(kind := type_of(value).replace("integer", "number"))
         if kind == "number":
             self.low = value if self.low is None else min(self.low, value)
@@ -81,12 +81,14 @@ class Use:
     blocked: dict[str, bool] = field(default_factory=dict)
 
 
-def usage(past: Past, policy: Policy, only: Filter, left_out: Collection[str]) -> dict[str, Use]:
+def usage(
+    log: PolicyLog, policy: Policy, only: Filter, left_out: Collection[str]
+) -> dict[str, Use]:
     uses: dict[str, Use] = defaultdict(Use)
     open_calls: dict[str, tuple[Use, Record]] = {}
-    for record in past.records():
+    for record in log.records():
         kind, id = record["kind"], record["call"]
-        if kind == "decision" and record["policy"] == past.name:
+        if kind == "decision" and record["policy"] == log.name:
             open_calls.pop(id, None)
             tool = policy.by_any_name.get(record["tool"])
             wanted = record["verdict"] != "deny" and only.admits(record, [record])
@@ -106,7 +108,7 @@ def usage(past: Past, policy: Policy, only: Filter, left_out: Collection[str]) -
         elif kind == "outcome" and id in open_calls:
             use, decision = open_calls.pop(id)
             for blocked in record.get("blocked", ()) if record["status"] != "ok" else ():
-                if (grant := blocked["grant"]) and not hidden(grant):
+                if (grant := blocked["grant"]) and not why_hidden(grant):
                     chosen = _is_named(blocked["tried"] + " " + grant, decision["args"])
                     use.blocked[grant] = use.blocked.get(grant, False) or chosen
     return {name: use for name, use in uses.items() if use.ran.calls}

@@ -1,87 +1,79 @@
-"""Telling when an expression needs something that the log has masked, cut short or lost."""
+"""Finds when an expression needs something that the log has masked, cut short or lost."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.base.masking import MASK
-from gateway.core.identity import Identity
 from gateway.policy.cel import tree
 from gateway.policy.cel.analysis import HOST
 from gateway.policy.cel.compiler import Expression, RuleError
 from gateway.policy.cel.tree import Node
-from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.memory import Key, Memory
 from gateway.policy.values import Values
+from gateway.runtime.evaluation import Evaluation
 
 # A variable, or `fact` and a fact's name, and then the fields that are read. None is any member.
 Path = tuple[str | None, ...]
 
-_GONE = f"{MASK} gone: "
+_UNKNOWN = f"{MASK} gone: "
 _PRESENCE = "\0"  # no field has this name, so a path that ends in it reads no value
 
 
-def gone(why: str) -> str:
-    """Stands for a whole value. `why` goes on from "which"."""
-    return _GONE + why
+def unknown_value(why: str) -> str:
+    """Return a marker for a value that the log lacks. `why` follows the word "which"."""
+    return _UNKNOWN + why
 
 
-def hidden(value: Any, path: Path = ()) -> str | None:
-    """Why this part of a logged value is not as it was, or None if it is."""
+def why_hidden(value: Any, path: Path = ()) -> str | None:
+    """Return why this part of a logged value differs from the real one, or None."""
     if isinstance(value, str):
-        if value.startswith(_GONE):
-            return value.removeprefix(_GONE)
+        if value.startswith(_UNKNOWN):
+            return value.removeprefix(_UNKNOWN)
         return "is masked in the log" if MASK in value else None
     if not isinstance(value, dict | list):
         return None
     step, rest = (path[0] if path else None), path[1:]
     if isinstance(value, dict):
         if step is not None and step in value:
-            return hidden(value[step], rest)
-        if why := next(filter(None, map(hidden, value)), None):
+            return why_hidden(value[step], rest)
+        if why := next(filter(None, map(why_hidden, value)), None):
             return why
     members = value.values() if isinstance(value, dict) else value
-    reasons = (hidden(member, rest) for member in members if step is None)
+    reasons = (why_hidden(member, rest) for member in members if step is None)
     return next(filter(None, reasons), None)
 
 
 @dataclass
 class MemoryGaps:
-    """What can't be rebuilt of one session's memory. Each reason goes on from "needs"."""
+    """What can't be rebuilt of one session's memory. Each reason follows the word "needs"."""
 
     start: str = ""
     trust: str = ""
     keys: dict[str, str] = field(default_factory=dict)  # facts kept under a key that is not known
 
 
-class Needs:
-    """Finds what one call's expressions need, and can't have."""
+class GapFinder:
+    """Finds what one call's expressions need and the log lacks."""
 
     def __init__(
-        self,
-        policy: Policy,
-        tool: ToolPolicy,
-        who: Identity,
-        memory: Memory,
-        gaps: MemoryGaps,
-        unavailable: Collection[str],
-        **variables: Any,
+        self, call: Evaluation, gaps: MemoryGaps, unavailable: Collection[str], variables: Any
     ) -> None:
-        """`variables` are `args`, `context` and perhaps `result`, as far as they are known."""
-        self._policy, self._tool, self._who = policy, tool, who
-        self._memory, self._gaps, self._unavailable = memory, gaps, unavailable
-        self._variables = variables
+        """`variables` has `args`, `context` and perhaps `result`, as far as they are known."""
+        self._call, self._memory, self._gaps = call, call.memory, gaps
+        self._unavailable, self._variables = unavailable, variables
 
     def missing(self, *expressions: object) -> str | None:
-        """The first thing, as words that go on from "needs"."""
+        """Name the first thing that is missing, in words that follow "needs"."""
         real = (one for one in expressions if isinstance(one, Expression))
         return next(filter(None, map(self._missing, real)), None)
 
-    def passes_masks_on(self, expression: Expression) -> bool:
-        """Whether it only picks out a value, in which any mask will still be seen."""
+    def only_selects(self, expression: Expression) -> bool:
+        """Whether the expression only picks out a value, so that any mask stays visible."""
         if _chain(_root(expression))[0] is None or expression.host_calls:
             return False
         try:
@@ -96,23 +88,25 @@ class Needs:
                 return f"the host's function `{name}`, which a replay does not run"
         paths = _paths_of(expression)
         for variable, *fields in paths:
-            if why := hidden(self._variables.get(str(variable)), tuple(fields)):
-                return f"`{_spelt((variable, *fields))}`, which {why}"
+            if why := why_hidden(self._variables.get(str(variable)), tuple(fields)):
+                return f"`{_dotted((variable, *fields))}`, which {why}"
         if not expression.host_calls and "session" not in expression.reads:
             return None
-        # Evaluated, because what it asks of the memory depends on the values.
-        watched = _Watched(self._memory, self._gaps, paths)
+        # What the expression reads from the memory depends on the values, so evaluate it.
+        watched = _WatchedMemory(self._memory, self._gaps, paths)
         with contextlib.suppress(RuleError):
             expression.evaluate(self._values(expression, watched))
         return watched.missing
 
     def _values(self, expression: Expression, memory: Memory) -> Values:
         args, result = self._variables["args"], self._variables.get("result")
-        shape = self._tool.arguments.shape
-        return Values(self._policy, self._who, memory, expression.reads, args, result, shape)
+        call = self._call
+        assert call.tool is not None
+        shape = call.tool.arguments.shape
+        return Values(call.policy, call.identity, memory, expression.reads, args, result, shape)
 
 
-class _Watched:
+class _WatchedMemory:
     def __init__(self, memory: Memory, gaps: MemoryGaps, paths: Collection[Path]) -> None:
         self._memory, self._gaps, self._paths = memory, gaps, paths
         self.missing: str | None = None
@@ -121,8 +115,8 @@ class _Watched:
         found = self._memory.fact(name, key)
         self._note(self._gaps.keys.get(name) or ("" if found else self._gaps.start))
         for path in self._paths:
-            if found and path[:2] == ("fact", name) and (why := hidden(found[0], path[2:])):
-                self._note(f"the fact `{_spelt(path[1:])}`, which {why}")
+            if found and path[:2] == ("fact", name) and (why := why_hidden(found[0], path[2:])):
+                self._note(f"the fact `{_dotted(path[1:])}`, which {why}")
         return found
 
     def history(self, tool: str, argument_and_value: Key) -> int:
@@ -149,7 +143,7 @@ class _Watched:
         self.missing = self.missing or missing or None
 
 
-def _spelt(path: Path) -> str:
+def _dotted(path: Path) -> str:
     return ".".join(step or "*" for step in path if step != _PRESENCE)
 
 
@@ -157,13 +151,9 @@ def _root(expression: Expression) -> Node:
     return tree.decode(expression.program.serialize())
 
 
-_known_paths: dict[str, tuple[Path, ...]] = {}
-
-
+@functools.lru_cache(maxsize=4096)
 def _paths_of(expression: Expression) -> tuple[Path, ...]:
-    if expression.text not in _known_paths:
-        _known_paths[expression.text] = tuple(dict.fromkeys(_paths(_root(expression))))
-    return _known_paths[expression.text]
+    return tuple(dict.fromkeys(_paths(_root(expression))))
 
 
 def _paths(node: Node) -> Iterator[Path]:
@@ -175,7 +165,7 @@ def _paths(node: Node) -> Iterator[Path]:
 
 
 def _chain(node: Node) -> tuple[Path | None, list[Node]]:
-    """The path that this node reads, if it is one, and its other nodes."""
+    """Return the path that this node reads, if any, and the child nodes outside that path."""
     match node.WhichOneof("kind"):
         case "ident_expr":
             return (node.ident_expr.name,), []

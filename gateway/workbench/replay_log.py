@@ -1,4 +1,4 @@
-"""What a store holds of one policy's past: its records, and what was sealed beside them."""
+"""One policy's records in the log, with the contexts and texts that are sealed beside them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 from gateway.audit.search import Record, Search
 from gateway.base.errors import GatewayError, StoreError
@@ -18,28 +18,22 @@ from gateway.store import Store
 from gateway.store.database import Snapshot
 from gateway.store.keys import Keys
 from gateway.store.log import first_id_at, is_id, timestamp
+from gateway.store.sessions import StoredSession
 
 _DATA_FLOW = re.compile(r"\btrusted *\(|session\.tainted")
-
-
-class PastSession(NamedTuple):
-    root: str
-    principal: str | None
-    scopes: frozenset[str]
-    context: dict[str, Any] | None  # the latest; None if it was pruned or can't be opened
 
 
 def seconds_of(time: str) -> float:
     return datetime.fromisoformat(time).timestamp()
 
 
-class Past:
-    """It only reads, and from one snapshot, so agents may carry on meanwhile."""
+class PolicyLog:
+    """Reads one snapshot of a store in any format, so agents may carry on meanwhile."""
 
     def __init__(self, store: Store, snapshot: Snapshot, name: str) -> None:
         self.name, self.place, self._snapshot = name, store.place, snapshot
-        self.fields: dict[str, dict[str, Any]] = defaultdict(dict)  # each tool's, as a schema has
-        self.shared: set[str] = set()  # calls whose results were handed out again
+        self.fields: dict[str, dict[str, Any]] = defaultdict(dict)  # a schema for each tool
+        self.revisited: set[str] = set()  # the calls that have a `repeat` or `late` record
         self.context_set: dict[str, str] = {}  # when each session last got another context
         self.pruned_before: float | None = None
         self._survey()
@@ -56,7 +50,7 @@ class Past:
             self.key_trouble = "the store's key can't be read"
 
     def records(self) -> Iterator[Record]:
-        """Those of every policy, since an outcome does not name its own."""
+        """Yield the records of every policy, since an outcome does not name its policy."""
         for stated, body, *_ in self._snapshot.records():
             try:
                 record = load(body)
@@ -69,15 +63,22 @@ class Past:
             yield record
 
     def records_and_texts(self) -> Iterator[Record]:
-        """With what sessions were told, each text in its place as a record of the kind `text`."""
+        """Also yield what sessions were told, in order, as records of the kind `text`."""
         return heapq.merge(self._texts(), self.records(), key=lambda record: record["time"])
 
-    def session(self, id: str) -> PastSession | None:
+    def stated(self, decision: Record, key: str) -> list[Any]:
+        """Return what a decision's policy had under this key: for its tool, then by default."""
+        policy = self.policies.get(decision["policy_digest"], {})
+        owners = (policy.get("tools", {}).get(decision["tool"]), policy.get("defaults"))
+        return [owner[key] for owner in owners if isinstance(owner, dict) and key in owner]
+
+    def session(self, id: str) -> StoredSession | None:
+        """Return a session with its latest context, but without its user and tenant."""
         sql = "SELECT root, principal, scopes, context FROM sessions WHERE policy = ? AND id = ?"
         for root, principal, scopes, sealed in self._snapshot.rows(sql, (self.name, id)):
             label = f"session {self.name} {id}"
             context = self._keys.unseal(sealed, label) if self._keys else None
-            return PastSession(root, principal, frozenset(load(scopes)), context)
+            return StoredSession(root, principal, frozenset(load(scopes)), context)
         return None
 
     def may_be_partial(self, root: str) -> bool:
@@ -105,8 +106,8 @@ class Past:
             kind = record["kind"]
             if self._snapshot.first > 1 and self.pruned_before is None:
                 self.pruned_before = seconds_of(record["time"])
-            if kind == "repeat":
-                self.shared.add(record["call"])
+            if kind in ("repeat", "late"):
+                self.revisited.add(record["call"])
             elif kind == "decision":
                 names[record["policy"]] += 1
                 if record["policy"] == self.name and isinstance(record["args"], dict):
@@ -119,7 +120,7 @@ class Past:
 
 
 def _note_fields(schema: dict[str, Any], value: Any) -> None:
-    """Names only: rules treat a null as absent where the field is declared."""
+    """Declare the value's fields, because rules treat a declared field that is null as absent."""
     if isinstance(value, dict):
         schema["additionalProperties"] = True
         for name, member in value.items():

@@ -13,7 +13,7 @@ from gateway.base.masking import MASK, Masker
 from gateway.mcp import protocol
 from gateway.store import Store
 from gateway.workbench.evaluate_cases import read_cases
-from gateway.workbench.replay_log import Past
+from gateway.workbench.replay_log import PolicyLog
 from tests.fuzz.doors import load, send
 from tests.support import echo, session_for
 
@@ -46,7 +46,7 @@ def test_a_record_that_was_altered_is_not_replayed(tmp_path):
     store = Store(path, create=False)
     refused = pytest.raises(StoreError, match="damaged")
     with contextlib.closing(store), store.snapshot() as snapshot, refused:
-        Past(store, snapshot, "a")
+        PolicyLog(store, snapshot, "a")
 
 
 def test_a_schema_that_is_no_object_is_refused():

@@ -171,8 +171,8 @@ def test_nobody_is_notified(bench):
     program = f"[{sys.executable}, -c, \"open('told', 'w')\"]"
     steps = sequence(LOOK, refund(150, "expect: ask, approve: true"))
     policy = bench.policy(f"approval: {{notify: {{command: {program}}}}}{SHOP}{steps}")
-    with DryRuntime(policy) as engine:
-        assert engine.policy.file.approval.notify is None
+    with DryRuntime(policy) as dry:
+        assert dry.runtime.policy.file.approval.notify is None
     assert bench.run("test", policy).code == 0 and not (bench.folder / "told").exists()
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from gateway import Tool
 from gateway.runtime.session import open_session
 from gateway.workbench.check_rules import unreachable_rules
-from gateway.workbench.dry import HostInputs, DryRuntime
-from gateway.workbench.trial import try_call
+from gateway.workbench.dry import DryRuntime, HostInputs
+from gateway.workbench.trace import trace_call
 from tests.workbench.bench import HEAD
 from tests.workbench.bench import bench as bench
 
@@ -143,11 +143,11 @@ def test_no_call_is_ever_decided_by_a_rule_called_unreachable(rules):
     listed = [{"id": f"r{at}", kind: text} for at, (kind, text) in enumerate(rules)]
     entry = {"effect": "irreversible", "sandbox": "none", "rules": listed}
     tools = [Tool({"name": "t", "input_schema": schema}, dict)]
-    with DryRuntime({"version": 1, "name": "p", "tools": {"t": entry}}, HostInputs(tools)) as engine:
-        idle = {f"r{place[3]}" for place, *_ in unreachable_rules(engine.policy)}
-        session, span = open_session(engine, None, None, None, None), range(-2, 3)
-        trials = [try_call(session, "t", {"a": a, "b": b}) for a in span for b in span]
-    assert idle.isdisjoint(rule for trial in trials for rule in trial.deciding)
+    with DryRuntime({"version": 1, "name": "p", "tools": {"t": entry}}, HostInputs(tools)) as dry:
+        idle = {f"r{place[3]}" for place, *_ in unreachable_rules(dry.runtime.policy)}
+        session, span = open_session(dry.runtime), range(-2, 3)
+        trials = [trace_call(session, "t", {"a": a, "b": b}) for a in span for b in span]
+    assert idle.isdisjoint(rule for trial in trials for rule in trial.deciding_rules)
 
 
 def test_scopes_and_facts_that_do_nothing(bench):

@@ -16,7 +16,7 @@ from gateway.store import Store
 from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn import learn
 from gateway.workbench.learn_diff import diff
-from gateway.workbench.replay_log import Past
+from gateway.workbench.replay_log import PolicyLog
 from tests.support import policy
 from tests.workbench.replaying import command
 
@@ -86,7 +86,7 @@ def apply(path, patch):
 
 def adopt(path, store=None, tools=()):
     with contextlib.closing(Store(store, create=False)) as source, source.snapshot() as snapshot:
-        learnt = learn(path, Past(source, snapshot, "test"), HostInputs(tools), Filter(), 5)
+        learnt = learn(path, PolicyLog(source, snapshot, "test"), HostInputs(tools), Filter(), 5)
     if patch := diff(path, learnt.before, learnt.draft):
         apply(path, patch)
     return learnt

@@ -14,8 +14,8 @@ from gateway import Answer, Gateway, ToolError
 from gateway.store import Store
 from gateway.workbench.dry import HostInputs
 from gateway.workbench.replay import Replay
-from gateway.workbench.replay_log import Past
-from gateway.workbench.replay_setting import setting_for
+from gateway.workbench.replay_log import PolicyLog
+from gateway.workbench.replay_setup import replay_setup
 from tests.hook.conftest import stage  # noqa: F401
 from tests.support import ROOT, cli, policy, records, reply
 from tests.workbench.replaying import command
@@ -88,9 +88,9 @@ def changed(base, tool, **keys):
 def replay(new, store=None, tools=TOOLS):
     ran = len(RAN)
     with contextlib.closing(Store(store, create=False)) as source, source.snapshot() as snapshot:
-        past = Past(source, snapshot, "test")
-        with setting_for(new, past, HostInputs(tools)) as setting:
-            findings = list(Replay(setting, past).findings())
+        past = PolicyLog(source, snapshot, "test")
+        with replay_setup(new, past, HostInputs(tools)) as setup:
+            findings = list(Replay(setup).findings())
     assert len(RAN) == ran
     return findings
 

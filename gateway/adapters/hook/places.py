@@ -55,7 +55,7 @@ def is_usual_settings(path: Path) -> bool:
 def rule_context(
     runtime: Runtime, project: str, config: str | None, more_settings: Sequence[str] = ()
 ) -> dict[str, Any]:
-    store = [*map(str, store_files(runtime.store.place)), socket_folder()]
+    store = [*map(str, store_files(runtime.resources.location)), socket_folder()]
     settings = [file for files in settings_files(project, config).values() for file in files]
     policy = runtime.policy.document.path
     files = [*settings, *filter(None, [*more_settings, policy])]

@@ -17,8 +17,8 @@ from gateway.store import Store
 from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn import learn
 from gateway.workbench.replay import Replay
-from gateway.workbench.replay_log import Past
-from gateway.workbench.replay_setting import setting_for
+from gateway.workbench.replay_log import PolicyLog
+from gateway.workbench.replay_setup import replay_setup
 from tests.fuzz.scratch import folder, saved
 from tests.fuzz.targets.arguments import JSON_PIECES
 from tests.support import ROOT, echo, policy
@@ -110,13 +110,13 @@ def stores(draw):
     inputs = HostInputs([TOOL], store=path)
     with contextlib.closing(Store(path, create=False)) as store, store.snapshot() as snapshot:
         try:
-            past = Past(store, snapshot, "test")
+            past = PolicyLog(store, snapshot, "test")
         except GatewayError as error:
             assert damaged and "damaged" in str(error)
             return
         assert not damaged
-        with setting_for(_policy_file(), past, inputs) as setting:
-            assert not [one for one in Replay(setting, past, Filter()).findings() if one.now]
+        with replay_setup(_policy_file(), past, inputs) as setup:
+            assert not [one for one in Replay(setup, Filter()).findings() if one.now]
         try:
             learn(_policy_file(), past, inputs, Filter(), 1)
         except GatewayError as error:
