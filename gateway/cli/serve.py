@@ -41,7 +41,8 @@ def serve_command(
         int, typer.Option(min=2, help="Requests at work. One token may have half.")
     ] = 512,
     max_waiting: Annotated[
-        int, typer.Option(min=2, help="Long polls and streams. One token may have half.")
+        int,
+        typer.Option(min=2, help="Queued calls, long polls and streams. One token may have half."),
     ] = 4096,
     max_pending: Annotated[
         int, typer.Option(min=1, help="Calls that wait for a person, for each token.")
@@ -65,13 +66,16 @@ def serve_command(
     except ValueError as error:
         fail(f"--max-body: {error}")
     public = _public_url(url, host)
+    wanted = 2 * (max_running + max_waiting)
+    # If few files may be open, the quotas shrink too, so agents' requests can't use them all up.
+    connections = _room_for_connections(wanted)
     limits = Limits(
         body=body,
         rate=rate,
-        running=max_running,
-        waiting=max_waiting,
+        running=max(max_running * connections // wanted, 2),
+        waiting=max(max_waiting * connections // wanted, 2),
         pending=max_pending,
-        connections=_room_for_connections(2 * (max_running + max_waiting)),
+        connections=connections,
     )
     try:
         listener = listen(host, port)
@@ -83,14 +87,14 @@ def serve_command(
         listener,
         contextlib.closing(
             Runtime(policy, (), given, store, None, proxying=Proxying(shared=True))
-        ) as engine,
+        ) as runtime,
     ):
-        engine.warn_of_absent_tools()
-        if not engine.policy.tools:
+        runtime.loader.warn_once(runtime.policy.absent.values())
+        if not runtime.policy.tools:
             fail("Nothing to serve. Give the policy `tools`, and the `sources` that have them.")
         address, bound = listener.getsockname()[:2]
         local = f"http://{f'[{address}]' if ':' in address else address}:{bound}"
-        node = Node(Service(engine, public or local, limits))
+        node = Node(Service(runtime, public or local, limits))
         _stop_on_signals(node)
         _greet(node.service, policy, option_for(store))
         print(local, flush=True)
@@ -118,7 +122,7 @@ def _public_url(url: str | None, host: str) -> str | None:
 
 
 def _room_for_connections(wanted: int) -> int:
-    """The usual limit of 1,024 open files would not hold a thousand long polls."""
+    """Raise the limit on open files, and return how many connections fit under it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = wanted + _SPARE_FILES
     if soft == resource.RLIM_INFINITY or soft >= files:
@@ -138,7 +142,7 @@ def _stop_on_signals(node: Node) -> None:
     def stop(*_: object) -> None:
         node.should_exit = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if node.service.running.taken:
+        if node.service.count_running():
             with contextlib.suppress(OSError):
                 os.write(2, b"Waiting for running calls. Ctrl-C now would leave them `unknown`.\n")
 
@@ -147,14 +151,14 @@ def _stop_on_signals(node: Node) -> None:
 
 
 def _greet(service: Service, policy: Path, store: str) -> None:
-    engine, url = service.runtime, service.url
-    _say(f"Serving the policy `{engine.name}`.")
+    runtime, url = service.runtime, service.url
+    _say(f"Serving the policy `{runtime.name}`.")
     _say(f"  Inbox  {url}/\n  API    {url}/v1, described at {url}/openapi.json\n  MCP    {url}/mcp")
     roles = {token.role for token in service.tokens.all()}
     if {"agent", "approver"} <= roles:
         return
     create = f"  gateway tokens create {shlex.quote(str(policy))}"
-    principal = next(iter(engine.policy.principals), None)
+    principal = next(iter(runtime.policy.principals), None)
     _say("Everything needs a token. In another terminal, make one for an agent and one for you:")
     _say(
         f"{create} --agent my-agent{f' --as {shlex.quote(principal)}' if principal else ''}{store}"

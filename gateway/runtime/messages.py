@@ -41,6 +41,8 @@ class CallOptions:
     holds_queue: bool = True
     # Cancelling neither withdraws the call's request nor stops a write that has started.
     outlives_caller: bool = False
+    # Called before each wait in the queue or for a person. It may cancel the caller.
+    before_wait: Callable[[], object] = lambda: None
     # Awaited after each wait in the queue or for a person. It may raise, or cancel the caller.
     after_wait: Callable[[], Awaitable[object]] | None = None
     # The way in has already refused the call, which is only to be recorded.

@@ -216,6 +216,7 @@ class Orchestrator:
     async def _wait_for_turn(self, queue_name: str) -> None:
         self._slot = self._runtime.queue.join(queue_name)
         if not self._slot.is_set:
+            self._submission.options.before_wait()
             await self._caller.wait(self._slot)
             await self._after_wait()
 
@@ -227,6 +228,7 @@ class Orchestrator:
     async def _wait_for_calls(self, wait: Wait) -> None:
         if wait.blockers:
             ended = self._runtime.resources.running.get(wait.blockers[0].call.id)
+            self._submission.options.before_wait()
             await self._caller.wait(ended or Event(), 1.0 if ended else _POLL_SECONDS)
             await self._after_wait()
 
@@ -241,6 +243,7 @@ class Orchestrator:
         if not options.holds_queue:
             self._leave_queue()
         self._has_waited_for_person = True
+        options.before_wait()
         request, seconds = self._request(), self._give_up - time.monotonic()
         if await self._runtime.approval_waiter.wait(request, caller, seconds, options.ask):
             await self._after_wait()

@@ -1,115 +1,160 @@
-"""An agent's calls: made at most once for a key, and finished once a person has answered."""
+"""An agent's calls over HTTP: idempotency keys, and collecting the result of a pending call."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
+import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from gateway.base.caller import Caller
+from starlette.requests import Request
+
+from gateway.base.errors import ApprovalError, SessionError, StoreError
 from gateway.base.jsonvalue import dump
-from gateway.core import wording
+from gateway.core.refusals import Code
 from gateway.core.types import Result
-from gateway.runtime.life import CallLife
-from gateway.runtime.messages import ReplayKey
+from gateway.runtime.messages import Receipt, ReplayKey
+from gateway.runtime.session import RuntimeSession
 from gateway.server import sessions
-from gateway.server.refusal import Refused, store_is_away
-from gateway.server.service import Service
-from gateway.store import Store
-from gateway.store.tokens import Token
+from gateway.server.api.schemas import ID
+from gateway.server.errors import HttpError, bad_request, store_unavailable
+from gateway.server.service import Slot
 
-_NOT_RECORDED = wording.refusal("denied", "store", "")
+_NO_SUCH_CALL = (
+    "No call of this token's has been `pending` under that id. A call that was made for a `user` "
+    "or `tenant` needs its `session`. For any other call's result, send the call again with its "
+    "Idempotency-Key."
+)
 
 
-def make(
-    service: Service, token: Token, session: str | None, tool: Any, args: Any, key: str | None
+async def submit(
+    slot: Slot, session: RuntimeSession, tool: Any, args: Any, key: str | None
 ) -> Result:
-    store, conversation = service.store, sessions.conversation(service.runtime, token, session)
-    identity, origin = conversation.identity, None
-    service.turns.end_if_due(token, identity)
-    claim = _name(store, token, "key", key) if key else ""
-    claimed = store.calls.recall(claim) if claim else None
-    if claimed is None:
-        service.backlog.check(token.id, conversation, tool, args)
-    if key:
-        body = json.dumps([identity.session, tool, args], sort_keys=True)
-        mine = f"body {store.keys.digest(body.encode())}"
-        if mine != (claimed.call if claimed else _claim(store, claim, mine)):
-            message = "That Idempotency-Key was used for another call. Each call needs its own."
-            raise Refused(422, "key_reused", message)
-        origin = ReplayKey(f"token {token.id}", key, key=_name(store, token, "call of", key))
-    result = _live(
-        service, token, identity.session, CallLife(service.runtime, identity, tool, args, origin)
-    )
+    """Make a call, without waiting for a person."""
+    service, token, caller, store = slot.service, slot.token, slot.caller, slot.service.store
+    await service.turns.end_if_due(token, session.identity, caller)
+    claim = _KeyClaim(slot, session, key) if key else None
+    try:
+        await service.pending.check(token, session, tool, args, caller)
+    except HttpError:
+        is_repeat = await store.read(caller, claim.has_call) if claim else False
+        if not is_repeat:
+            raise
+    if claim:
+        await store.transact(caller, partial(claim.take, tool, args), (claim.name,))
+    replay_key = claim.replay_key if claim else None
+    receipt = await session.submit(tool, args, caller, replay_key, slot.call_options(0))
+    if claim and receipt.refusal and receipt.refusal.is_temporary:
+        await store.transact_eventually(caller, claim.release, (claim.name,))
+    result = _result_of(slot, receipt)
     if result.status == "pending":
-        request = store.requests.find(result.id)
-        if request and request.session != identity.session:  # it has joined an identical call
-            _claim(store, _name(store, token, "joined", result.id), f"session {identity.session}")
-        service.backlog.recount(token.id)
+        request = await store.read(caller, partial(store.requests.find, result.id))
+        if request and request.session != session.identity.session:  # it joined an identical call
+            name, value = _name(slot, "joined", result.id), f"session {session.identity.session}"
+            await store.transact(caller, partial(store.claims.claim, name, value), (name,))
+        with contextlib.suppress(StoreError):
+            await service.pending.recount(token, caller)
     return result
 
 
-def finish(service: Service, token: Token, id: str) -> Result:
-    """The result of a call that was `pending`. If it has been approved, it runs now."""
-    store, engine = service.store, service.runtime
-    request = store.requests.find(id)
-    session = request.session if request else ""
-    if request and (joined := store.calls.recall(_name(store, token, "joined", id))):
-        session = joined.call.removeprefix("session ")
-    if request is None or not sessions.owns(token, session):
-        raise no_such_call()
-    identity = sessions.conversation(engine, token, session).identity
-    details = request.details or {"tool": "", "sent": {}}
-    life = CallLife(engine, identity, details["tool"], details["sent"]).resuming(id)
-    return _live(service, token, identity.session, life)
+async def find_pending(slot: Slot, id: str, named: str | None) -> tuple[RuntimeSession, str]:
+    """Return the session in which the token may collect a call that it sent, and the tool."""
+    store, token = slot.service.store, slot.token
+
+    def find() -> tuple[str, str]:
+        call = store.calls.find(id) if re.fullmatch(ID, id) else None
+        joined = call and store.claims.get(_name(slot, "joined", id))
+        request = call and store.requests.find(id)
+        if call and request and (joined or sessions.owns(token, request.session)):
+            return joined.removeprefix("session ") if joined else request.session, call.tool
+        raise HttpError(404, "not_found", _NO_SUCH_CALL)
+
+    sender, tool = await store.read(slot.caller, find)
+    session = await sessions.load(slot.service.runtime, token, named or sender, slot.caller)
+    if not named and is_for_passed_user(slot, session):
+        raise HttpError(404, "not_found", _NO_SUCH_CALL)
+    return session, tool
 
 
-def no_such_call() -> Refused:
-    message = (
-        "No call of this token's has been `pending` under that id. For any other call's result, "
-        "send it again with its Idempotency-Key."
-    )
-    return Refused(404, "not_found", message)
+def is_for_passed_user(slot: Slot, session: RuntimeSession) -> bool:
+    """Whether the session's user or tenant is not the token's. A call's id is then not enough."""
+    return (session.identity.user, session.identity.tenant) != (slot.token.user, slot.token.tenant)
 
 
-def _live(service: Service, token: Token, session: str, life: CallLife) -> Result:
-    with contextlib.nullcontext() if life.is_read else _in_line(service, token, session):
-        result = life.live(Caller(), False)
-    # A read that has run can be denied by that rule too, if its result had to be held back.
-    not_run = result.status == "pending" or result.content.startswith(_NOT_RECORDED)
-    if result.rule == "store" and not_run:
-        raise store_is_away()
-    return result
+async def resume(slot: Slot, session: RuntimeSession, id: str, patience: float) -> Result:
+    """Return the result of a call that was `pending`. If it has been approved, it runs now."""
+    try:
+        return _result_of(slot, await session.resume(id, slot.caller, slot.call_options(patience)))
+    except (ApprovalError, SessionError):
+        raise HttpError(404, "not_found", _NO_SUCH_CALL) from None
 
 
 @contextlib.contextmanager
-def _in_line(service: Service, token: Token, session: str) -> Iterator[None]:
-    """Ahead of the pipeline's own line, where no write would learn of a revocation or a stop."""
-    lines, name = service.runtime.lines, line_of(session)
-    ticket = lines.join(name)
+def cancel_on_disconnect(slot: Slot, request: Request, is_read: bool) -> Iterator[None]:
+    """Keep a call from starting once its client has left. A call that has started finishes."""
+
+    async def listen() -> None:
+        with contextlib.suppress(HttpError):
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        slot.client_has_left = True
+        if slot.is_waiting or not is_read:  # the runtime would stop a read that is running
+            slot.caller.cancel()
+
+    listener = asyncio.ensure_future(listen())
     try:
-        if ticket.empty():
-            lines.wait(ticket, Caller())
-            service.require_to_go_on(token)
         yield
     finally:
-        lines.leave(name, ticket)
+        listener.cancel()
 
 
-def line_of(session: str) -> str:
-    return f"service {session}"
+def _result_of(slot: Slot, receipt: Receipt) -> Result:
+    """Raise HttpError if the service or its store kept the call from running."""
+    result, refusal = receipt.result, receipt.refusal
+    if slot.error and not (slot.error.code == "stopping" and result.status == "pending"):
+        raise slot.error
+    if (
+        refusal
+        and refusal.code in (Code.STORE_FAILED, Code.NOT_STARTED)
+        and refusal.rule == "store"
+    ):
+        raise store_unavailable()
+    return result
 
 
-def _name(store: Store, token: Token, kind: str, value: str) -> str:
-    return store.keys.digest(dump([kind, token.id, value]))
+def _name(slot: Slot, kind: str, value: str) -> str:
+    return slot.service.store.keys.digest(dump([kind, slot.token.id, value]))
 
 
-def _claim(store: Store, name: str, value: str) -> str:
-    """The first value that any node has given this name."""
-    effects = store.effects
-    with store.transaction(name):
-        if earlier := effects.recall(name):
-            return earlier.call
-        effects.expect(name, value)
-    return value
+class _KeyClaim:
+    """Ties an Idempotency-Key to the session, tool and arguments with which it was first sent."""
+
+    def __init__(self, slot: Slot, session: RuntimeSession, key: str) -> None:
+        self.name, self._sent_again = _name(slot, "key", key), _name(slot, "sent again", key)
+        self._digest = _name(slot, "call of", key)
+        self.replay_key = ReplayKey(f"token {slot.token.id}", key, digest=self._digest)
+        self._store, self._who = slot.service.store, session.identity
+
+    def has_call(self) -> bool:
+        return bool(self._store.calls.under_key(self._digest, self._who.subject))
+
+    def take(self, tool: Any, args: Any) -> None:
+        """In a transaction. Raises HttpError if the key is tied to another call."""
+        try:
+            body = json.dumps([self._who.session, tool, args], sort_keys=True)
+        except RecursionError:
+            raise bad_request("The body is nested too deeply.") from None
+        claims, value = self._store.claims, f"body {self._store.keys.digest(body.encode())}"
+        earlier = claims.get(self.name)
+        if earlier not in (None, value):
+            message = "That Idempotency-Key was used for another call. Each call needs its own."
+            raise HttpError(422, "key_reused", message)
+        claims.put(self._sent_again if earlier else self.name, value)
+
+    def release(self) -> None:
+        """In a transaction: free the key, unless a call or a repeat may still depend on it."""
+        if not (self._store.claims.get(self._sent_again) or self.has_call()):
+            self._store.claims.remove(self.name)

@@ -1,27 +1,44 @@
-"""One process of the service: its listener, its housekeeping, and its orderly end."""
+"""One process of the service: its routes, its listener, its recovery task and its shutdown."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import socket
-import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import uvicorn
+from starlette.routing import Route, Router
 
+from gateway.base.async_caller import AsyncCaller
 from gateway.base.errors import StoreError
-from gateway.runtime import recovery
-from gateway.server.app import create_app
+from gateway.server.api import agents, approvals, monitoring, openapi
 from gateway.server.connection import bounded_connection
+from gateway.server.mcp import McpRoute
+from gateway.server.middleware import Middleware
 from gateway.server.service import Service
+from gateway.server.web.site import Site
 
-_TIDY_EVERY = 3.0
-# Longer than a proxy's usual minute, or it would now and then send into a closing connection.
+_RECOVER_EVERY = 3.0
+# This is longer than a proxy's usual minute, so that no proxy sends into a closing connection.
 _KEEP_ALIVE = 75
 _UNREAD_MS = 60_000
-_LAST_WORDS = 5.0
+_CLOSING_SECONDS = 5.0
+
+
+def create_app(service: Service) -> Middleware:
+    operations = agents.OPERATIONS + approvals.OPERATIONS + monitoring.OPERATIONS
+    operations.append(openapi.operation_for(operations))
+    routes = [
+        Route(one.path, partial(one.serve, service), methods=[one.method]) for one in operations
+    ]
+    routes.append(Route("/mcp", McpRoute(service), methods=["POST", "GET", "DELETE"]))
+    for route in routes:
+        route.methods.discard("HEAD")  # type: ignore[union-attr]  # a GET may run an approved call
+    routes += [*monitoring.health_routes(service), *Site(service).routes()]
+    return Middleware(service, Router(routes, redirect_slashes=False))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -55,40 +72,34 @@ class Node(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the command's
+        yield  # the command handles signals
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        loop, ended = asyncio.get_running_loop(), threading.Event()
-
-        def changed(ids: set[str]) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self.service.changes.announce, ids)
-
-        keeper = threading.Thread(target=self._keep_house, args=(ended,), name="gateway-tidy")
-        keeper.start()
+        caller = AsyncCaller()
+        recovering = asyncio.ensure_future(self._recover_regularly(caller))
         try:
-            with self.service.store.watch.subscribe(changed):
-                await super().serve(sockets)
+            await super().serve(sockets)
         finally:
-            ended.set()
-            keeper.join()
+            caller.cancel()
+            await recovering
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.service.stop()
         closing = asyncio.ensure_future(super().shutdown(sockets))
         idle_since = time.monotonic()
-        while self.service.running.taken or not closing.done():
-            if self.service.running.taken:
+        while self.service.count_running() or not closing.done():
+            if self.service.count_running():
                 idle_since = time.monotonic()
-            elif (
-                time.monotonic() > idle_since + _LAST_WORDS
-            ):  # some client neither reads nor leaves
+            if time.monotonic() > idle_since + _CLOSING_SECONDS:  # a client has stopped reading
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
             await asyncio.sleep(0.02)
 
-    def _keep_house(self, ended: threading.Event) -> None:
-        """Settles the calls of nodes that have died, and requests that nobody answered."""
-        while not ended.wait(_TIDY_EVERY):
+    async def _recover_regularly(self, caller: AsyncCaller) -> None:
+        """Settle the calls of nodes that have died, and the requests that nobody answered."""
+        while True:
+            await caller.sleep(_RECOVER_EVERY)
+            if caller.cancelled:
+                return
             with contextlib.suppress(StoreError):  # requests and /readyz report it
-                recovery.tidy_up(self.service.store)
+                await caller.offload(self.service.runtime.recover)

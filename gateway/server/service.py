@@ -1,151 +1,181 @@
-"""What every route shares. A node keeps nothing here that another would need."""
+"""What all routes share: tokens, limits, and the slot that each request holds.
+
+A node keeps nothing here that another node would need.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+import time
+from functools import partial
+from typing import Self
 
 from starlette.requests import Request
 
-from gateway.base import threads
+from gateway.base.caller import Caller
+from gateway.base.errors import StoreError
+from gateway.runtime.messages import CallOptions
 from gateway.runtime.runtime import Runtime
-from gateway.server.backlog import Backlog
-from gateway.server.changes import Changes
-from gateway.server.limits import SMALL_BODY, Limits, Places, RateLimiter
+from gateway.server.errors import HttpError, store_unavailable
+from gateway.server.limits import Limits, PendingLimit, Quotas, RateLimiter
 from gateway.server.metrics import Metrics
-from gateway.server.refusal import Refused
-from gateway.server.turns import Turns
-from gateway.store.tokens import Role, Token, Tokens
-
-T = TypeVar("T")
+from gateway.server.sessions import TimedTurns
+from gateway.store.tokens import ROLES, Role, Token, Tokens
 
 _FAILURES_AT_ONCE = 20
-
-
-class NotInForce(Exception):
-    """Raised on a thread. The door counts it as a failed sign-in."""
-
-
-def bearer_secret(request: Request) -> str:
-    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else ""
+_SMALL_BODY = 16 * 1024  # so many bytes of each body count against no quota
+_SLOW_BODY_SECONDS = 0.05
+_BUSY_PAUSE = 0.1
+_INVALID_TOKEN = "The token is unknown, revoked or expired."
 
 
 class Service:
-    def __init__(self, engine: Runtime, url: str, limits: Limits) -> None:
-        self.runtime, self.store, self.limits = engine, engine.store, limits
+    def __init__(self, runtime: Runtime, url: str, limits: Limits) -> None:
+        self.runtime, self.store, self.limits = runtime, runtime.store, limits
         self.url = url  # as clients know it, with no slash at the end
-        self.tokens = Tokens(engine.store, engine.name)
-        self.changes = Changes()
-        self.backlog = Backlog(engine, limits.pending)
-        self.turns = Turns(engine)
-        self.bodies = Places(limits.bodies * limits.body, "large bodies in hand")
-        self.running = Places(limits.running, "requests at work")
-        self.waiting = Places(limits.waiting, "long polls and streams open")
-        self.metrics = Metrics(engine, self.running, self.waiting)
-        self.stopping = False  # once true, whatever waits should answer and end
+        self.tokens = Tokens(runtime.store, runtime.name)
+        self.pending = PendingLimit(runtime, limits.pending)
+        self.turns = TimedTurns(runtime)
+        self.quotas = {role: Quotas(limits) for role in ROLES}
+        self.waiting_slots: set[Slot] = set()
+        self.metrics = Metrics(runtime, self.count_running, self.count_waiting, self.pending.count)
+        self.stopping = False
         self._rate = RateLimiter(limits.rate, limits.burst_seconds, "requests with this token")
         self._failures = RateLimiter(
             limits.failures, _FAILURES_AT_ONCE / limits.failures, "failed sign-ins"
         )
 
-    async def run(self, work: Callable[[], T], holder: str = "") -> T:
-        """Do blocking work on a thread, in one of the `running` places."""
-        with self.running.one(holder):
-            return await on_thread(work)
+    def count_running(self) -> int:
+        return sum(quotas.running.taken for quotas in self.quotas.values())
 
-    async def authenticate(self, request: Request, secret: str) -> Token:
-        """The token or sign-in, within its rate. Raises Refused, with 401 or 429."""
-        holder = self.admit(request, secret)
-        token = await self.run(lambda: self.tokens.find(secret), holder)
-        if token is None:
-            raise self.failed(request)
-        return token
+    def count_waiting(self) -> int:
+        return len(self.waiting_slots)
 
-    @contextlib.asynccontextmanager
-    async def body(self, request: Request, holder: str, secret: str = "") -> AsyncIterator[bytes]:
-        """It takes up room until the block ends. Give `secret` if that has yet to be looked up."""
-        body, held = bytearray(), 0
-        try:
-            async for piece in request.stream():
-                body += piece
-                if (more := len(body) - SMALL_BODY - held) > 0:
-                    if secret and not held:  # or revoked tokens could take all the room
-                        await self._require_in_force(secret, holder)
-                    self.bodies.take(holder, more)
-                    held += more
-            whole = bytes(body)
-            body.clear()
-            yield whole
-        finally:
-            self.bodies.leave(holder, held)
+    async def find_token(self, secret: str, caller: Caller) -> Token | None:
+        """Return the valid token or sign-in with this secret. Raises HttpError past its rate.
 
-    async def _require_in_force(self, secret: str, holder: str) -> None:
-        if await self.run(lambda: self.tokens.find(secret), holder) is None:
-            raise NotInForce
-
-    def require_to_go_on(self, token: Token) -> None:
-        """Blocking. For a call that has had to wait before it could start."""
-        if self.stopping:
-            message = "This node is stopping, so the call did not run. Send it again."
-            raise Refused(503, "stopping", message, retry_after=1)
-        if self.tokens.get(token.id) is None:
-            raise NotInForce
-
-    def bearer(self, secret: str, roles: tuple[Role, ...]) -> Token:
-        """Blocking. The token behind an `Authorization` header, if it has one of these roles."""
-        token = self.tokens.find(secret)
-        if token is None or token.parent:
-            raise NotInForce
-        if token.role not in roles:
-            wanted = " or ".join(f"an {role}'s" for role in roles)
-            raise Refused(403, "forbidden", f"This needs {wanted} token, not an {token.role}'s.")
-        return token
-
-    def admit(self, request: Request, secret: str) -> str:
-        """What can be checked without the store. Returns the name that its limits go by.
-
-        So made-up secrets cost little, and no number of them locks a real one out.
+        A made-up secret costs no query, and no number of them can lock a real token out.
         """
-        if (holder := self.tokens.digest_if_genuine(secret)) is None:
-            raise self.failed(request, missing=not secret)
-        self._rate.take(holder)
-        return holder
+        if (digest := self.tokens.digest_if_genuine(secret)) is None:
+            return None
+        self._rate.take(digest)
+        return await self.store.read(caller, partial(self.tokens.find, secret))
 
-    def failed(self, request: Request, *, missing: bool = False) -> Refused:
-        """Counts a failed sign-in, and gives the answer to it."""
-        try:
+    async def authenticate(
+        self, request: Request, roles: tuple[Role, ...], caller: Caller, secret: str | None = None
+    ) -> Token:
+        """Return the token with this secret, or the request's bearer token. Raises HttpError."""
+        if secret is None:
+            scheme, _, rest = request.headers.get("authorization", "").partition(" ")
+            secret = rest.strip() if scheme.lower() == "bearer" else ""
+        token = await self.find_token(secret, caller)
+        if token is None or token.parent:
             self._failures.take(request.client.host if request.client else "")
-        except Refused as too_many:
-            return too_many
-        why = "The token is unknown, revoked or expired."
-        if missing:
-            why = "Send a token, as `Authorization: Bearer TOKEN`."
-        return Refused(401, "unauthenticated", f"{why} `gateway tokens create` makes one.")
+            why = _INVALID_TOKEN if secret else "Send a token, as `Authorization: Bearer TOKEN`."
+            raise HttpError(401, "unauthenticated", f"{why} `gateway tokens create` makes one.")
+        require_role(token, roles)
+        return token
 
     def stop(self) -> None:
+        """End every wait. Calls that have started go on."""
         self.stopping = True
-        self.changes.wake_all()
+        for slot in list(self.waiting_slots):
+            slot.cancel_if_unwanted()
 
 
-def on_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """The work is never told to stop: a call that has started ends as it would have."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
+def require_role(token: Token, roles: tuple[Role, ...]) -> None:
+    if token.role not in roles:
+        wanted = " or ".join(f"an {role}'s" for role in roles)
+        raise HttpError(403, "forbidden", f"This needs {wanted} token, not an {token.role}'s.")
 
-    def settle(value: Any, error: BaseException | None) -> None:
-        if future.cancelled():
-            return
-        if error is None:
-            future.set_result(value)
-        else:
-            future.set_exception(error)
 
-    def done(value: Any, error: BaseException | None) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, value, error)
+class Slot:
+    """One request's share of its role's quotas, held for a `with` block.
 
-    threads.start(work, done)
-    return future
+    The request counts as running, except between `start_waiting` and `stop_waiting`. If a waiting
+    request must not go on, the slot cancels its caller, and `error` says why.
+    """
+
+    def __init__(self, service: Service, token: Token, caller: Caller) -> None:
+        self.service, self.token, self.caller = service, token, caller
+        self.error: HttpError | None = None
+        self.client_has_left = False
+        self._holder = token.parent or token.id  # a token's sign-ins share its quotas
+        self._quotas, self._body_bytes = service.quotas[token.role], 0
+
+    def __enter__(self) -> Self:
+        self._quotas.running.take(self._holder)
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        (self._quotas.waiting if self.is_waiting else self._quotas.running).release(self._holder)
+        self._quotas.bodies.release(self._holder, self._body_bytes)
+        self.service.waiting_slots.discard(self)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self in self.service.waiting_slots
+
+    async def read_body(self, request: Request) -> bytes:
+        """Read the request's body. A large body counts against a quota until the slot is left."""
+        body, began = bytearray(), time.monotonic()
+        async for piece in request.stream():
+            body += piece
+            if (more := len(body) - _SMALL_BODY - self._body_bytes) > 0:
+                self._quotas.bodies.take(self._holder, more)
+                self._body_bytes += more
+        if time.monotonic() > began + _SLOW_BODY_SECONDS:
+            await self.check_token()  # or a client could hold a request back past a revocation
+        return bytes(body)
+
+    async def check_token(self) -> None:
+        """Raise HttpError if the token has been revoked or has expired since the request began."""
+        service = self.service
+        if not await service.store.read(self.caller, partial(service.tokens.get, self.token.id)):
+            raise HttpError(401, "unauthenticated", _INVALID_TOKEN)
+
+    def call_options(self, patience: float) -> CallOptions:
+        """Return the options for a call that is made with this slot's caller."""
+        return CallOptions(
+            patience=patience,
+            ask=lambda *_: None,  # approvers find the request in the inbox
+            holds_queue=False,
+            outlives_caller=True,
+            before_wait=self.start_waiting,
+            after_wait=self.stop_waiting,
+        )
+
+    def start_waiting(self) -> None:
+        try:
+            self._quotas.waiting.take(self._holder)
+        except HttpError as error:
+            return self._cancel(error)
+        self._quotas.running.release(self._holder)
+        self.service.waiting_slots.add(self)
+        return self.cancel_if_unwanted()
+
+    async def stop_waiting(self) -> None:
+        """Wait for room to run, since one grant can release more calls than may run at once."""
+        while self.is_waiting and not self.caller.cancelled:
+            with contextlib.suppress(HttpError):
+                self._quotas.running.take(self._holder)
+                self._quotas.waiting.release(self._holder)
+                self.service.waiting_slots.remove(self)
+                break
+            await self.caller.sleep(_BUSY_PAUSE)
+        try:
+            await self.check_token()
+        except (HttpError, StoreError) as error:
+            self._cancel(error if isinstance(error, HttpError) else store_unavailable())
+
+    def cancel_if_unwanted(self) -> None:
+        """Cancel the caller if the node is stopping or the client has left."""
+        if self.service.stopping:
+            message = "This node is stopping, so the call did not run. Send it again."
+            self._cancel(HttpError(503, "stopping", message, retry_after=1))
+        elif self.client_has_left:
+            self.caller.cancel()
+
+    def _cancel(self, error: HttpError) -> None:
+        self.error = error
+        self.caller.cancel()

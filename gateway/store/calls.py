@@ -145,6 +145,9 @@ class Claims:
             (name, value, self._database.true_time()),
         )
 
+    def remove(self, name: str) -> None:
+        self._database.change("DELETE FROM claims WHERE name = ?", (name,))
+
     def claim(self, name: str, value: str) -> str:
         """Give the name this value unless it has one, and return the value that it has."""
         with self._database.transaction(name):

@@ -14,7 +14,7 @@ from gateway.store.keys import Keys
 
 # Each index on `requests` holds only the live ones, and a query must repeat this to use it.
 LIVE = "state != 'closed'"
-_WAITING = f"{LIVE} AND state = 'open' AND expires > ?"
+WAITING = f"{LIVE} AND state = 'open' AND expires > ?"
 _TO_COLLECT = 3600  # an answer waits at least this many seconds for its caller
 
 
@@ -79,11 +79,12 @@ class Requests:
         """Return the open requests, oldest first. `only` may name a user, tenant or session."""
         return self._select(*self._waiting(policy, only))
 
-    def waiting_ids(self, policy: str, **only: str | None) -> list[str]:
-        """Like `waiting`, with nothing unsealed."""
+    def waiting_tools(self, policy: str, **only: str | None) -> dict[str, str]:
+        """Return the tool of each open request by the request's id, oldest first."""
         where, parameters = self._waiting(policy, only)
-        rows = self._database.rows(f"SELECT id FROM requests WHERE {where}", parameters)
-        return sorted(id for (id,) in rows)
+        tool = "SELECT tool FROM calls WHERE calls.id = requests.id"
+        sql = f"SELECT id, ({tool}) FROM requests WHERE {where}"
+        return dict(sorted(self._database.rows(sql, parameters)))
 
     def overdue_ids(self, now: float) -> list[str]:
         """Return the ids of the live requests whose time has run out, whether answered or not."""
@@ -96,7 +97,7 @@ class Requests:
         return [id for (id,) in self._database.rows(sql, (policy,))]
 
     def is_open(self, id: str) -> bool:
-        sql = f"SELECT 1 FROM requests WHERE id = ? AND {_WAITING}"
+        sql = f"SELECT 1 FROM requests WHERE id = ? AND {WAITING}"
         return bool(self._database.rows(sql, (id, self._database.now())))
 
     def _waiting(
@@ -105,7 +106,7 @@ class Requests:
         columns = {"policy": "policy", "user": "user_id", "tenant": "tenant", "session": "session"}
         named = {**only, "policy": policy}
         wanted = {columns[name]: value for name, value in named.items() if value is not None}
-        where = _WAITING + "".join(f" AND {column} = ?" for column in wanted)
+        where = WAITING + "".join(f" AND {column} = ?" for column in wanted)
         return where, (self._database.now(), *wanted.values())
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[StoredRequest]:

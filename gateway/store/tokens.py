@@ -6,7 +6,7 @@ import hmac
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from gateway.store.log import new_id, timestamp
 
@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from gateway.store import Store
 
 Role = Literal["agent", "approver", "auditor"]
+ROLES: tuple[Role, ...] = get_args(Role)
+PEOPLE: tuple[Role, ...] = ("approver", "auditor")
 # What an agent's token may do besides making calls in its one session.
-Permission = Literal["sessions", "context", "trust", "turns"]
+Permission = Literal["sessions", "users", "context", "trust", "turns"]
 
 _SECRET = re.compile(r"(gwt_[0-9a-f]{40})([0-9a-f]{16})")
 _MOST_SIGN_INS = 20
@@ -33,6 +35,8 @@ class Token(NamedTuple):
     scopes: list[str] | None = None  # None: all of the principal's
     context: dict[str, Any] | None = None  # what its sessions' rules see, whatever the agent says
     may: tuple[Permission, ...] = ()
+    user: str | None = None  # if set, every session of the token has this user
+    tenant: str | None = None
 
     def described(self) -> dict[str, Any]:
         """Return the fields for lists and records, without the context's private values."""
@@ -60,6 +64,8 @@ class Tokens:
         scopes: Iterable[str] | None = None,
         context: Mapping[str, Any] | None = None,
         may: Iterable[Permission] = (),
+        user: str | None = None,
+        tenant: str | None = None,
     ) -> tuple[str, Token]:
         """Create a token, and return its secret with it."""
         assert self._policy is not None
@@ -75,6 +81,8 @@ class Tokens:
             scopes=None if scopes is None else sorted(set(scopes)),
             context=dict(context) if context else None,
             may=tuple(sorted(set(may))),
+            user=user,
+            tenant=tenant,
         )
         with self._store.transaction():
             secret = self._add(token)

@@ -48,11 +48,11 @@ class Running:
 def serving(policy, tools=(), *, store=None, url=None, **limits):
     """A node in a thread. `url` is its public address; other keywords are those of Limits."""
     with contextlib.ExitStack() as stack:
-        engine = Runtime(policy, tools, (), store, None, proxying=Proxying(shared=True))
-        stack.callback(engine.close)
+        runtime = Runtime(policy, tools, (), store, None, proxying=Proxying(shared=True))
+        stack.callback(runtime.close)
         listener = stack.enter_context(listen("127.0.0.1", 0))
         local = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        node = Node(Service(engine, url or local, Limits(**limits)))
+        node = Node(Service(runtime, url or local, Limits(**limits)))
         thread = threading.Thread(target=node.run, args=([listener],), daemon=True)
         thread.start()
         try:

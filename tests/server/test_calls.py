@@ -103,7 +103,7 @@ def test_a_request_is_made_answered_and_collected_on_different_nodes(start, offi
     assert ask_to_pay(two.client(secret), key="k") == id
     with ThreadPoolExecutor() as pool:
         polls = [pool.submit(n.client(secret).get, f"/v1/calls/{id}?wait=80") for n in (one, two)]
-        eventually(lambda: one.service.waiting.taken and two.service.waiting.taken)
+        eventually(lambda: one.service.count_waiting() and two.service.count_waiting())
         assert answer(two.client_as("approver", "Ana"), id, args={"amount": 4}).status_code == 200
     results = [poll.result().json() for poll in polls]
     assert (
@@ -140,7 +140,7 @@ def test_an_approved_call_does_not_run_for_a_token_revoked_meanwhile(node, offic
     secret = node.token(principal="clerk")
     with ThreadPoolExecutor() as pool:
         poll = pool.submit(call, node.client(secret), "pay", {"amount": 5}, wait=80)
-        eventually(lambda: node.service.waiting.taken)
+        eventually(lambda: node.service.count_waiting())
         node.revoke(secret)
         answer(node.client_as("approver"), first_request(node))
     assert (poll.result().status_code, office.done) == (401, [])
@@ -157,7 +157,7 @@ def test_a_write_outlives_its_client(node, office):
 
 
 def test_the_node_settles_a_request_that_nobody_comes_back_for(start, monkeypatch):
-    monkeypatch.setattr("gateway.server.node._TIDY_EVERY", 0.05)
+    monkeypatch.setattr("gateway.server.node._RECOVER_EVERY", 0.05)
     node = start(POLICY | {"approval": {"timeout": "100ms"}})
     ask_to_pay(node.client_as(principal="clerk"))
     assert eventually(lambda: records("outcome"))[0]["status"] == "expired"

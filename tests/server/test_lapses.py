@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.runtime import recovery
 from tests.server.mcp_client import Client
 from tests.server.office import POLICY, answer, ask_to_pay, call, first_request, refusal
 from tests.support import eventually, logged_calls
@@ -33,7 +32,7 @@ def test_an_answer_that_nobody_collects_ends_its_call(node, office, later, tidie
     answer(approver, approved), answer(approver, rejected, False, reason="Not today.")
     later(node, 61)
     if tidied:
-        recovery.tidy_up(node.service.store)
+        node.runtime.recover()
         assert [one["status"] for one in logged_calls()] == ["expired", "rejected"]
     first, second = (agent.get(f"/v1/calls/{id}").json() for id in (approved, rejected))
     assert (first["status"], second["status"], office.done) == ("expired", "rejected", [])
@@ -46,7 +45,7 @@ def test_an_approval_at_the_last_moment_can_still_be_used(start, office, later):
     client.call("pay", amount=5)
     answer(node.client_as("approver"), first_request(node))
     later(node, 6)
-    recovery.tidy_up(node.service.store)
+    node.runtime.recover()
     client.call("pay", amount=5)
     assert office.done == [5]
 
@@ -83,7 +82,7 @@ def test_a_write_that_waits_in_line_does_not_start(node, office, way, event):
             queued = pool.submit(call, client, "note", {"text": "second"})
         else:
             queued = pool.submit(Client(client, "stateless").call, "note", text="second")
-        eventually(lambda: any(len(line) > 1 for line in node.runtime.lines._lines.values()))
+        eventually(node.service.count_waiting)
         node.revoke(secret) if event == "revoked" else node.service.stop()
         office.gate.set()
     assert (running.result().json()["status"], office.done) == ("ok", ["first"])

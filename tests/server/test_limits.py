@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gateway.base.errors import StoreError
 from gateway.server import limits
 from gateway.server.address import Address, public_url
-from gateway.server.refusal import Refused
+from gateway.server.errors import HttpError
 from tests.server.harness import raw, reply_on
 from tests.server.mcp_client import begun
 from tests.server.office import answer, ask_to_pay, call, refusal
@@ -60,17 +60,24 @@ def test_large_bodies_take_up_room_until_their_calls_end(start, office, way):
     assert call(node.client(secret), "look").status_code == 200
     assert call(node.client_as(), "look", {"text": text}).status_code == 200
     office.gate.set()
-    eventually(lambda: not node.service.bodies.taken)
+    eventually(lambda: not node.service.quotas["agent"].bodies.taken)
 
 
 @pytest.mark.parametrize("path", ["/v1/calls", "/mcp"])
 def test_a_revoked_token_takes_up_no_room_with_half_a_body(node, path):
     node.revoke(secret := node.token())
     with raw(node.url, f"POST {path}\ncontent-length: 99999", secret) as connection:
-        eventually(lambda: node.node.server_state.tasks)
-        node.client().get("/healthz")
-        assert node.service.running.taken == 0
-        connection.sendall(b" " * 20_000)
+        assert reply_on(connection)[0] == 401
+    assert node.service.count_running() == 0
+
+
+def test_a_request_that_is_held_back_past_its_tokens_revocation_is_refused(node, monkeypatch):
+    monkeypatch.setattr("gateway.server.service._SLOW_BODY_SECONDS", 0)
+    secret, body = node.token(), b'{"tool": "look"}'
+    with raw(node.url, f"POST /v1/calls\ncontent-length: {len(body)}", secret) as connection:
+        eventually(node.service.count_running)
+        node.revoke(secret)
+        connection.sendall(body)
         assert reply_on(connection)[0] == 401
 
 
@@ -84,7 +91,7 @@ def test_slow_or_endless_requests_are_cut_off(start):
         halfway.sendall(b"GET /healthz HTTP/1.1\r\nx: ")
         assert reply_on(slow)[0] == 408
         assert is_dropped(silent) and is_dropped(halfway)
-    assert node.service.running.taken == 0
+    assert node.service.count_running() == 0
 
 
 def test_headers_are_bounded_in_size(node):
@@ -93,14 +100,24 @@ def test_headers_are_bounded_in_size(node):
         assert reply_on(endless)[0] == 431
 
 
-def test_connections_and_their_queues_are_bounded(start):
+def test_idle_connections_make_way_and_busy_ones_are_bounded(start):
     node = start(connections=2, head_seconds=100)
-    with raw(node.url, "") as first, raw(node.url, ""):
+    busy = ("POST /v1/calls\ncontent-length: 9", node.token())
+    with raw(node.url, *busy), raw(node.url, "") as idle:
         eventually(lambda: len(node.node.server_state.connections) == 2)
-        with raw(node.url, "") as third:
-            assert is_dropped(third)
-        first.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * 200)
-        assert is_dropped(first)
+        eventually(node.service.count_running)
+        assert node.client().get("/healthz").status_code == 200
+        assert is_dropped(idle)
+        with raw(node.url, *busy):
+            eventually(lambda: node.service.count_running() == 2)
+            with raw(node.url, "") as third:
+                assert is_dropped(third)
+
+
+def test_a_connection_may_queue_only_a_few_requests(start):
+    with raw(start(head_seconds=100).url, "") as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * 200)
+        assert is_dropped(connection)
 
 
 def test_each_token_has_its_own_rate(start, office):
@@ -122,7 +139,7 @@ def test_a_limiter_keeps_to_its_rate_and_its_word(gaps, rate):
             now += gap
             try:
                 limiter.take("key")
-            except Refused as refused:
+            except HttpError as refused:
                 now += int(refused.headers["retry-after"]) + 1e-9
                 limiter.take("key")
             let_in.append(now)
@@ -144,16 +161,25 @@ def test_failed_sign_ins_are_limited_and_lock_nobody_out(start, monkeypatch):
 
 def test_one_token_cannot_take_every_running_place(start, office):
     node = start(running=4)
-    greedy, other = node.client_as(), node.client_as()
+    greedy, other = (node.client_as(may=["sessions"]) for _ in range(2))
+
+    def write(client, text):
+        session = client.post("/v1/sessions").json()["id"]
+        started = pool.submit(call, client, "slow_note", {"text": text}, session=session)
+        eventually(lambda: text in office.started)
+        return started
+
     with ThreadPoolExecutor() as pool:
-        slow = [pool.submit(call, greedy, "slow_note", {"text": text}) for text in "ab"]
-        eventually(lambda: node.service.running.taken == 2)
+        slow = [write(greedy, text) for text in "ab"]
+        eventually(lambda: node.service.count_running() == 2)
         assert is_told_to_wait(call(greedy, "look"), "queue_full")
         assert call(other, "look").status_code == 200
-        slow += [pool.submit(call, other, "slow_note", {"text": text}) for text in "cd"]
-        eventually(lambda: node.service.running.taken == 4)
+        slow += [write(other, text) for text in "cd"]
+        eventually(lambda: node.service.count_running() == 4)
         assert is_told_to_wait(call(node.client_as(), "look"), "queue_full")
         assert node.client().get("/readyz").status_code == 200
+        assert node.client_as("approver").get("/v1/requests").status_code == 200
+        assert node.client_as("auditor").get("/v1/log").status_code == 200
         office.gate.set()
     assert [one.result().json()["status"] for one in slow] == ["ok"] * 4
 
@@ -163,10 +189,10 @@ def test_long_polls_are_bounded_and_end_with_their_clients(start):
     agent = node.client(secret := node.token(principal="clerk"))
     id = ask_to_pay(agent)
     with raw(node.url, f"GET /v1/calls/{id}?wait=120", secret):
-        eventually(lambda: node.service.waiting.taken)
+        eventually(lambda: node.service.count_waiting())
         assert is_told_to_wait(agent.get(f"/v1/calls/{id}?wait=60"), "queue_full")
         ask_to_pay(agent, 6, wait=120)  # it has been made, so it is not refused
-    eventually(lambda: not node.service.waiting.taken)
+    eventually(lambda: not node.service.count_waiting())
 
 
 @pytest.mark.both_stores
@@ -182,43 +208,43 @@ def test_an_agent_cannot_bury_the_approvers(start):
     ask_to_pay(agent, 3, key="third")
 
 
+@pytest.mark.slow
 def test_a_thousand_waiting_approvals_hold_no_thread_and_ask_the_store_nothing(start, monkeypatch):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
     node = start(rate=1e6)
     service, secret = node.service, node.token(principal="clerk")
-    announced, looks, find = set(), [], service.store.requests.find
-    announce = service.changes.announce
-    monkeypatch.setattr(
-        service.changes, "announce", lambda ids: announce(ids) or announced.update(ids)
-    )
+    announced, looks, is_open = set(), [], service.store.requests.is_open
     threads_before = threading.active_count()
     with contextlib.ExitStack() as stack:
         polls = []
+        stack.enter_context(service.store.watch.subscribe(announced.update))
         for amount in range(1, 1001):
             body = b'{"tool": "pay", "args": {"amount": %d}}' % amount
             polls.append(
                 stack.enter_context(raw(node.url, "POST /v1/calls?wait=120", secret, body))
             )
             if amount % 20 == 0:
-                eventually(lambda: service.waiting.taken == len(polls))
+                eventually(lambda: service.count_waiting() == len(polls))
         assert threading.active_count() < threads_before + 60
 
         eventually(lambda: len(announced) == 1000)
         other = node.client_as(principal="clerk")
         other.get("/v1/me")
-        eventually(lambda: not service.running.taken)
+        eventually(lambda: not service.count_running())
 
-        monkeypatch.setattr(service.store.requests, "find", lambda id: looks.append(id) or find(id))
+        monkeypatch.setattr(
+            service.store.requests, "is_open", lambda id: looks.append(id) or is_open(id)
+        )
         for _ in range(50):
             assert call(other, "note", {"text": "a"}).json()["status"] == "ok"
         (id,) = (one.id for one in node.runtime.approvals.list() if one.args["amount"] == 500)
         answer(node.client_as("approver"), id)
         assert reply_on(polls[499])[1]["value"] == "paid 500"
-        assert (service.waiting.taken, set(looks)) == (999, {id})
+        assert (service.count_waiting(), set(looks)) == (999, {id})
 
 
-def test_nothing_runs_while_the_store_is_away(node, office, store_path, capfd):
+def test_nothing_runs_while_the_store_unavailable(node, office, store_path, capfd):
     agent, anybody = node.client_as(principal="clerk"), node.client()
     id = ask_to_pay(agent)
     answer(node.client_as("approver"), id)

@@ -54,7 +54,9 @@ def test_named_approvers_and_the_two_person_rule_hold(start, office):
 def test_an_approval_without_a_version_does_not_cover_a_new_question(node, office):
     agent, approver = node.client_as(principal="clerk"), node.client_as("approver")
     answer(approver, id := ask_to_pay(agent))
-    node.runtime.reload(changed("pay", rules=[{"ask": "true", "reason": "Fraud is suspected."}]))
+    node.runtime.loader.reload(
+        changed("pay", rules=[{"ask": "true", "reason": "Fraud is suspected."}])
+    )
     assert agent.get(f"/v1/calls/{id}").status_code == 202
     assert refusal(answer(approver, id)) == (409, "conflict")
     answer(approver, id, version=approver.get(f"/v1/requests/{id}").json()["version"])
@@ -73,7 +75,7 @@ def test_the_second_approver_sees_what_an_edited_call_would_spend(start):
 
 
 def test_large_calls_make_shorter_pages_of_the_log(node, monkeypatch):
-    monkeypatch.setattr("gateway.server.web.finding.PAGE_BYTES", 25_000)
+    monkeypatch.setattr("gateway.server.queries.PAGE_BYTES", 25_000)
     agent = node.client_as()
     ids = [call(agent, "note", {"text": "a b " * 2500}).json()["id"] for _ in range(5)]
     logged = pages(node.client_as("auditor"), "/v1/log", "calls")

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gateway.server.web.visitor import Home, csrf_proof
+from gateway.server.web.auth import Home, csrf_token
 from tests.server.office import ask_to_pay
 
 AGENT, APPROVER, AUDITOR = {"agent"}, {"approver"}, {"auditor"}
@@ -40,7 +40,7 @@ BY_BEARER = {
 }
 BY_COOKIE = {
     f"{method} {home}{path}": roles
-    for home in ("/inbox", "/inbox/~{place}")
+    for home in ("/inbox", "/inbox/~{prefix}")
     for method, path, roles in [
         ("GET", "", PEOPLE),
         ("GET", "/calls/{id}", PEOPLE),
@@ -104,11 +104,11 @@ def test_who_may_use_each_route(node, start, office, role, state):
 
     def status(route, *, bearer="", cookie=""):
         method, path = route.split()
-        home = Home.of(keys, cookie, secure="{place}" not in path)
+        home = Home.of(keys, cookie, secure="{prefix}" not in path)
         headers = {"authorization": f"Bearer {bearer}"} if bearer else {}
         headers |= {"cookie": f"{home.cookie}={cookie}"} if cookie else {}
-        path = path.format(id=id, session="own", place=home.place)
-        body = f"csrf={csrf_proof(keys, cookie)}" if route in BY_COOKIE else "{}"
+        path = path.format(id=id, session="own", prefix=home.prefix)
+        body = f"csrf={csrf_token(keys, cookie)}" if route in BY_COOKIE else "{}"
         response = client.request(method, path, headers=headers, content=body)
         assert response.status_code < 500, route
         return response.status_code if response.status_code in (401, 403) else "let in"
@@ -121,7 +121,7 @@ def test_who_may_use_each_route(node, start, office, role, state):
         assert status(route, bearer=sign_ins[0], cookie=sign_ins[0]) == 401, route
     for route, roles in BY_COOKIE.items():
         assert status(route, bearer=secret, cookie=secret) == 401, route
-        assert status(route, cookie=sign_ins["{place}" in route]) == expected(roles), route
+        assert status(route, cookie=sign_ins["{prefix}" in route]) == expected(roles), route
     signing_in = client.post(SIGN_IN.split()[1], data={"token": secret}).status_code
     assert signing_in == {"let in": 303}.get(expected(PEOPLE), expected(PEOPLE))
     assert [request.id for request in node.runtime.approvals.list()] == [id] and not office.done

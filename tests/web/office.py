@@ -6,7 +6,8 @@ import re
 
 import httpx
 
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
+from gateway.runtime.messages import NO_WAIT
 from gateway.runtime.session import open_session
 from tests.server.harness import client_for, serving
 from tests.support import policy
@@ -62,10 +63,10 @@ class Office:
     def __init__(self, node, stack):
         self.node, self.url, self._stack = node, node.url, stack
         self.desk, self.store = node.runtime.approvals, node.runtime.store
-        self.agent = open_session(node.runtime, "support", "chat-1", None, None)
+        self.agent = open_session(node.runtime, "support", id="chat-1")
 
     def call(self, tool, **args):
-        return self.agent.call(tool, args, None, wait=False)
+        return run_blocking(self.agent.submit(tool, args, Caller(), None, NO_WAIT)).result
 
     def ask(self, tool="refund", **args):
         result = self.call(tool, **args or {"order_id": "A7", "amount": 90})
@@ -73,7 +74,7 @@ class Office:
         return result.id
 
     def finish(self, id):
-        return self.agent.resume(id, Caller(), wait=False)
+        return run_blocking(self.agent.resume(id, Caller(), NO_WAIT)).result
 
     def person(self, name="lead", role="approver"):
         """Somebody who is signed in, in a browser that runs no scripts."""

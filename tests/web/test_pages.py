@@ -128,7 +128,7 @@ def test_another_policy_in_the_store_is_out_of_sight(office):
 
 @pytest.mark.both_stores
 def test_paging_through_the_log_misses_and_repeats_nothing(office, monkeypatch):
-    monkeypatch.setattr("gateway.server.web.log.PAGE", 7)
+    monkeypatch.setattr("gateway.server.web.reports.CALLS_PER_PAGE", 7)
     ids, auditor = [], office.person("a", "auditor")
     for number in range(40):
         ids.append(new_id())

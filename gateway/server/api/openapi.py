@@ -13,12 +13,13 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from gateway.server import sessions
-from gateway.server.api import shapes
-from gateway.server.api.operation import EVERYBODY, Asked, Operation
-from gateway.server.door import HEALTH_PATHS
+from gateway.server.api import schemas
+from gateway.server.api.operation import ApiRequest, Operation
+from gateway.server.middleware import HEALTH_PATHS
+from gateway.store.tokens import ROLES
 
 _REFERENCE = "#/components/schemas/{model}"
-_REFUSALS = {
+_ERRORS = {
     400: "The request is malformed.",
     401: "The token is missing, unknown, revoked or expired.",
     403: "The token may not do this.",
@@ -37,16 +38,16 @@ _HEALTH = {
 def operation_for(operations: Sequence[Operation]) -> Operation:
     whole = functools.cache(lambda: document(operations))
 
-    def get_openapi(asked: Asked) -> Any:
+    def get_openapi(api: ApiRequest) -> Any:
         """Get this document."""
-        return whole() | {"servers": [{"url": asked.service.url}]}
+        return whole() | {"servers": [{"url": api.slot.service.url}]}
 
-    return Operation("GET", "/openapi.json", EVERYBODY, get_openapi, "application/json")
+    return Operation(get_openapi, "GET", "/openapi.json", ROLES, "application/json")
 
 
 def document(operations: Sequence[Operation]) -> dict[str, Any]:
     paths: dict[str, Any] = {}
-    models: list[type[BaseModel]] = [shapes.Problem]
+    models: list[type[BaseModel]] = [schemas.Problem]
     for operation in operations:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _described(operation)
         models += (one for one in (operation.body, operation.reply) if isinstance(one, type))
@@ -54,14 +55,14 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
         responses = {"200": {"description": "Yes."}, "503": {"description": "No."}}
         about = {"operationId": name, "summary": summary, "security": []}
         paths[path] = {"get": about | {"responses": responses}}
-    _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+    _, components = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
     return {
         "openapi": "3.1.0",
         "info": {"title": "tool-gateway", "version": version("tool-gateway")},
         "security": [{"token": []}],
         "paths": paths,
         "components": {
-            "schemas": schemas["$defs"],
+            "schemas": components["$defs"],
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
@@ -72,8 +73,8 @@ def _described(operation: Operation) -> dict[str, Any]:
     success = {200 if operation.reply else 204: "Done."}
     responses = {
         str(status): {"description": meaning}
-        | _content(operation.reply if status < 300 else shapes.Problem)
-        for status, meaning in sorted((success | _REFUSALS | dict(operation.statuses)).items())
+        | _content(operation.reply if status < 300 else schemas.Problem)
+        for status, meaning in sorted((success | _ERRORS | dict(operation.statuses)).items())
     }
     described = {
         "operationId": operation.handle.__name__,
@@ -88,12 +89,12 @@ def _described(operation: Operation) -> dict[str, Any]:
     return described
 
 
-def _content(shape: type[BaseModel] | str | None) -> dict[str, Any]:
-    if shape is None:
+def _content(model: type[BaseModel] | str | None) -> dict[str, Any]:
+    if model is None:
         return {}
-    if isinstance(shape, str):
-        return {"content": {shape: {}}}
-    schema = {"$ref": _REFERENCE.format(model=shape.__name__)}
+    if isinstance(model, str):
+        return {"content": {model: {}}}
+    schema = {"$ref": _REFERENCE.format(model=model.__name__)}
     return {"content": {"application/json": {"schema": schema}}}
 
 

@@ -1,93 +1,83 @@
-"""Serving one operation: who may, what they sent, and the answer, in one change of thread."""
+"""Serves one operation of the API: checks the token, validates the input, and sends the reply."""
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from gateway.base import jsonvalue
+from gateway.base.async_caller import AsyncCaller
 from gateway.base.text import shorten, suggest
-from gateway.server.refusal import Refused
-from gateway.server.service import Service, bearer_secret
+from gateway.runtime.runtime import Runtime
+from gateway.server.errors import bad_request
+from gateway.server.service import Service, Slot
 from gateway.store.tokens import Role, Token
-
-EVERYBODY: tuple[Role, ...] = ("agent", "approver", "auditor")
 
 
 @dataclass(slots=True)
-class Asked:
-    service: Service
-    request: Request
+class ApiRequest:
+    runtime: Runtime
     token: Token
-    holder: str
+    slot: Slot
+    http: Request
     path: Mapping[str, str]
     query: Any
     body: Any
 
 
-@dataclass(frozen=True)
-class Later:
-    """What a handler returns to go on with on the event loop, without its thread or its place."""
-
-    answer: Callable[[], Awaitable[Response]]
+Handler = Callable[[ApiRequest], Any]
+Decorator = Callable[[Handler], None]
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`handle` runs on a thread. It returns a Response, plain data or Later."""
+    """A handler returns a Response or plain data. Unless it is async, it runs on a thread."""
 
+    handle: Handler  # its docstring is the operation's description
     method: str
     path: str
     roles: tuple[Role, ...]
-    handle: Callable[[Asked], Any]  # its docstring is the operation's description
     reply: type[BaseModel] | str | None  # a model, a media type, or nothing
     body: type[BaseModel] | None = None
     query: type[BaseModel] | None = None
     statuses: Mapping[int, str] = field(default_factory=dict)  # besides those of every operation
     headers: tuple[dict[str, Any], ...] = ()  # as OpenAPI parameters
-    unchecked: tuple[str, ...] = ()  # members of the body that the pipeline judges
+
+    async def serve(self, service: Service, http: Request) -> Response:
+        with AsyncCaller() as caller:
+            token = await service.authenticate(http, self.roles, caller)
+            with Slot(service, token, caller) as slot:
+                query = self.query and validated(self.query, _query(http), "query")
+                body = self.body and validated(self.body, _body(await slot.read_body(http)), "body")
+                request = ApiRequest(
+                    service.runtime, token, slot, http, http.path_params, query, body
+                )
+                if inspect.iscoroutinefunction(self.handle):
+                    return as_response(await self.handle(request))
+                return as_response(await caller.offload(partial(self.handle, request)))
 
 
-class Served:
-    def __init__(self, service: Service, operation: Operation) -> None:
-        self._service, self.operation = service, operation
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, operation, request = self._service, self.operation, Request(scope, receive)
-        secret = bearer_secret(request)
-        holder = service.admit(request, secret)
-
-        def work() -> Response | Later:
-            token = service.bearer(secret, operation.roles)
-            query = operation.query and _validated(operation.query, _query(request), "query")
-            body = operation.body and _validated(operation.body, _body(operation, sent), "body")
-            asked = Asked(service, request, token, holder, request.path_params, query, body)
-            reply = operation.handle(asked)
-            if isinstance(reply, Response | Later):
-                return reply
-            return Response(status_code=204) if reply is None else as_json(reply)
-
-        reading = service.body(request, holder, secret)
-        async with reading if operation.body else contextlib.nullcontext(b"") as sent:
-            reply = await service.run(work, holder)
-            response = await reply.answer() if isinstance(reply, Later) else reply
-        await response(scope, receive, send)
+class Operations(list[Operation]):
+    def add(
+        self, route: str, roles: tuple[Role, ...], reply: Any = None, **options: Any
+    ) -> Decorator:
+        """Return a decorator that adds its function as the handler of a route such as `GET /a`."""
+        method, path = route.split()
+        return lambda handle: self.append(Operation(handle, method, path, roles, reply, **options))
 
 
-def as_json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def as_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    if value is None or isinstance(value, Response):
+        return value or Response(status_code=204)
     return Response(jsonvalue.dump(value), status, headers, "application/json")
-
-
-def bad_request(message: str) -> Refused:
-    return Refused(400, "bad_request", message)
 
 
 def _query(request: Request) -> dict[str, str]:
@@ -100,24 +90,26 @@ def _query(request: Request) -> dict[str, str]:
     return dict(pairs)
 
 
-def _body(operation: Operation, sent: bytes) -> dict[str, Any]:
-    """JSON under any Content-Type, since curl's own is wrong and no browser has a bearer token."""
+def _body(sent: bytes) -> dict[str, Any]:
+    """Read JSON under any Content-Type: curl's default is wrong, and no browser has a token."""
     try:
-        # Windows' tools begin a file with a byte order mark.
+        # Tools on Windows begin a file with a byte order mark.
         body = jsonvalue.decode(sent.decode("utf-8-sig")) if sent else {}
         if type(body) is not dict:
             raise bad_request("The body must be a JSON object.")
-        spared = {name: body.pop(name) for name in operation.unchecked if name in body}
+        # The runtime checks what a model wrote, so that a fault there becomes a recorded result.
+        names = body.keys() & {"tool", "args"} if "tool" in body else ()
+        call = {name: body.pop(name) for name in names}
         checked: dict[str, Any] = jsonvalue.checked_copy(body)
     except UnicodeDecodeError:
         raise bad_request("The body must be UTF-8.") from None
     except jsonvalue.BadJson as error:
         raise bad_request(f"In the body, {error}.") from None
-    return checked | spared
+    return checked | call
 
 
-def _validated(model: type[BaseModel], given: dict[str, Any], part: str) -> BaseModel:
-    # First, because pydantic would make an error of each, however many there are.
+def validated(model: type[BaseModel], given: dict[str, Any], part: str) -> Any:
+    # This comes first, because pydantic would make an error for each unknown name.
     if unknown := given.keys() - model.model_fields.keys():
         name = shorten(min(unknown), 80)
         raise bad_request(f"The {part} can't have `{name}`. {suggest(name, model.model_fields)}")

@@ -1,4 +1,4 @@
-"""Turning what a page has to say into a response. Nothing from outside can become markup."""
+"""Renders pages. No text from outside can become markup."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from gateway.audit.report import views
 from gateway.base.jsonvalue import dump
 from gateway.base.units import amount_text
 from gateway.server.web import values
+from gateway.server.web.auth import ROOT, WebRequest
 from gateway.store.log import timestamp
 
 _PACKAGE = "gateway.server.web"
@@ -42,30 +43,27 @@ class Page:
     template: str
     context: dict[str, Any] = field(default_factory=dict)
     status: int = 200
-    live: Any = None  # JSON that differs whenever the page would; None: it does not follow changes
-    patience: float = 20.0  # how long it may go unchecked, if no request changes meanwhile
+    live: Any = None  # JSON that changes whenever the page would. None: the page never updates.
+    poll_seconds: float = 20.0  # how long a long poll waits if no request changes
 
     @property
     def version(self) -> str:
         return "" if self.live is None else hashlib.sha256(dump(self.live)).hexdigest()[:24]
 
-    def response(self, **frame: Any) -> Response:
+    def response(self, web: WebRequest | None) -> Response:
         template = _templates().get_template(f"{self.template}.html")
-        text = template.render(self.context, version=self.version, **frame)
+        home = web.home.path if web else ROOT
+        text = template.render(self.context, version=self.version, web=web, home=home)
         return HTMLResponse(text, self.status, HEADERS)
-
-
-def message(status: int, text: str) -> Page:
-    return Page("message", {"text": text}, status)
 
 
 def redirect(address: str) -> Response:
     return RedirectResponse(address, 303, HEADERS)
 
 
-def _spelt_out(value: Any) -> Any:
-    """Applies to all that a template prints, before it is escaped."""
-    return values.spelt_out(value) if type(value) is str else value
+def _make_visible(value: Any) -> Any:
+    """Jinja applies this to all that a template prints, before it escapes the HTML."""
+    return values.with_escapes(value) if type(value) is str else value
 
 
 @functools.cache
@@ -73,7 +71,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(_PACKAGE),
         autoescape=True,
-        finalize=_spelt_out,
+        finalize=_make_visible,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,4 +1,4 @@
-"""Arguments as a person reads them and types them, spelt as at the terminal's prompt."""
+"""Arguments as a person reads and edits them, with the same escapes as the terminal's prompt."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ class Field(NamedTuple):
     is_json: bool
 
 
-def spelt_out(text: str) -> str:
+def with_escapes(text: str) -> str:
     return layout.escaped(text, keep="\n")
 
 
 def whole(value: Any) -> Shown:
-    """All of a value, so that no two different ones look alike."""
+    """Show all of a value, so that two different values never look alike."""
     plain = jsonvalue.dump_text(value)
     hides = any(visible(char) != char for char in set(plain))
     if isinstance(value, str) and "\n" in value:
@@ -48,13 +48,13 @@ def whole(value: Any) -> Shown:
 
 
 def diff(text: str) -> tuple[str, Iterator[tuple[str, str]]]:
-    """A remark on it, and each line with its class."""
+    """Return a remark on the diff, and each of its lines with a CSS class."""
     lines, remarks = layout.spelled_out(text, margin=1)
     return remarks, (({"+": "added", "-": "removed"}.get(line[:1], ""), line) for line in lines)
 
 
 def preview(args: Mapping[str, Any]) -> str:
-    """One line for a list. Nothing is approved from it."""
+    """Return one line for the list of requests. Nobody can approve from that list."""
     text = ""
     for name, value in args.items():
         start = value[:_PREVIEW] if isinstance(value, str | list) else value
@@ -76,15 +76,15 @@ def differs(request: Request, name: str) -> bool:
 
 
 def fields(request: Request) -> Iterator[Field]:
-    """Text is typed as it is, unless a form would change it or hide some of it."""
+    """Yield the form's fields. Text is edited as JSON if a form would change or hide any of it."""
     for number, (name, value) in enumerate(request.args.items()):
         if name not in request.bound:
-            is_plain = isinstance(value, str) and spelt_out(value) == value
+            is_plain = isinstance(value, str) and with_escapes(value) == value
             yield Field(str(number), name, value if is_plain else _as_json(value), not is_plain)
 
 
 def edited(request: Request, form: Mapping[str, str]) -> dict[str, Any]:
-    """The arguments that a form made of `fields` stands for."""
+    """Return the arguments from a submitted form that was made from `fields`."""
     args = {}
     for field in fields(request):
         if (text := form.get(f"value-{field.key}")) is None:

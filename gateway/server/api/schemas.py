@@ -1,4 +1,4 @@
-"""What is sent and what comes back. The descriptions go into the OpenAPI document."""
+"""The API's requests and replies. Their descriptions go into the OpenAPI document."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ Json = dict[str, Any]
 SessionId = Annotated[
     str | None, Field(max_length=200, description="A session's id. Default: the token's own.")
 ]
-Word = Annotated[str | None, Field(min_length=1, max_length=300, pattern=r"^[^\x00]*$")]
+Word = Annotated[str | None, Field(min_length=1, max_length=500, pattern=r"^[^\x00]*$")]
+Name = Annotated[
+    str | None, Field(min_length=1, max_length=200, description="Needs `--may users`.")
+]
 Names = Annotated[list[str], Field(max_length=1000)]
 PageSize = Annotated[int, Field(ge=1, le=500)]
 
 
-class Sent(BaseModel):
+class Input(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
@@ -43,9 +46,11 @@ class Me(BaseModel):
     scopes: list[str] | None = Field(description="Null: all of the principal's.")
     context: list[str] = Field(description="The keys of `context` that the token fixes.")
     may: list[Permission]
+    user: str | None
+    tenant: str | None
 
 
-class NewSession(Sent):
+class NewSession(Input):
     name: str | None = Field(
         None, pattern=f"^{NAME}$", description="The same name gives the same session again."
     )
@@ -54,13 +59,15 @@ class NewSession(Sent):
     )
     scopes: Names | None = None
     context: Json | None = None
+    user: Name = None
+    tenant: Name = None
 
 
-class NewContext(Sent):
+class NewContext(Input):
     context: Json
 
 
-class TrustedText(Sent):
+class TrustedText(Input):
     text: str = Field(max_length=1_000_000)
 
 
@@ -68,10 +75,12 @@ class Session(BaseModel):
     id: str
     root: str = Field(description="The session whose budgets and memory it shares.")
     principal: str | None
+    user: str | None
+    tenant: str | None
     scopes: list[str]
 
 
-class ToolsQuery(Sent):
+class ToolsQuery(Input):
     session: SessionId = None
     format: Literal["anthropic", "openai", "openai-responses"] = "anthropic"
 
@@ -80,7 +89,7 @@ class Tools(BaseModel):
     tools: list[Json]
 
 
-class Call(Sent):
+class Call(Input):
     tool: SkipValidation[str]
     args: SkipValidation[Json | str | None] = Field(
         None, description="An object, or the JSON text that the model wrote."
@@ -88,10 +97,14 @@ class Call(Sent):
     session: SessionId = None
 
 
-class Wait(Sent):
+class Wait(Input):
     wait: float = Field(
         0, ge=0, le=LONGEST_WAIT, description="How many seconds to wait for a person's answer."
     )
+
+
+class ResultQuery(Wait):
+    session: SessionId = Field(None, description="Needed if the token passed a user or tenant.")
 
 
 class Decision(BaseModel):
@@ -126,6 +139,8 @@ class Request(BaseModel):
     reason: str
     rule: str
     principal: str | None
+    user: str | None
+    tenant: str | None
     session: str
     effect: str
     description: str
@@ -142,7 +157,10 @@ class Request(BaseModel):
     original: Json | None = Field(description="The arguments before that edit.")
 
 
-class RequestsQuery(Sent):
+class RequestsQuery(Input):
+    user: Word = None
+    tenant: Word = None
+    session: Word = None
     limit: PageSize = 50
     cursor: str | None = Field(None, pattern=f"^{ID}$", description="The last page's `next`.")
 
@@ -152,7 +170,7 @@ class Requests(BaseModel):
     next: str | None
 
 
-class Answer(Sent):
+class Answer(Input):
     approved: bool
     version: str | None = Field(
         None, description="Of the request as you saw it. Needed to approve one that has changed."
@@ -179,6 +197,8 @@ class Grant(BaseModel):
     rules: list[str]
     expires: datetime | None
     by: str
+    user: str | None
+    tenant: str | None
 
 
 class Grants(BaseModel):
@@ -201,7 +221,7 @@ class Budgets(BaseModel):
     budgets: list[Balance]
 
 
-class LogQuery(Sent):
+class LogQuery(Input):
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
     session: Word = None

@@ -1,4 +1,4 @@
-"""Why a request is not served."""
+"""The HTTP errors with which the service turns a request away."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from starlette.responses import Response
 from gateway.base.jsonvalue import dump
 
 
-class Refused(Exception):
-    """Raise it anywhere in a request. `code` is for programs, and is one of a fixed few."""
+class HttpError(Exception):
+    """Raise it anywhere in a request. `code` is for programs, and comes from a short fixed list."""
 
     def __init__(self, status: int, code: str, message: str, *, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -25,7 +25,11 @@ class Refused(Exception):
         return Response(body, self.status, self.headers, "application/json")
 
 
-def store_is_away() -> Refused:
-    """The cause names files and hosts, so it goes to the operator alone."""
+def bad_request(message: str) -> HttpError:
+    return HttpError(400, "bad_request", message)
+
+
+def store_unavailable() -> HttpError:
+    """The cause is left out, because it names files and hosts. Only the operator sees it."""
     message = "The gateway's store can't be used, so nothing can run. Try again shortly."
-    return Refused(503, "store_unavailable", message, retry_after=1)
+    return HttpError(503, "store_unavailable", message, retry_after=1)

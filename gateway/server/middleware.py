@@ -1,4 +1,4 @@
-"""What every request passes before its route: Host, Origin, and the bounds on its body."""
+"""The checks before every route (Host, Origin and the body's limits), and error responses."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ import traceback
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.routing import Router
 from starlette.types import Message, Receive, Scope, Send
 
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.errors import StoreError
 from gateway.server.address import Address
-from gateway.server.refusal import Refused, store_is_away
-from gateway.server.service import NotInForce, Service
+from gateway.server.errors import HttpError, store_unavailable
+from gateway.server.service import Service
 
-# A load balancer probes them under any name, and they tell nothing.
+# A load balancer probes these paths under any host name, and they reveal nothing.
 HEALTH_PATHS = ("/healthz", "/readyz")
-_UNLESS_SET = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
-_COMPLAIN_EVERY = 5.0
+_DEFAULT_HEADERS = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
+_REPORT_EVERY = 5.0
 
 
-class Door:
+class Middleware:
     def __init__(self, service: Service, router: Router) -> None:
         self.router = router
         self._service, self._limits = service, service.limits
@@ -34,14 +34,14 @@ class Door:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, answered = time.monotonic(), False
-        scope["app"] = self  # so that the router raises its refusals
+        scope["app"] = self  # makes the router raise its 404 and 405
 
         async def answer(message: Message) -> None:
             nonlocal answered
             if message["type"] == "http.response.start":
                 answered = True
                 present = {name for name, _ in message["headers"]}
-                added = (header for header in _UNLESS_SET if header[0] not in present)
+                added = (header for header in _DEFAULT_HEADERS if header[0] not in present)
                 message["headers"] = [*message["headers"], *added]
                 route = getattr(scope.get("route"), "path", "(none)")
                 seconds = time.monotonic() - began
@@ -54,9 +54,9 @@ class Door:
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = self._refusal(scope, error)
+            response = self._as_http_error(error).response()
             if not answered:
-                await refusal.response()(scope, receive, answer)
+                await response(scope, receive, answer)
 
     def _check(self, scope: Scope) -> None:
         if scope["path"] in HEALTH_PATHS:
@@ -65,16 +65,16 @@ class Door:
         host, origin = headers.get("host", ""), headers.get("origin")
         if not self._address.admits_host(host, scope["server"][0]):
             message = "The gateway does not answer to that Host. Start it with `--url` to name it."
-            raise Refused(421, "wrong_host", message)
+            raise HttpError(421, "wrong_host", message)
         if origin is not None and not self._address.admits_origin(origin, host):
             message = "Pages from other sites may not use the gateway. Behind a proxy, set `--url`."
-            raise Refused(403, "wrong_origin", message)
+            raise HttpError(403, "wrong_origin", message)
         if int(headers.get("content-length", 0)) > self._limits.body:
             raise self._too_large()
 
     def _bounded(self, receive: Receive) -> Receive:
-        room, deadline = self._limits.body, time.monotonic() + self._limits.body_seconds
-        whole = False
+        limits, whole = self._limits, False
+        room, deadline = limits.body, time.monotonic() + limits.body_seconds
 
         async def bounded() -> Message:
             nonlocal room, whole
@@ -88,32 +88,32 @@ class Door:
                     raise self._too_large()
                 whole = not message.get("more_body")
                 return message
-            refusal = Refused(408, "too_slow", f"Send the body in {self._limits.body_seconds:g} s.")
-            refusal.headers["connection"] = "close"
-            raise refusal
+            http_error = HttpError(408, "too_slow", f"Send the body in {limits.body_seconds:g} s.")
+            http_error.headers["connection"] = "close"
+            raise http_error
 
         return bounded
 
-    def _too_large(self) -> Refused:
-        return Refused(413, "too_large", f"A body may have {self._limits.body:,} bytes at most.")
+    def _too_large(self) -> HttpError:
+        return HttpError(413, "too_large", f"A body may have {self._limits.body:,} bytes at most.")
 
-    def _refusal(self, scope: Scope, error: Exception) -> Refused:
-        if isinstance(error, Refused):
+    def _as_http_error(self, error: Exception) -> HttpError:
+        if isinstance(error, HttpError):
             return error
-        if isinstance(error, NotInForce):
-            return self._service.failed(Request(scope))
         if isinstance(error, HTTPException):
             message = f"{error.detail}. The routes are listed at /openapi.json."
             code = "not_found" if error.status_code == 404 else "bad_request"
-            refusal = Refused(error.status_code, code, message)
-            refusal.headers |= error.headers or {}
-            return refusal
+            http_error = HttpError(error.status_code, code, message)
+            http_error.headers |= error.headers or {}
+            return http_error
         if isinstance(error, StoreError):
             if time.monotonic() > self._quiet_until:
-                self._quiet_until = time.monotonic() + _COMPLAIN_EVERY
-                log("error", f"{error} Requests get 503 until then.")
-            return store_is_away()
-        # Its message could hold what the client sent.
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        log("error", f"A request failed: {type(error).__name__} at {place.filename}:{place.lineno}")
-        return Refused(500, "internal", "The gateway failed. Its operator can see where.")
+                self._quiet_until = time.monotonic() + _REPORT_EVERY
+                message = "{error} Requests get 503 until then."
+                diagnostics.error("store_unavailable", message, error=error)
+            return store_unavailable()
+        # The exception's message is left out, because it could hold what the client sent.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        fields = {"error": type(error).__name__, "place": f"{frame.filename}:{frame.lineno}"}
+        diagnostics.error("request_failed", "A request failed: {error} at {place}", **fields)
+        return HttpError(500, "internal", "The gateway failed. Its operator can see where.")
