@@ -38,9 +38,15 @@ def deciding():
 
 
 def calling():
-    yield beside("`call`, a read, `sandbox: none`", "read", ("tenuo", "edictum"), 3)
-    yield beside("`call`, a write with a budget, synced", "write", ("tenuo",), 2)
-    yield beside("`acall`, a read", "async_read", ("tenuo", "edictum"))
+    readers = {peer: case(f"{peer}.read") for peer in ("tenuo", "edictum")}
+    writers = {"tenuo": case("tenuo.write")}
+    yield Row("`call`, a read, `timeout: none`", case("gateway.read", timeout="none"), readers, 3)
+    yield Row("The same with a deadline", case("gateway.read"), readers, 1.7)
+    ours = case("gateway.write", timeout="none")
+    yield Row("`call`, a synced write with a budget, `timeout: none`", ours, writers, 2)
+    yield Row("The same with a deadline", case("gateway.write"), writers)
+    yield beside("160 synced writes from 16 sessions at once", "sessions", ("tenuo",), 2)
+    yield beside("`acall`, a read", "async_read", ("tenuo", "edictum"), 2.5)
     yield beside("`acall`, 50 reads at once", "async_read", ("tenuo", "edictum"), calls=50)
     yield beside("`handle`, one read, usage priced", "handle")
     yield beside("`handle`, 50 reads, usage priced", "handle", calls=50)

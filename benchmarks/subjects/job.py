@@ -9,6 +9,9 @@ import itertools
 import random
 import string
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+SESSIONS = 16
 
 _random = random.Random(2718)
 _serials = itertools.count()
@@ -69,6 +72,18 @@ def batches(work, calls):
         seconds, results = timed(work, batch)
         expect(results, [refund(**args) for args in batch])
         yield seconds
+
+
+def at_once(workers):
+    """Times ten refunds by each of these functions, each on a thread of its own."""
+
+    def together(batch):
+        shares = [batch[start :: len(workers)] for start in range(len(workers))]
+        done = list(pool.map(lambda work, share: list(map(work, share)), workers, shares))
+        return [done[n % len(workers)][n // len(workers)] for n in range(len(batch))]
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        yield from batches(together, 10 * len(workers))
 
 
 def awaited(work, calls):

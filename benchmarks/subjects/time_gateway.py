@@ -72,10 +72,18 @@ def load(folder, tools):
         yield seconds
 
 
-def read(folder, entry=READ, **options):
-    with shop(folder, entry, **options) as gateway:
-        session = gateway.session()
-        yield from job.refunds(lambda args: session.call("refund", args).value)
+def _refunder(session):
+    return lambda args: session.call("refund", args).value
+
+
+def read(folder, entry=READ, timeout="30s", **options):
+    with shop(folder, entry | {"timeout": timeout}, **options) as gateway:
+        yield from job.refunds(_refunder(gateway.session()))
+
+
+def sessions(folder):
+    with shop(folder, WRITE | {"timeout": "none"}) as gateway:
+        yield from job.at_once([_refunder(gateway.session()) for _ in range(job.SESSIONS)])
 
 
 def write(folder, **options):

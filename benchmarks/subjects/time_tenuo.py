@@ -58,6 +58,14 @@ def write(folder):
     return job.refunds(Guard(folder, fsync=True).caller(job.refund))
 
 
+def sessions(folder):
+    """Each session has a file of receipts to itself."""
+    folders = [folder / str(number) for number in range(job.SESSIONS)]
+    for one in folders:
+        one.mkdir()
+    return job.at_once([Guard(one, fsync=True).caller(job.refund) for one in folders])
+
+
 def async_read(folder, calls=1):
     guard = Guard(folder)
 
