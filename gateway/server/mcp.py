@@ -1,6 +1,6 @@
-"""MCP at /mcp: the proxy's own protocol code, with a session for each token.
+"""MCP at /mcp: the proxy's protocol code, with one proxy for each of a token's sessions.
 
-Here the client is the agent, so it is never asked to approve, and its leaving stops no write.
+Here the client is the agent itself, so it is never asked to approve a call.
 """
 
 from __future__ import annotations
@@ -8,147 +8,73 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
-import threading
-from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 
 from starlette.requests import Request
-from starlette.types import Message as Event
+from starlette.types import Message as AsgiMessage
 from starlette.types import Receive, Scope, Send
 
-from gateway.base.caller import Caller
+from gateway.base.async_caller import AsyncCaller
+from gateway.base.caller import Event
 from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import dump
 from gateway.core.types import Result
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy import http, peer
-from gateway.mcp.proxy.calls import Calls
-from gateway.mcp.proxy.context import Work
+from gateway.mcp.proxy.calls import SEND_AGAIN, Calls, Submit
 from gateway.mcp.proxy.dispatch import Proxy
 from gateway.mcp.proxy.notifications import Notifications
-from gateway.runtime.life import CallLife
 from gateway.runtime.session import RuntimeSession
-from gateway.server import calls, sessions
-from gateway.server.limits import Places
-from gateway.server.refusal import Refused
-from gateway.server.service import NotInForce, Service, bearer_secret, on_thread
-from gateway.server.waiting import until_answered
-from gateway.store.tokens import Token
+from gateway.server import sessions
+from gateway.server.errors import HttpError
+from gateway.server.service import Service, Slot
 
-_LISTEN = "subscriptions/listen"
-_MOST_LISTENERS = 512  # each holds a thread
-_MOST_SEATS = 1024
+_MOST_ENDPOINTS = 1024
 _MOST_ENDED = 1024
 _LONGEST_CAPABILITIES = 500
 _CHECK_TOKEN_EVERY = 5.0
 
-# The work that the request in hand has started.
-_started: ContextVar[list[asyncio.Future[object]]] = ContextVar("started")
+# The slot of the HTTP request. The task that the proxy starts for that request inherits it.
+_slot: ContextVar[Slot] = ContextVar("slot")
 
 
-class _SharedNotifications(Notifications):
-    """What a server says outside any call could be about another token's."""
+class _ServiceCalls(Calls):
+    """A call that has not started ends when its client leaves. A write that has started goes on."""
 
-    def notify(self, message: Message) -> None:
-        if message["method"].endswith(("/list_changed", "/updated")):
-            super().notify(message)
-
-    async def ask(
-        self, requests: Mapping[str, Message], deadline: float, caller: Caller
-    ) -> dict[str, Message]:
-        raise RpcError(protocol.METHOD_NOT_FOUND, "There is no one client to ask.")
-
-
-class _Calls(Calls):
-    def __init__(self, seat: _Seat) -> None:
-        super().__init__(seat.conversation, 0, "")
-        self._seat, self._service = seat, seat.service
-        self._line = calls.line_of(seat.conversation.identity.session)
-
-    def _see_through(self, request: peer.Request, name: str, life: CallLife) -> Result | None:
-        caller = request.caller if life.is_read or request.caller.cancelled else Caller()
-        try:
-            if not life.is_read:  # it may have waited in line for long
-                self._service.require_to_go_on(self._seat.token)
-        except (Refused, NotInForce, StoreError):
-            caller.cancel()
-        result = life.live(caller, False)
+    async def _run(self, request: peer.Request, submit: Submit) -> Result:
+        slot = _slot.get()
+        service = slot.service
+        # The slot has its own caller, so a client still gets a response if the slot cancels.
+        with request.caller.on_cancel(slot.caller.cancel):
+            receipt = await submit(slot.caller, options=slot.call_options(service.limits.patience))
+        result = receipt.result
+        service.metrics.count_result(result)
         if result.status != "pending":
-            self._service.metrics.count_result(result)
+            if slot.error:
+                raise RpcError(slot.error.status, slot.error.message, {"error": slot.error.code})
             return result
         with contextlib.suppress(StoreError):
-            self._service.backlog.recount(self._seat.token.id)
-        asyncio.run_coroutine_threadsafe(self._wait(request, name, life, result), self._seat.loop)
-        return None
-
-    async def _wait(self, request: peer.Request, name: str, life: CallLife, result: Result) -> None:
-        seat, service, caller = self._seat, self._service, request.caller
-        deadline = request.arrived + service.limits.patience
-        with (
-            contextlib.suppress(Refused, StoreError),
-            service.waiting.one(seat.holder),
-            service.changes.watching(result.id) as watch,
-            caller.on_cancel(lambda: seat.loop.call_soon_threadsafe(watch.wake)),
-        ):
-            answered = result.rule != "store" and await until_answered(
-                service, seat.holder, result.id, watch, deadline, lambda: caller.cancelled
-            )
-            if answered and await seat.is_in_force() and not caller.cancelled:
-                return seat.start(self._in_order(request, name, lambda: life))
-        service.metrics.count_result(result)
-        content = (
-            f"{result.content} Tell the user that an approver must answer the request {result.id} "
-            f"at {service.url}/. Then send the identical call again: it joins this request, and "
-            "runs at most once."
-        )
-        return request.respond(self._body(request, result._replace(content=content)))
+            await service.pending.recount(slot.token, slot.caller)
+        step = f"an approver must answer the request {result.id} at {service.url}/"
+        return result._replace(content=f"{result.content} Tell the user that {step}. {SEND_AGAIN}")
 
 
-class _Seat(Proxy):
-    """One of a token's sessions, on this node."""
+class _SessionEndpoint(http.Endpoint):
+    """One of a token's sessions, on this node.
+
+    An Mcp-Session-Id is sealed, and holds all that another node needs to go on with the client.
+    """
+
+    hang_up_cancels = True
 
     def __init__(
-        self, route: McpRoute, token: Token, holder: str, conversation: RuntimeSession
+        self, session: RuntimeSession, token_id: str, notifications: Notifications
     ) -> None:
-        self.service, self.loop = route.service, route.loop
-        self.token, self.holder, self.conversation = token, holder, conversation
-        self.visitors = 0
-        super().__init__(conversation, 0, _Calls(self), route.news)
-        self.endpoint = _Endpoint(self)
-
-    def start(self, work: Work) -> None:
-        """Work that has been accepted must run, and the node must not stop before it ends."""
-        running = self.service.running
-        running.take(self.holder, even_if_full=True)
-        ending = on_thread(work)
-        ending.add_done_callback(lambda _: running.leave(self.holder))
-        _started.get([]).append(ending)
-
-    def receive(self, peer: peer.Peer, channel: peer.Channel, message: Message) -> Work | None:
-        work = super().receive(peer, channel, message)
-        if work is None or message.get("method") != _LISTEN:
-            return work
-        super().start(work)  # it is no work to wait for
-        return None
-
-    async def is_in_force(self) -> bool:
-        def look() -> bool:
-            if token := self.service.tokens.get(self.token.id):
-                session = self.conversation.identity.session
-                fresh = sessions.conversation(self.service.runtime, token, session)
-                self.conversation.identity = fresh.identity
-            return token is not None
-
-        return await self.service.run(look, self.holder)
-
-
-class _Endpoint(http.Endpoint):
-    """An Mcp-Session-Id holds all that another node needs to carry the session on."""
-
-    def __init__(self, seat: _Seat) -> None:
-        super().__init__(seat, None)
-        self._keys, self._place = seat.service.store.keys, f"mcp {seat.token.id}"
+        super().__init__(Proxy(_ServiceCalls(session), notifications), None)
+        self.session, self.open_requests = session, 0
+        self._keys, self._purpose = session.runtime.store.keys, f"mcp {token_id}"
         self._ended: dict[str, None] = {}
 
     async def serve(self, request: Request, send: Send, message: Message | None) -> None:
@@ -167,16 +93,16 @@ class _Endpoint(http.Endpoint):
         kept = {k: v for k, v in offered.items() if k in protocol.REQUEST_CAPABILITIES.values()}
         if len(protocol.encode(kept)) > _LONGEST_CAPABILITIES:
             kept = {name: {} for name in kept}
-        # The session holds on to them, so no more than this is passed on.
+        # The session keeps its capabilities in memory, so it gets only this bounded copy.
         member(initialize, "params")["capabilities"] = kept
-        sealed = self._keys.seal(protocol.encode(kept).hex(), self._place)
+        sealed = self._keys.seal(protocol.encode(kept).hex(), self._purpose)
         return base64.urlsafe_b64encode(sealed).decode()
 
     def _take_over(self, id: str) -> bool:
         if id in self._ended:
             return False
         try:
-            kept = self._keys.unseal(sealed := base64.urlsafe_b64decode(id), self._place)
+            kept = self._keys.unseal(sealed := base64.urlsafe_b64decode(id), self._purpose)
         except (ValueError, StoreError):
             return False
         if id != base64.urlsafe_b64encode(sealed).decode():  # the decoder skips stray characters
@@ -189,86 +115,84 @@ class _Endpoint(http.Endpoint):
 
 
 class McpRoute:
-    loop: asyncio.AbstractEventLoop
-
     def __init__(self, service: Service) -> None:
-        self.service, engine = service, service.runtime
-        self.news = _SharedNotifications(engine, self._every_tool)
-        self._seats: dict[str, _Seat] = {}
-        self._seating = threading.Lock()
-        self._listeners = Places(_MOST_LISTENERS, "subscriptions open")
+        self._service, self._runtime = service, service.runtime
+        self._notifications = Notifications(
+            lambda: service.runtime.policy, self._every_tool, shared=True
+        )
+        self._endpoints: dict[str, _SessionEndpoint] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, request = self.service, Request(scope, receive)
-        secret, self.loop = bearer_secret(request), asyncio.get_running_loop()
-        holder = service.admit(request, secret)
-        started: list[asyncio.Future[object]] = []
-        _started.set(started)
-        try:
-            async with contextlib.AsyncExitStack() as held:
-                body = await held.enter_async_context(service.body(request, holder, secret))
-                seat, message = await service.run(
-                    lambda: self._let_in(request, secret, holder, body), holder
-                )
-                seat.visitors += 1
-                held.callback(self._leave, seat)
-                # A write outlives its client, and its body takes up room for as long.
-                held.push_async_callback(lambda: asyncio.gather(*started, return_exceptions=True))
-                listens = message is not None and message.get("method") == _LISTEN
-                if listens or request.method == "GET":
-                    held.enter_context(
-                        (self._listeners if listens else service.waiting).one(holder)
-                    )
-                    request = Request(scope, lambda: self._until_stream_ends(seat, receive))
-                await seat.endpoint.serve(request, send, message)
-        except http.BadRequest as refused:
-            await refused.response(scope, receive, send)
+        request = Request(scope, receive)
+        with AsyncCaller() as caller:
+            token = await self._service.authenticate(request, ("agent",), caller)
+            with Slot(self._service, token, caller) as slot:
+                try:
+                    await self._serve(request, send, slot)
+                except http.BadRequest as refused:
+                    await refused.response(scope, receive, send)
 
-    def _let_in(
-        self, request: Request, secret: str, holder: str, body: bytes
-    ) -> tuple[_Seat, Message | None]:
-        service = self.service
-        token = service.bearer(secret, ("agent",))
+    async def _serve(self, request: Request, send: Send, slot: Slot) -> None:
+        service, token, caller = self._service, slot.token, slot.caller
+        body = await slot.read_body(request)
         message = http.read_message(request, body) if request.method == "POST" else None
-        session = request.query_params.get("session")
-        conversation = sessions.conversation(service.runtime, token, session)
-        if message and message.get("method") == "tools/call":
-            service.turns.end_if_due(token, conversation.identity)
+        method = message and message.get("method")
+        named = request.query_params.get("session")
+        session = await sessions.load(self._runtime, token, named, caller)
+        if method == "tools/call":
             call = member(message, "params")
-            service.backlog.check(token.id, conversation, call.get("name"), call.get("arguments"))
-        identity = conversation.identity
-        with self._seating:
-            seat = self._seats.pop(identity.session, None)  # the longest unused comes first
-            seat = self._seats[identity.session] = seat or _Seat(self, token, holder, conversation)
-        seat.conversation.identity = identity  # its context may have changed
-        return seat, message
-
-    def _leave(self, seat: _Seat) -> None:
-        seat.visitors -= 1
-        if len(self._seats) > _MOST_SEATS:
-            with self._seating:
-                idle = next((id for id, one in self._seats.items() if not one.visitors), None)
-                if idle is not None:
-                    self._seats.pop(idle).endpoint.close()
-
-    async def _until_stream_ends(self, seat: _Seat, receive: Receive) -> Event:
-        """A stream ends as if its client had left, once the node stops or its token is void."""
-        event = asyncio.ensure_future(receive())
+            await service.turns.end_if_due(token, session.identity, caller)
+            await service.pending.check(
+                token, session, call.get("name"), call.get("arguments"), caller
+            )
+        endpoint = self._endpoint_for(session, token.id)
+        if method == "subscriptions/listen" or request.method == "GET":
+            slot.start_waiting()
+            if slot.error:
+                raise slot.error
+            until_end = partial(_until_stream_ends, slot, endpoint.session, request.receive)
+            request = Request(request.scope, until_end)
+        _slot.set(slot)
+        endpoint.open_requests += 1
         try:
-            with self.service.changes.watching("streams") as watch:
-                event.add_done_callback(lambda _: watch.wake())
-                while not (self.service.stopping or await watch.wait(_CHECK_TOKEN_EVERY)):
-                    with contextlib.suppress(Refused, StoreError):
-                        if not await seat.is_in_force():
-                            break
+            await endpoint.serve(request, send, message)
         finally:
-            event.cancel()
-        return {"type": "http.disconnect"}
+            endpoint.open_requests -= 1
+            self._evict()
+
+    def _endpoint_for(self, session: RuntimeSession, token_id: str) -> _SessionEndpoint:
+        id = session.identity.session
+        endpoint = self._endpoints.pop(id, None)  # keep the least recently used first
+        endpoint = endpoint or _SessionEndpoint(session, token_id, self._notifications)
+        endpoint.session.identity = session.identity  # its context may have changed
+        self._endpoints[id] = endpoint
+        return endpoint
+
+    def _evict(self) -> None:
+        if len(self._endpoints) > _MOST_ENDPOINTS:
+            idle = (id for id, endpoint in self._endpoints.items() if not endpoint.open_requests)
+            if id := next(idle, None):
+                self._endpoints.pop(id).close()
 
     def _every_tool(self) -> object:
-        """Changes whenever any token's list of tools may have."""
-        policy = self.service.runtime.policy
+        """Return a value that changes whenever any token's list of tools may have changed."""
+        policy = self._runtime.policy
         return policy.digest, [
             (name, entry.tool.held, dump([entry.tool.description, entry.offered_schema]))
             for name, entry in policy.tools.items()
         ]
+
+
+async def _until_stream_ends(slot: Slot, session: RuntimeSession, receive: Receive) -> AsgiMessage:
+    """End a stream as if its client had left, once the node stops or the token is not valid."""
+    caller, left, id = AsyncCaller(), Event(), session.identity.session
+    receiving = asyncio.ensure_future(receive())
+    receiving.add_done_callback(lambda _: left.set())
+    with slot.caller.on_cancel(caller.cancel), contextlib.suppress(HttpError):
+        while not (await caller.wait(left, _CHECK_TOKEN_EVERY) or caller.cancelled):
+            with contextlib.suppress(StoreError):
+                await slot.check_token()
+                fresh = await sessions.load(session.runtime, slot.token, id, caller)
+                session.identity = fresh.identity
+    receiving.cancel()
+    return {"type": "http.disconnect"}

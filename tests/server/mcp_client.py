@@ -1,4 +1,4 @@
-"""An MCP client that speaks plain JSON-RPC, in either generation."""
+"""An MCP client that speaks plain JSON-RPC, with or without a handshake."""
 
 import itertools
 import json
@@ -7,17 +7,17 @@ from gateway.mcp import protocol
 from tests.server.harness import raw
 
 
-def begun(node, secret, generation, method, **params):
-    headers, message = Client(node.client(secret), generation).compose(method, params)
+def begun(node, secret, protocol_kind, method, **params):
+    headers, message = Client(node.client(secret), protocol_kind).compose(method, params)
     head = "\n".join(["POST /mcp", *(f"{name}: {value}" for name, value in headers.items())])
     return raw(node.url, head, secret, json.dumps(message).encode())
 
 
 class Client:
-    def __init__(self, http, generation, capabilities=None):
+    def __init__(self, http, protocol_kind, capabilities=None):
         self.http, self.capabilities = http, capabilities or {}
         self.session, self.heard, self._ids = None, [], itertools.count(1)
-        if generation == "handshake":
+        if protocol_kind == "handshake":
             params = {"protocolVersion": "2025-11-25", "capabilities": self.capabilities}
             opening = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": params}
             self.session = http.post("/mcp", json=opening).headers["mcp-session-id"]

@@ -83,10 +83,10 @@ def test_waiting_calls_hold_no_thread_and_do_not_hold_up_writes(node):
         for amount in range(1, 61):
             call = {"name": "pay", "arguments": {"amount": amount}}
             stack.enter_context(begun(node, secret, "stateless", "tools/call", **call))
-            eventually(lambda wanted=amount: node.service.waiting.taken == wanted)
+            eventually(lambda wanted=amount: node.service.count_waiting() == wanted)
         assert threading.active_count() < before + 30
         assert text_of(Client(node.client(secret), "stateless").call("note", text="a")) == "1"
-    eventually(lambda: not node.service.waiting.taken)
+    eventually(lambda: not node.service.count_waiting())
 
 
 @each_protocol
@@ -98,8 +98,53 @@ def test_a_write_outlives_its_client(node, office, protocol_kind):
     eventually(lambda: len(node.node.server_state.connections) == others)
     node.client().get("/healthz")  # by now the hang-up has been acted on
     office.gate.set()
-    eventually(lambda: not node.service.running.taken)
+    eventually(lambda: not node.service.count_running())
     assert [one["status"] for one in logged_calls()] == ["ok"]
+
+
+@each_protocol
+def test_a_queued_write_does_not_run_once_its_client_has_left(node, office, protocol_kind):
+    secret = node.token(principal="clerk")
+    first, second = ({"name": name, "arguments": {"text": name}} for name in ("slow_note", "note"))
+    with begun(node, secret, protocol_kind, "tools/call", **first):
+        eventually(lambda: office.started)
+        with begun(node, secret, protocol_kind, "tools/call", **second):
+            eventually(node.service.count_waiting)
+        eventually(lambda: not node.service.count_waiting())
+        office.gate.set()
+        eventually(lambda: not node.service.count_running())
+    assert office.done == ["slow_note"]
+
+
+def test_queued_writes_leave_room_for_other_tokens_and_approvers(start, office):
+    node = start(running=4, waiting=12)
+    slow = {"name": "slow_note", "arguments": {"text": "a"}}
+    with ExitStack() as stack:
+        for secret in (node.token(principal="clerk") for _ in range(2)):
+            for _ in range(7):
+                before = len(office.started) + node.service.count_waiting()
+                stack.enter_context(begun(node, secret, "stateless", "tools/call", **slow))
+                eventually(lambda n=before: len(office.started) + node.service.count_waiting() > n)
+        refused = Client(node.client(secret), "stateless").post("tools/call", **slow).json()
+        assert refused["error"]["data"] == {"error": "queue_full"}
+        other = Client(node.client_as(principal="clerk"), "stateless")
+        assert text_of(other.call("note", text="b")) == "1"
+        assert node.client_as("approver").get("/v1/requests").status_code == 200
+        office.gate.set()
+
+
+def test_a_queued_write_does_not_run_once_its_token_is_revoked(node, office):
+    secret = node.token(principal="clerk")
+    slow = {"name": "slow_note", "arguments": {"text": "a"}}
+    with begun(node, secret, "stateless", "tools/call", **slow), ThreadPoolExecutor() as pool:
+        eventually(lambda: office.started)
+        client = Client(node.client(secret), "stateless")
+        queued = pool.submit(client.post, "tools/call", name="note", arguments={"text": "b"})
+        eventually(node.service.count_waiting)
+        node.revoke(secret)
+        office.gate.set()
+        assert queued.result().json()["error"]["data"] == {"error": "unauthenticated"}
+    assert office.done == ["a"]
 
 
 def test_a_session_id_is_of_no_use_to_another_token_or_once_ended(node):
@@ -118,12 +163,12 @@ def test_a_session_keeps_little_of_what_it_was_opened_with(node):
     offered = {"experimental": {"x": "x" * 9999}, "roots": {"x": "x" * 9999}}
     Client(node.client_as(), "handshake", offered)
     (route,) = (one.endpoint for one in node.node.app.router.routes if one.path == "/mcp")
-    ((session,),) = (seat.endpoint._sessions.values() for seat in route._seats.values())
+    ((session,),) = (one._sessions.values() for one in route._endpoints.values())
     assert session.peer.capabilities == {"roots": {}}
 
 
 def test_mcp_and_the_api_share_a_tokens_session(start, monkeypatch):
-    monkeypatch.setattr("gateway.server.mcp._MOST_SEATS", 1)
+    monkeypatch.setattr("gateway.server.mcp._MOST_ENDPOINTS", 1)
     node = start(changed("look", rules=[{"deny": "session.tainted"}]))
     http = node.client_as(may=["context"])
     client = Client(http, "handshake")
@@ -132,7 +177,7 @@ def test_mcp_and_the_api_share_a_tokens_session(start, monkeypatch):
         assert text_of(client.call("sign")) == user
     assert call(http, "look").json()["status"] == "denied"
     assert not Client(node.client_as(), "handshake").call("look")["isError"]
-    assert client.call("look")["isError"]  # though the other has taken its seat
+    assert client.call("look")["isError"]  # though the other has taken its endpoint
 
 
 @each_protocol
@@ -149,7 +194,7 @@ def test_a_stream_hears_of_changed_tools_and_ends_with_its_token(node, protocol_
         stream = raw(node.url, f"GET /mcp\nmcp-session-id: {client.session}", secret)
     with stream as connection, connection.makefile("rb") as lines:
         connection.recv(1, socket.MSG_PEEK)
-        node.runtime.reload(changed("look", scopes=["notes"]))
+        node.runtime.loader.reload(changed("look", scopes=["notes"]))
         assert any(b"tools/list_changed" in line for line in lines)
         node.revoke(secret)
         assert b"0\r\n" in iter(lines.readline, b"")

@@ -59,11 +59,11 @@ class InteractiveCalls(Calls):
                 stop_waiting.set()
 
         try:
-            result = (await submit(CallOptions(self._patience, ask))).result
+            receipt = await submit(request.caller, options=CallOptions(self._patience, ask))
         finally:
             for subscription in subscriptions:
                 unsubscribe(*subscription)
-        if result.status != "pending" or request.caller.cancelled:
+        if (result := receipt.result).status != "pending" or request.caller.cancelled:
             return result
         approval = None
         with contextlib.suppress(ApprovalError, StoreError):  # it may just have been answered
@@ -82,11 +82,10 @@ class InteractiveCalls(Calls):
         answer = _answer_in(member(repeat.params.pop("inputResponses", None), KEY))
         repeat.dismissed = answer is None
 
-        async def submit(options: CallOptions) -> Receipt:
-            if answer is None:
-                return await self.session.resume(approval.id, repeat.caller, NO_WAIT)
-            await self._record(approval, answer, repeat.caller)
-            return await self.session.resume(approval.id, repeat.caller, options)
+        async def submit(caller: Caller, *, options: CallOptions) -> Receipt:
+            if answer:
+                await self._record(approval, answer, caller)
+            return await self.session.resume(approval.id, caller, options if answer else NO_WAIT)
 
         return self._answer(repeat, submit)
 

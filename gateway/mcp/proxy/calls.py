@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.base import diagnostics
+from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError
 from gateway.core.types import Result
 from gateway.mcp import protocol
@@ -22,7 +23,11 @@ from gateway.runtime.session import RuntimeSession
 
 SEND_AGAIN = "Then send the identical call again: it joins this request, and runs at most once."
 
-Submit = Callable[[CallOptions], Awaitable[Receipt]]
+
+class Submit(Protocol):
+    """Hands one call to the runtime."""
+
+    def __call__(self, caller: Caller, *, options: CallOptions) -> Awaitable[Receipt]: ...
 
 
 class Calls(ABC):
@@ -46,7 +51,7 @@ class Calls(ABC):
             name = request.method
             fields = catalog.DEFINITIONS[name]["inputSchema"]["properties"]
             args = {key: params[key] for key in fields if params.get(key) is not None}
-        return self._answer(request, partial(self.session.submit, name, args, request.caller, None))
+        return self._answer(request, partial(self.session.submit, name, args))
 
     @abstractmethod
     async def _run(self, request: Request, submit: Submit) -> Result | None:

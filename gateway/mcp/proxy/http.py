@@ -82,6 +82,9 @@ class _Session:
 
 
 class Endpoint:
+    # A stateless client cancels by hanging up. This says whether other clients do so too.
+    hang_up_cancels = False
+
     def __init__(self, proxy: Proxy, token: str | None) -> None:
         self._proxy, self._token = proxy, token
         self._sessions: dict[str, _Session] = {}
@@ -144,7 +147,7 @@ class Endpoint:
         if stateless and expects_reply:
             self._check_headers(request, message)
         outbox = Outbox(peer.channel)
-        self._proxy.receive(peer, outbox, message)
+        work = self._proxy.receive(peer, outbox, message)
         if not expects_reply:
             await Response(status_code=202)(request.scope, request.receive, send)
             return
@@ -153,11 +156,12 @@ class Endpoint:
         try:
             await _relay(request, send, outbox, headers, stateless=stateless)
         finally:
-            if stateless:
-                self._stateless_peers.discard(peer)
-                # A client of the stateless protocol cancels by hanging up.
-                for unanswered in list(peer.requests.values()):
-                    unanswered.caller.cancel()
+            self._stateless_peers.discard(peer)
+            unanswered = peer.requests.get(message["id"])
+            if unanswered and unanswered.channel is outbox and (stateless or self.hang_up_cancels):
+                unanswered.caller.cancel()
+        if work:  # the work may outlive its response, and counts against limits until it ends
+            await asyncio.wait([work])
 
     async def _get(self, request: Request, send: Send) -> None:
         session = self._session(request)
