@@ -5,20 +5,23 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import sys
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gateway.adapters import versions
-from gateway.adapters.hook import client, fitting, places
-from gateway.adapters.hook.bridge import Bridge, check_call, hear_prompt
-from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner, Json, decision, unreported
-from gateway.adapters.wire import member
+from gateway.adapters.frameworks.tools import add_user
+from gateway.adapters.hook import client, client_policy, protected_paths
+from gateway.adapters.hook.bridge import Bridge, check_call, note_prompt
+from gateway.adapters.hook.client_call import LONGEST_CALL, ClientRunner, decision, unreported
+from gateway.adapters.wire import Json, member
+from gateway.base.async_caller import AsyncCaller
+from gateway.base.caller import async_caller
 from gateway.base.errors import GatewayError, needs_extra
-from gateway.core.refusals import Refusal
+from gateway.core.refusals import Code, Refusal
 from gateway.policy.document import Document
 from gateway.policy.model import PolicyFile
+from gateway.runtime.messages import NO_WAIT, WAIT
 from gateway.runtime.session import RuntimeSession
-from gateway.runtime.threads import in_thread
 
 try:
     from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
@@ -32,6 +35,8 @@ except ModuleNotFoundError as error:
 if TYPE_CHECKING:
     from gateway.api.session import Session
 
+T = TypeVar("T")
+
 OWN_SERVER = "gateway"
 # The policy's name for each tool that the gateway runs, by its server and Claude Code's name.
 Served = dict[tuple[str, str], str]
@@ -40,7 +45,7 @@ Served = dict[tuple[str, str], str]
 def guard(
     session: Session, options: ClaudeAgentOptions | None = None, *, wait: bool = True
 ) -> ClaudeAgentOptions:
-    """A copy of `options` under which every tool call goes through `session`.
+    """Return a copy of `options` under which every tool call goes through `session`.
 
     With `wait=False`, a call that needs a person ends the run, and resuming it continues the call.
     """
@@ -48,10 +53,10 @@ def guard(
     options = options or ClaudeAgentOptions()
     settings = Settings(options)
     settings.require_hooks()
-    session = session._session
-    options, served = _guard_servers(session, options, wait)
-    options, usage = _within_limits(session, options)
-    hooks = _Hooks(session, settings, served, usage, wait)
+    inner = session._session
+    options, served = _guard_servers(inner, options, wait)
+    options, usage = _within_limits(inner, options)
+    hooks = _Hooks(inner, settings, served, usage, wait)
     matchers: dict[Any, list[HookMatcher]] = dict(options.hooks or {})
     ours = {event: HookMatcher(hooks=[cast(Any, hooks.after)]) for event in client.REPORTS}
     for event, hook in (("PreToolUse", hooks.before), ("UserPromptSubmit", hooks.on_prompt)):
@@ -87,8 +92,11 @@ def _guard_servers(
         for name, entry in runtime.policy.tools.items()
         if not isinstance(entry.tool.runner, ClientRunner)
     }
-    runtime.serve_client(_Fit({*run_here, *(tool.name for tool in functions)}, opaque))
-    runtime.add_tools(functions)
+    runtime.loader.serve_client(
+        _ClientPolicy({*run_here, *(tool.name for tool in functions)}, opaque)
+    )
+    runtime.loader.add_tools(functions)
+    add_user(session, [tool.name for tool in functions])
     own = {
         entry.alias: name
         for name, entry in run_here.items()
@@ -116,17 +124,17 @@ def _guard_servers(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fit:
+class _ClientPolicy:
     run_here: Collection[str]
     opaque: Collection[str]  # the prefixes of in-process servers whose functions can't be reached
 
-    def __call__(self, document: Document, file: PolicyFile) -> fitting.Fitted:
+    def __call__(self, document: Document, file: PolicyFile) -> client_policy.Fitted:
         # Another name is for a tool that a different agent may bring.
         theirs = [n for n in file.tools if n[0].isupper() or n.startswith("mcp__")]
         names = [name for name in theirs if name not in self.run_here]
-        return fitting.fit(document, file, names, list(self._faults(file, names)))
+        return client_policy.fit(document, file, names, list(self._faults(file, names)))
 
-    def _faults(self, file: PolicyFile, names: list[str]) -> Iterator[fitting.Fault]:
+    def _faults(self, file: PolicyFile, names: list[str]) -> Iterator[client_policy.Fault]:
         for key in {"repeats", *(["result_length"] if names else [])}:
             if key in file.limits.model_fields_set:
                 fix = "Remove it. `limits.steps`, `limits.calls` and budgets work here."
@@ -182,41 +190,38 @@ class _Hooks:
     async def before(self, event: Json, *_: object) -> Json:
         check_call(event)
         self._watch(sys._getframe(1).f_locals.get("self"), event["session_id"])
-        why = await in_thread(lambda _: self._exhausted())
+        why = await self._offload(self._exhausted)
         own = self._own_name(event)
         if own and not why:
             return await self._before_own(own, event)
         settings, runtime = self._settings, self._session.runtime
-        context = places.rule_context(
+        context = protected_paths.rule_context(
             runtime, settings.project, settings.config, settings.named_files
         )
-        call = self._bridge.begin(
-            self._session,
-            event | {"tool_name": own or event["tool_name"]},
-            context,
-            wait=self._wait,
-            refused=Refusal("over_budget", "budgets", why) if why else None,
-            loop=asyncio.get_running_loop(),
-        )
+        refusal = Refusal(Code.MODEL_BUDGET, "budgets", {"detail": why}) if why else None
+        options = dataclasses.replace(WAIT if self._wait else NO_WAIT, refusal=refusal)
+        event = event | {"tool_name": own or event["tool_name"]}
+        call = self._bridge.begin(self._session, event, context, AsyncCaller(), options)
         try:
             answer = await asyncio.wrap_future(call.answer)
         except asyncio.CancelledError:
-            call.cancel()
+            call.caller.cancel()
             raise
         return answer | {"continue_": False, "stopReason": why} if why else answer
 
     async def after(self, event: Json, *_: object) -> Json:
-        await in_thread(lambda _: self._bridge.observe(event))
+        with async_caller() as caller:
+            await self._bridge.observe(event, caller)
         return {}
 
     async def on_prompt(self, event: Json, *_: object) -> Json:
-        if why := await in_thread(lambda _: self._exhausted()):
+        if why := await self._offload(self._exhausted):
             return {"decision": "block", "reason": why}
-        await in_thread(lambda _: hear_prompt(self._session, event))
+        await self._offload(lambda: note_prompt(self._session, event))
         return {}
 
     def _watch(self, query: Any, session: str) -> None:
-        """A cancelled run sends no further event. Only the SDK's object that calls hooks knows."""
+        """Settle the running calls when the SDK's reader ends, as a cancelled run sends no event."""
         reader = getattr(query, "_read_task", None)
         if reader is None or (reader, session) in self._watched:
             return
@@ -231,23 +236,26 @@ class _Hooks:
         reader.add_done_callback(ended)
 
     def _own_name(self, event: Json) -> str | None:
-        """A tool's name alone won't do: one on another server can come out the same."""
+        """The server counts too, since a tool on another server can have the same full name."""
         server = member(event, "mcp_server")
         if server.get("source") != "sdk":
             return None
         return self._served.get((server["name"], event["tool_name"]))
 
     async def _before_own(self, name: str, event: Json) -> Json:
-        """Its server decides and runs it. Only a pause has to begin here."""
+        """The tool's server decides and runs the call. Only a pause has to begin in the hook."""
         session, args = self._session, event["tool_input"]
-        if not self._wait:
-            check = await in_thread(lambda caller: session.check(name, args, caller))
-            if check.verdict == "ask":
-                life = session.begin(name, args, event["tool_use_id"])
-                result = await in_thread(lambda caller: life.live(caller, False))
-                # Otherwise it has ended, and the server gives its stored result.
-                return decision("defer" if result.status == "pending" else "allow")
-        return {}
+        with async_caller() as caller:
+            if self._wait or (await session.acheck(name, args, caller)).verdict != "ask":
+                return {}
+            key = session.key_for(event["tool_use_id"])
+            result = (await session.submit(name, args, caller, key, NO_WAIT)).result
+        # If the call has ended meanwhile, the server gives its stored result.
+        return decision("defer" if result.status == "pending" else "allow")
+
+    async def _offload(self, work: Callable[[], T]) -> T:
+        with async_caller() as caller:
+            return await self._session.runtime.store.offload(caller, work)
 
     def _exhausted(self) -> str | None:
         if self._usage is not None:

@@ -126,6 +126,8 @@ class Loop:
         own = await session.runtime.store.offload(
             caller, lambda: turns.tools(session, self._format)
         )
+        response: Any
+        reply: Reply
         response, reply = await self._retrying(self._ask, own + self._other_tools)
         calls = turns.ReplyCalls(session, self._wire, reply, caller, self._on_event)
         try:

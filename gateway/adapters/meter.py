@@ -7,6 +7,7 @@ so that is where the meter sits.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -20,6 +21,8 @@ from gateway.adapters.billing import Account, Bill
 from gateway.adapters.prices import unmeterable
 from gateway.adapters.tap import tapped
 from gateway.base.caller import Caller, async_caller, run_blocking
+from gateway.runtime.messages import Turn
+from gateway.runtime.session import RuntimeSession
 
 Client = TypeVar("Client")
 
@@ -60,10 +63,10 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
     if not hasattr(getattr(client, "_client", None), "send"):
         raise versions.misfit(sdk, "its HTTP client is not where it was")
     kind: Any = client.__class__
-    copy = kind.copy(client, **options)
-    http = copy._client._http if isinstance(copy._client, _Metered) else copy._client
+    metered = kind.copy(client, **options)
+    http = metered._client._http if isinstance(metered._client, _Metered) else metered._client
     carrier = _carrier(sdk)
-    request = functools.partial(kind.request, copy)
+    request = functools.partial(kind.request, metered)
 
     def send(*arguments: Any, **keywords: Any) -> Any:
         with _unwrapping(carrier):
@@ -73,16 +76,16 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
         with _unwrapping(carrier):
             return await request(*arguments, **keywords)
 
-    copy.request = asend if is_async(copy) else send
-    copy._client = _Metered(http, account, sdk, is_async(copy))
+    metered.request = asend if is_async(metered) else send
+    metered._client = _Metered(http, account, sdk, is_async(metered))
     # A copy is metered afresh, since it may be given another HTTP client.
-    copy.copy = copy.with_options = functools.partial(charging, account, copy)
+    metered.copy = metered.with_options = functools.partial(charging, account, metered)
     if sdk == "openai":
-        if identity := getattr(copy, "_workload_identity_auth", None):
-            identity._http_client = copy._client  # X.509 requests leave through its reference
+        if identity := getattr(metered, "_workload_identity_auth", None):
+            identity._http_client = metered._client  # X.509 requests leave through its reference
         if account.session.models.capped:
-            copy.websocket_base_url = _closed_address()
-    result: Client = copy
+            metered.websocket_base_url = _closed_address()
+    result: Client = metered
     return result
 
 
@@ -209,3 +212,43 @@ def _settle(bill: Bill, response: Any) -> None:
     elif response.status_code not in _MAY_BE_BILLED:
         bill.release()
     bill.forfeit()
+
+
+class Metering:
+    """Meters one request of a framework. The wire shows what the framework leaves out."""
+
+    def __init__(self, session: RuntimeSession) -> None:
+        self._session = session
+        self.replies: list[Turn | None] = []
+
+    def with_clients(self, original: Any, *names: str) -> Any:
+        """Return a copy with these clients metered, or the original if some client can't be."""
+        clients = {name: getattr(original, name, None) for name in names}
+        if not all(sdk_of(one) and not _is_patched(one) for one in clients.values()):
+            return original
+        return copy_with(original, **{name: self._client(one) for name, one in clients.items()})
+
+    def _client(self, client: Any) -> Any:
+        own = account_of(client)
+        payer = own.session if own else self._session
+        # Frameworks ask for a model's longest reply by default, which few budgets could reserve.
+        return charging(Account(payer, may_shorten=True, replies=self.replies), client)
+
+
+def copy_with(original: Any, **attributes: Any) -> Any:
+    """Return a changed copy, since the original may serve other sessions too."""
+    duplicate = copy.copy(original)
+    vars(duplicate).update(attributes)
+    return duplicate
+
+
+def _is_patched(part: Any) -> bool:
+    """Whether a tracer or a mock has patched the client. A metered copy would lose the patch."""
+    ours = ("copy", "with_options", "request") if account_of(part) else ()
+    for name, value in list(vars(part).items()):
+        if inspect.isfunction(getattr(type(part), name, None)) and name not in ours:
+            return True
+        is_resource = ".resources." in type(value).__module__ and not name.startswith("_")
+        if is_resource and _is_patched(value):
+            return True
+    return False

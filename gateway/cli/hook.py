@@ -22,6 +22,8 @@ PrincipalOption = Annotated[
 InboxOption = Annotated[
     bool, typer.Option("--inbox", help="Ask through `gateway approvals`, never in Claude Code.")
 ]
+_END_USER = "The end user for whom Claude Code acts."
+TenantOption = Annotated[str, typer.Option(help="That user's organization.")]
 UserOption = Annotated[bool, typer.Option("--user", help="Your settings for every project.")]
 SettingsOption = Annotated[
     Path | None,
@@ -37,9 +39,11 @@ def answer_event(
     store: StoreOption = None,
     principal: PrincipalOption = "",
     inbox: InboxOption = False,
+    user: Annotated[str, typer.Option(help=_END_USER)] = "",
+    tenant: TenantOption = "",
 ) -> None:
     """Answer the hook event on stdin. Exit 2 blocks the call."""
-    raise SystemExit(client.relay(str(policy), str(store or ""), principal, inbox))
+    raise SystemExit(client.relay(str(policy), str(store or ""), principal, inbox, user, tenant))
 
 
 @app.command()
@@ -48,6 +52,8 @@ def install(
     store: StoreOption = None,
     principal: PrincipalOption = "",
     inbox: InboxOption = False,
+    end_user: Annotated[str, typer.Option(help=_END_USER)] = "",
+    tenant: TenantOption = "",
     user: UserOption = False,
     settings: SettingsOption = None,
 ) -> None:
@@ -57,10 +63,13 @@ def install(
     from gateway.store.location import for_settings
 
     path = _settings_file(user, settings)
-    with contextlib.closing(service.open_engine(str(policy), store)) as engine:
-        service.choose_principal(engine, principal)
-        arguments = [os.path.abspath(policy), "--store", for_settings(engine.store.place)]
-    arguments += ["--as", principal] if principal else []
+    with contextlib.closing(service.open_runtime(str(policy), store)) as runtime:
+        service.choose_principal(runtime, principal)
+        arguments = [os.path.abspath(policy), "--store", for_settings(runtime.store.place)]
+    for option, name in {"--as": principal, "--user": end_user, "--tenant": tenant}.items():
+        if len(name) > 200 or not name.isprintable():
+            fail("A principal, user or tenant must be printable text of up to 200 characters.")
+        arguments += [option, name] if name else []
     arguments += ["--inbox"] if inbox else []
     editing.install(path, editing.hook_command(arguments))
     print(visible(f"The hook is in {path}. Restart Claude Code to be sure that it applies."))
@@ -100,7 +109,7 @@ def stop() -> None:
 
 
 def _settings_file(user: bool, stated: Path | None) -> Path:
-    from gateway.adapters.hook.places import config_folder
+    from gateway.adapters.hook.protected_paths import config_folder
 
     if user and stated:
         fail("Give either --user or --settings.")

@@ -40,6 +40,7 @@ class Code(StrEnum):
     RULE_ERROR = auto()
     CALL_LIMIT = auto()
     OVER_BUDGET = auto()
+    MODEL_BUDGET = auto()  # a client must stop, because its next model request can't be paid for
     # People
     REJECTED = auto()
     REJECTED_EARLIER = auto()
@@ -62,6 +63,7 @@ _STATUSES: Mapping[Code, Status] = {
     Code.NOT_AN_OBJECT: "invalid",
     Code.SCHEMA: "invalid",
     Code.OVER_BUDGET: "over_budget",
+    Code.MODEL_BUDGET: "over_budget",
     Code.REJECTED: "rejected",
     Code.REJECTED_EARLIER: "rejected",
     Code.NO_ANSWER: "expired",

@@ -41,6 +41,7 @@ _REASONS = {
     Code.CALL_LIMIT: "The limit of {limit} calls for one user turn is reached. Answer the user.",
     Code.OVER_BUDGET: "It needs {amount} from the budget `{budget}`, which has {left} of {limit} "
     "left {per}.",
+    Code.MODEL_BUDGET: "{detail}",
     Code.REJECTED: "Their reason: {reason}",
     Code.REJECTED_EARLIER: "{reason}",
     Code.NO_ANSWER: "No answer came in time.",

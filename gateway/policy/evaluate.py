@@ -79,7 +79,11 @@ def parse_arguments(policy: Policy, raw: Any) -> dict[str, Any]:
 
 def callable_tools(policy: Policy, identity: Identity) -> list[ToolPolicy]:
     scopes = identity.scopes_under(policy.principals)
-    return [tool for tool in policy.tools.values() if tool.scopes <= scopes and not tool.tool.held]
+    return [
+        tool
+        for tool in policy.tools.values()
+        if tool.scopes <= scopes and not (tool.tool.held or _is_another_users(tool, identity))
+    ]
 
 
 def find_tool(policy: Policy, identity: Identity, name: Any) -> ToolPolicy:
@@ -92,9 +96,16 @@ def find_tool(policy: Policy, identity: Identity, name: Any) -> ToolPolicy:
         raise PolicyRefusal(Code.UNKNOWN_TOOL, "allowlist", tool=shown, hint=hint)
     if tool.scopes and (missing := tool.scopes - identity.scopes_under(policy.principals)):
         raise PolicyRefusal(Code.MISSING_SCOPE, "scopes", scopes=", ".join(sorted(missing)))
+    if _is_another_users(tool, identity):
+        raise PolicyRefusal(Code.TOOL_NOT_OFFERED, "allowlist", tool=tool.name)
     if tool.tool.held:
         raise PolicyRefusal(Code.DEFINITION_CHANGED, "pinned", detail=tool.tool.held)
     return tool
+
+
+def _is_another_users(tool: ToolPolicy, identity: Identity) -> bool:
+    users = tool.tool.users
+    return users is not None and (identity.tenant, identity.subject) not in users
 
 
 def printable(value: Any, length: int = 200) -> str:

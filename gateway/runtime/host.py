@@ -39,6 +39,8 @@ class HostRunner:
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._handler = handler
         self._is_async = is_async(handler)
+        # A framework's handler passes each call on to that call's own function.
+        self._find_target = getattr(type(handler), "current_target", None)
 
     async def run(
         self, arguments: Mapping[str, Any], call: CallInfo, deadline: float, caller: Caller
@@ -51,7 +53,9 @@ class HostRunner:
                 context = contextvars.copy_context()
                 context.run(running_call.set, call)
                 seconds = deadline - time.monotonic()
-                ended = await _within(seconds, function, caller, context, self._is_async)
+                target = self._find_target and self._find_target(self._handler)
+                as_task = is_async(target) if target else self._is_async
+                ended = await _within(seconds, function, caller, context, as_task)
         except _NoThread as error:
             return Outcome("not_started", detail=str(error), stopped_by="threads")
         if ended is None:

@@ -64,6 +64,7 @@ class Receipt(NamedTuple):
     refusal: Refusal | None = None  # why this submission did not run the call
     replayed: bool = False  # the result is a stored one
     digest: str = ""  # equal for identical calls, whether or not they are valid
+    is_plain: bool = False  # the tool has just run, and nothing was cut from its text or added
 
 
 class Offer(NamedTuple):

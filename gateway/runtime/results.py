@@ -46,6 +46,7 @@ class Settlement:
     memory_updates: Sequence[Callable[[], object]]
     record: dict[str, Any]
     lock_keys: Sequence[object]
+    is_plain: bool  # see `Receipt`
     superseded_by: Result | None = None  # set if another process has abandoned the call
 
 
@@ -100,7 +101,8 @@ def conclude(
     kept_args = args if admit.request else None
     target = row and Target(row, result, None, None, kept_args)
     lock_keys = (call.digest(), who.lock_key) if traits.exclusive or updates else ()
-    return Settlement(call, outcome, result, writes, target, updates, record, lock_keys)
+    is_plain = result.content == text
+    return Settlement(call, outcome, result, writes, target, updates, record, lock_keys, is_plain)
 
 
 def deliver(runtime: Runtime, settlement: Settlement, is_written: bool) -> Receipt:
@@ -115,7 +117,8 @@ def deliver(runtime: Runtime, settlement: Settlement, is_written: bool) -> Recei
     elif outcome.taints and call.policy.follows_data and root not in runtime.tainted_sessions:
         is_read = call.tool is not None and call.tool.effect == "read"
         return Receipt(held_back(settlement.result, is_read=is_read))
-    return Receipt(settlement.superseded_by or settlement.result, outcome.refusal)
+    result = settlement.superseded_by or settlement.result
+    return Receipt(result, outcome.refusal, is_plain=settlement.is_plain)
 
 
 def held_back(result: Result, *, is_read: bool) -> Result:

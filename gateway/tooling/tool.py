@@ -50,6 +50,8 @@ class Tool:
         self.confinement = ""  # a digest of that runner's sandbox settings
         self.held: str | None = None  # why the tool may not be called at present
         self.host_only: str | None = None  # why the tool can't be confined, as "it needs …"
+        # If set, only these (tenant, subject) pairs may call it, since it may hold their data.
+        self.users: set[tuple[str | None, str]] | None = None
         if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
             raise TypeError(f"`{name}` is a generator. A tool returns its whole result at once.")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gateway.adapters.hook.fitting import for_hook
+from gateway.adapters.hook.client_policy import for_hook
 from gateway.base.errors import PolicyError, Problem
 from gateway.policy import document
 from gateway.policy.compiled import Policy

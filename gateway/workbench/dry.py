@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from gateway.adapters.hook import catalog, fitting, places
+from gateway.adapters.hook import catalog, client_policy, protected_paths
 from gateway.approval.request import Approver
 from gateway.base import clock
 from gateway.base.caller import Caller
@@ -110,13 +110,13 @@ class DryRuntime:
 
     def hook_context(self, project: str, config: str | None = None) -> dict[str, Any]:
         """Return what the hook adds to the context of an agent that works in `project`."""
-        return places.rule_context(self.runtime, project, config)
+        return protected_paths.rule_context(self.runtime, project, config)
 
     def _adapt_policy(
         self, text: Document, file: PolicyFile
     ) -> tuple[PolicyFile, Mapping[str, Tool]]:
         self.is_hook = self._inputs.is_hook(file)
-        file, tools = fitting.for_hook(text, file) if self.is_hook else (file, {})
+        file, tools = client_policy.for_hook(text, file) if self.is_hook else (file, {})
         changes: dict[str, Any] = {"approval": file.approval.model_copy(update={"notify": None})}
         if self._inputs.server:  # the server's own definitions take the place of saved ones
             changes["sources"] = [source for source in file.sources if not source.schemas]

@@ -11,7 +11,7 @@ from agents import Runner
 from pydantic import AfterValidator, BaseModel
 
 from gateway import GatewayError, LimitReached
-from gateway.adapters.frameworks.metering import Metering
+from gateway.adapters.meter import Metering
 from gateway.adapters.prices import UnknownPrice
 from tests.adapters.loopback import calls, says
 from tests.frameworks.agents_of import (

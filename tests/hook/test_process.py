@@ -151,8 +151,9 @@ def test_misuse_blocks(stage):
 @pytest.mark.parametrize(
     ("words", "options"),
     [
-        ("p.yaml", ("p.yaml", "", "", False)),
-        ("--as dev p.yaml --inbox --store s.db", ("p.yaml", "s.db", "dev", True)),
+        ("p.yaml", ("p.yaml", "", "", False, "", "")),
+        ("p.yaml --tenant acme --user u-17", ("p.yaml", "", "", False, "u-17", "acme")),
+        ("--as dev p.yaml --inbox --store s.db", ("p.yaml", "s.db", "dev", True, "", "")),
         *((words, None) for words in ("", "--help", "a b", "p.yaml --store", "p.yaml --as=dev")),
     ],
 )

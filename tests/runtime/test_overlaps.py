@@ -11,8 +11,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from gateway import Gateway, LimitReached, current_call
-from gateway.adapters.hook import fitting
+from gateway.adapters.hook import client_policy
 from gateway.adapters.hook.bridge import Bridge
+from gateway.base.caller import Caller
 from tests.support import ROOT, eventually, logged_calls, policy, reply, session_for
 
 PAY = {"effect": "irreversible", "rules": [{"allow": "true"}]}
@@ -193,12 +194,12 @@ def test_a_call_does_not_wait_for_the_clients_tool_that_may_be_making_it():
     session, bridge = gateway.session(), Bridge()
     conversation = session._session
     conversation.runtime.loader.serve_client(
-        lambda text, file: fitting.fit(text, file, file.tools.keys() - {"note"}, [])
+        lambda text, file: client_policy.fit(text, file, file.tools.keys() - {"note"}, [])
     )
     gateway.reload(policy({"note": {"effect": "write"}, "Agent": {"effect": "write"}}))
     task = {"description": "Help", "prompt": "Take a note."}
     event = {"session_id": "s", "tool_name": "Agent", "tool_input": task, "cwd": str(ROOT)}
-    assert bridge.begin(conversation, event, {}).answer.result(30) == {}
+    assert bridge.begin(conversation, event, {}, Caller()).answer.result(30) == {}
     try:
         assert asyncio.run(asyncio.wait_for(session.acall("note"), 10)).ok
     finally:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from gateway.base.errors import ToolError
 
-# With these a tool tells the model that it can't do what was asked.
+# With these errors, a tool tells the model that it can't do what was asked.
 _FOR_THE_MODEL = {
     "langchain_core.ToolException",
     "pydantic_ai.ModelRetry",
@@ -24,56 +25,61 @@ Extra = Literal["artifact", "metadata"] | None
 
 
 @dataclass
-class Live:
+class HostCall:
     """One call's own function, with its framework's context. Only the host process has one."""
 
     function: Callable[..., Any]
-    returned: Any = None  # as it was, with the parts that are not for the model
+    returned: Any = None  # unconverted, with the parts that are not for the model
 
 
-live: ContextVar[Mapping[str, Live]] = ContextVar("live")  # by the name of the tool
+host_calls: ContextVar[Mapping[str, HostCall]] = ContextVar("host_calls")  # by the name of the tool
 
 
 @dataclass(frozen=True)
 class Handler:
     name: str
-    function: Callable[..., Any] | None  # None: it can run only as a `Live`
+    function: Callable[..., Any] | None  # None: it can run only as a `HostCall`
     own_code: bool = True  # not a library's, which may relay a failure that changed something
     extra: Extra = None
 
+    def current_target(self) -> Callable[..., Any] | None:
+        """Return the function that a call would run, so the runtime can tell if it is async."""
+        call = host_calls.get({}).get(self.name)
+        function = call.function if call else self.function
+        return function.function if isinstance(function, ByPosition) else function
+
     def __call__(self, /, **arguments: Any) -> Any:
-        call = live.get({}).get(self.name)
+        call = host_calls.get({}).get(self.name)
         function = call.function if call else self.function
         if function is None:
             raise ToolError(f"`{self.name}` runs only when its framework's agent calls it.")
-        try:
+        with self._translating_errors():
             value = function(**arguments)
-        except Exception as error:
-            self._translate(error)
-            raise
         return self._later(value, call) if inspect.isawaitable(value) else self._data(value, call)
 
-    async def _later(self, value: Awaitable[Any], call: Live | None) -> Any:
-        try:
+    async def _later(self, value: Awaitable[Any], call: HostCall | None) -> Any:
+        with self._translating_errors():
             returned = await value
-        except Exception as error:
-            self._translate(error)
-            raise
         return self._data(returned, call)
 
-    def _translate(self, error: Exception) -> None:
-        if self.own_code and kinds(error) & _FOR_THE_MODEL:
-            raise ToolError(str(error)) from error
+    @contextlib.contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.own_code and class_names(error) & _FOR_THE_MODEL:
+                raise ToolError(str(error)) from error
+            raise
 
-    def _data(self, value: Any, call: Live | None) -> Any:
+    def _data(self, value: Any, call: HostCall | None) -> Any:
         if call:
             call.returned = value
-        elif any("langgraph.Command" in kinds(part) for part in parts(value)):
+        elif any("langgraph.Command" in class_names(part) for part in as_list(value)):
             raise TypeError("only a tool under `sandbox: none` can return a Command")
         if not self.extra:
             return _for_the_model(value)
         if self.extra == "metadata":
-            rich = "pydantic_ai.ToolReturn" in kinds(value)
+            rich = "pydantic_ai.ToolReturn" in class_names(value)
             value = (value, {"metadata": value.metadata, "tools": value.tools} if rich else None)
         elif not isinstance(value, tuple) or len(value) != 2:
             raise TypeError("with `content_and_artifact`, a tool returns a pair")
@@ -90,25 +96,27 @@ class ByPosition:
         return self.function(*arguments.values())
 
 
-def kinds(value: Any) -> set[str]:
-    """`package.Name` of its class and of each base. A class counts as one of its own."""
+def class_names(value: Any) -> set[str]:
+    """Return `package.Name` for the value's class and each base, without importing the package."""
     bases = (value if isinstance(value, type) else type(value)).__mro__
     return {f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in bases}
 
 
-def parts(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _for_the_model(value: Any) -> Any:
-    """A framework's own kinds of result, as data and content blocks."""
-    if parts(value) and all(map(_is_text_block, parts(value))):
-        return "\n".join(block["text"] for block in parts(value))
+    """Convert a framework's own kinds of result to data and content blocks."""
+    if as_list(value) and all(map(_is_text_block, as_list(value))):
+        return "\n".join(block["text"] for block in as_list(value))
     if type(value) in (list, tuple):
         return [_block(item) for item in value]
-    if "pydantic_ai.ToolReturn" in kinds(value):
-        extra = parts(value.content or [])
-        return _for_the_model([*parts(value.return_value), *extra] if extra else value.return_value)
+    if "pydantic_ai.ToolReturn" in class_names(value):
+        extra = as_list(value.content or [])
+        return _for_the_model(
+            [*as_list(value.return_value), *extra] if extra else value.return_value
+        )
     return _block(value)
 
 
@@ -121,7 +129,7 @@ def _is_text_block(value: Any) -> bool:
 def _block(value: Any) -> Any:
     if type(value).__module__ == "builtins":
         return value
-    names = kinds(value)
+    names = class_names(value)
     if "pydantic_ai.BinaryContent" in names and value.is_image:
         data = base64.b64encode(value.data).decode()
         return {"type": "image", "data": data, "mimeType": value.media_type}
@@ -140,14 +148,14 @@ def _block(value: Any) -> Any:
 
 
 def reply_in(returned: Any) -> dict[str, Any] | None:
-    """The fields of the message with which a tool answers its call, alone or in a command.
+    """Find the fields of the message with which a tool answers its call, alone or in a command.
 
     The message may be an object or a dict, under any key of the graph's state.
     """
-    is_command = "langgraph.Command" in kinds(returned)
+    is_command = "langgraph.Command" in class_names(returned)
     values = [value for _, value in returned._update_as_tuples()] if is_command else [returned]
-    for one in reversed([part for value in values for part in parts(value)]):
-        fields = vars(one) if "langchain_core.ToolMessage" in kinds(one) else one
+    for one in reversed([part for value in values for part in as_list(value)]):
+        fields = vars(one) if "langchain_core.ToolMessage" in class_names(one) else one
         if isinstance(fields, dict) and fields.keys() >= {"tool_call_id", "content"}:
             return fields
     return None

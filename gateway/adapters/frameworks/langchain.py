@@ -19,21 +19,22 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import interrupt
 
-from gateway.adapters import history, hosted
-from gateway.adapters.frameworks.guard import Call, Guard, aside, is_narrowed, narrowed
-from gateway.adapters.frameworks.handler import parts
+from gateway.adapters import hosted
+from gateway.adapters.frameworks.guard import Call, Guard, narrowed, on_loop
+from gateway.adapters.frameworks.handler import as_list
 from gateway.adapters.frameworks.langchain_models import (
-    Watcher,
+    GuardCallbacks,
     call_of,
-    hear,
     history_in,
     metered,
-    watching,
+    record_reply,
+    with_callbacks,
 )
-from gateway.adapters.frameworks.langchain_tools import StandIn, brought, message
+from gateway.adapters.frameworks.langchain_tools import GuardedTool, message, spec_of
 from gateway.adapters.wire import member, objects
 from gateway.approval.request import Answer, Request
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
+from gateway.base.caller import Caller, run_blocking
 
 _BY = "LangGraph resume"
 _COMBINATIONS = (
@@ -51,41 +52,48 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
         self._guard.begin_run()
 
     async def abefore_agent(self, state: Any, runtime: Any) -> None:
-        await aside(self._guard.begin_run)
+        await self._guard.offload(self._guard.begin_run)
 
     def wrap_model_call(self, request: Any, handler: Any) -> Any:
-        with metered(self._guard, request.model) as model:
-            return self._heard(request, handler(self._narrowed(request.override(model=model))))
+        return run_blocking(self._ask_model(request, handler, Caller()))
 
     async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-        with metered(self._guard, request.model) as model:
-            narrow = await aside(lambda: self._narrowed(request.override(model=model)))
-            response = await handler(narrow)
-            return await aside(lambda: self._heard(request, response))
+        return await on_loop(self._ask_model, request, handler)
 
     def wrap_tool_call(self, request: Any, handler: Any) -> Any:
-        self.pause([request.tool_call], [request.tool], request.state)
-        return self.invoke(request, handler)
+        return run_blocking(self._pause_and_invoke(request, handler, Caller()))
 
     async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
-        await aside(lambda: self.pause([request.tool_call], [request.tool], request.state))
-        return await self.ainvoke(request, handler)
+        return await on_loop(self._pause_and_invoke, request, handler)
 
-    def invoke(self, request: Any, handler: Any) -> Any:
+    async def _ask_model(self, request: Any, handler: Any, caller: Caller) -> Any:
+        guard = self._guard
+        with metered(guard, request.model) as model:
+            sent = await guard.run_store_work(lambda: self._narrowed(request, model), caller)
+            response = await _handled(handler, sent, caller)
+            for call in await guard.run_store_work(lambda: self._record(model, response), caller):
+                await guard.refuse(call, caller)
+        return response
+
+    async def _pause_and_invoke(self, request: Any, handler: Any, caller: Caller) -> Any:
+        await self.pause([request.tool_call], [request.tool], request.state, caller)
+        return await self.invoke(request, handler, caller)
+
+    async def invoke(self, request: Any, handler: Any, caller: Caller) -> Any:
         call = _call(request.tool_call, request.state)
         if request.tool is None:
-            return message(call, self._guard.refuse(call))
-        with watching(self._guard):
-            return handler(self._with_stand_in(request, call))
+            return message(call, (await self._guard.refuse(call, caller)).result)
+        # If the tool is guarded already, an agent in the graph has a session of its own.
+        if not isinstance(request.tool, GuardedTool):
+            request = request.override(
+                tool=GuardedTool.of(request.tool, self._guard, call, self._wait)
+            )
+        with with_callbacks(self._guard):
+            return await _handled(handler, request, caller)
 
-    async def ainvoke(self, request: Any, handler: Any) -> Any:
-        if request.tool is None:
-            return await aside(lambda: self.invoke(request, handler))
-        call = _call(request.tool_call, request.state)
-        with watching(self._guard):
-            return await handler(self._with_stand_in(request, call))
-
-    def pause(self, tool_calls: Sequence[Any], tools: Sequence[Any], state: Any) -> None:
+    async def pause(
+        self, tool_calls: Sequence[Any], tools: Sequence[Any], state: Any, caller: Caller
+    ) -> None:
         """Interrupt once for all the calls of a task, before any of them runs.
 
         LangGraph hands out answers by position, so with more interrupts in one task a call could
@@ -94,49 +102,49 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
         if self._wait:
             return
         guard = self._guard
-        guard.take_on([brought(tool) for tool in tools if tool is not None])
+        await guard.run_store_work(lambda: guard.adopt([spec_of(t) for t in tools if t]), caller)
         calls = [_call(one, state) for one, tool in zip(tool_calls, tools, strict=True) if tool]
-        ids = [id for call in calls if (id := guard.park(call, ask=False))]
-        ids = list(dict.fromkeys(ids or filter(None, map(guard.park, calls))))
-        if not ids:
+        found = [await guard.find_request(call, caller) for call in calls]
+        if not any(found):
+            found = [await guard.find_request(call, caller, opens=True) for call in calls]
+        if not (ids := list(dict.fromkeys(filter(None, found)))):
             return
-        question = _question([request for id in ids if (request := guard.request(id))])
-        if any(map(guard.is_open, ids)):
+        requests = [await guard.request(id, caller) for id in ids]
+        question = _question([request for request, _ in requests if request])
+        if any(is_open for _, is_open in requests):
             for id, answer in zip(ids, _answers(interrupt(question), len(ids)), strict=True):
-                guard.answer(id, answer)
+                await guard.answer(id, answer, caller)
         else:  # answered elsewhere; a tool's own interrupt must not get this one's answer
             with contextlib.suppress(GraphInterrupt):
                 interrupt(question)
 
-    def _with_stand_in(self, request: Any, call: Call) -> Any:
-        if isinstance(request.tool, StandIn):
-            return request  # an agent in the graph has a session of its own
-        return request.override(tool=StandIn.of(request.tool, self._guard, call, self._wait))
-
-    def _narrowed(self, request: Any) -> Any:
+    def _narrowed(self, request: Any, model: Any) -> Any:
         guard = self._guard
-        history.note(guard.session, request.messages)
+        hosted.note_history(guard.session, request.messages)
         guard.before_request()
         definitions = [tool for tool in request.tools if isinstance(tool, dict)]
         hosted.check_request(guard.session, request.model_settings | {"tools": definitions})
         own = [tool for tool in request.tools if isinstance(tool, BaseTool)]
-        allowed = guard.take_on([brought(tool) for tool in own])
+        allowed = guard.adopt([spec_of(tool) for tool in own])
         offered = []
         for tool in own:
-            if (policy := allowed.get(tool.name)) and is_narrowed(policy):
+            if (policy := allowed.get(tool.name)) and (policy.bind or policy.entry.schema_):
                 schema = narrowed(policy, convert_to_openai_function(tool)["parameters"])
                 offered.append(tool.model_copy(update={"args_schema": schema}))
             elif policy:
                 offered.append(tool)
-        return request.override(tools=[*offered, *definitions])
+        return request.override(model=model, tools=[*offered, *definitions])
 
-    def _heard(self, request: Any, response: Any) -> Any:
-        names = (getattr(request.model, key, None) for key in ("model_name", "model", "model_id"))
-        model = next((name for name in names if isinstance(name, str)), None)
-        for reply in response.result:
-            if isinstance(reply, AIMessage):
-                hear(self._guard, reply, model)
-        return response
+    def _record(self, model: Any, response: Any) -> list[Call]:
+        names = (getattr(model, key, None) for key in ("model_name", "model", "model_id"))
+        name = next((name for name in names if isinstance(name, str)), None)
+        replies = [reply for reply in response.result if isinstance(reply, AIMessage)]
+        return [call for reply in replies for call in record_reply(self._guard, reply, name)]
+
+
+async def _handled(handler: Any, request: Any, caller: Caller) -> Any:
+    caller.raise_if_interrupted()
+    return await handler(request) if caller.is_async else handler(request)
 
 
 def _call(tool_call: Any, state: Any) -> Call:
@@ -149,7 +157,7 @@ def _call(tool_call: Any, state: Any) -> Call:
 
 
 def _question(requests: Sequence[Request]) -> dict[str, Any]:
-    """In the form of HumanInTheLoopMiddleware, which front ends know."""
+    """Ask in the form that HumanInTheLoopMiddleware uses, which front ends know."""
     decisions = ["approve", "edit", "reject"]
     return {
         "action_requests": [
@@ -178,11 +186,11 @@ def _answer(decision: Any) -> Answer:
         return Answer(True, args=edit if kind == "edit" else None, by=_BY)
     if kind == "reject":
         return Answer(False, reason=decision.get("message"), by=_BY)
-    log(
-        "error",
-        f"The graph was resumed with {decision!r:.60}, which approves nothing. Pass True, False "
-        'or {"decisions": […]} with one decision for each request.',
+    text = (
+        "The graph was resumed with {value}, which approves nothing. Pass True, False "
+        'or {{"decisions": […]}} with one decision for each request.'
     )
+    diagnostics.error("answer_unusable", text, value=f"{decision!r:.60}")
     return Answer(False, reason="The answer could not be used.", by=_BY)
 
 
@@ -193,9 +201,9 @@ def guard_graph(guard: Guard, graph: Any, wait: bool) -> Any:
             "Pass `builder.compile()`."
         )
     tools = [tool for node in _tool_nodes(graph) for tool in node.tools_by_name.values()]
-    guard.take_on([brought(tool) for tool in tools])
+    guard.adopt([spec_of(tool) for tool in tools])
     guarded = _guarded(graph, GatewayMiddleware(guard, wait))
-    return guarded.with_config(callbacks=[Watcher(guard)])
+    return guarded.with_config(callbacks=[GuardCallbacks(guard)])
 
 
 def _tool_nodes(runnable: Any) -> Iterator[ToolNode]:
@@ -205,25 +213,25 @@ def _tool_nodes(runnable: Any) -> Iterator[ToolNode]:
         for node in runnable.nodes.values():
             yield from _tool_nodes(node.bound)
     for inner in _inside(runnable).values():
-        for part in parts(inner):
+        for part in as_list(inner):
             yield from _tool_nodes(part)
 
 
 def _inside(runnable: Any) -> dict[str, Any]:
-    """The fields in which a combination of runnables holds them, one or a list in each."""
+    """Return the fields that hold a combination's runnables. Each is one runnable or a list."""
     names = next((names for kind, names in _COMBINATIONS if isinstance(runnable, kind)), ())
     return {name: getattr(runnable, name) for name in names}
 
 
 def _guarded(runnable: Any, middleware: GatewayMiddleware) -> Any:
-    """A copy, since the graph may serve other sessions too."""
+    """Return a guarded copy, since the graph may serve other sessions too."""
     if isinstance(runnable, ToolNode):
         return _guarded_node(runnable, middleware)
     if not any(_tool_nodes(runnable)):
         return runnable
     if fields := _inside(runnable):
         for name, inner in fields.items():
-            each = [_guarded(part, middleware) for part in parts(inner)]
+            each = [_guarded(part, middleware) for part in as_list(inner)]
             fields[name] = each if isinstance(inner, list | tuple) else each[0]
         return runnable.model_copy(update=fields)
     nodes = dict(runnable.nodes)
@@ -241,14 +249,16 @@ def _guarded_node(original: ToolNode, middleware: GatewayMiddleware) -> ToolNode
     aouter: Any = original._awrap_tool_call
 
     def wrap(request: Any, handler: Any) -> Any:
-        if outer is None:
-            return middleware.invoke(request, handler)
-        return outer(request, lambda changed: middleware.invoke(changed, handler))
+        def inner(request: Any) -> Any:
+            return run_blocking(middleware.invoke(request, handler, Caller()))
+
+        return outer(request, inner) if outer else inner(request)
 
     async def awrap(request: Any, handler: Any) -> Any:
-        if aouter is None:
-            return await middleware.ainvoke(request, handler)
-        return await aouter(request, lambda changed: middleware.ainvoke(changed, handler))
+        def inner(request: Any) -> Any:
+            return on_loop(middleware.invoke, request, handler)
+
+        return await (aouter(request, inner) if aouter else inner(request))
 
     node._wrap_tool_call, pausing = wrap, _Pausing(node, middleware)
     node.func, node.afunc = pausing.run, pausing.arun
@@ -264,18 +274,18 @@ class _Pausing:
         self._node, self._middleware = node, middleware
 
     def run(self, input: Any, config: RunnableConfig, **injected: Any) -> Any:
-        self._pause(input, config)
+        run_blocking(self._pause(input, config, Caller()))
         return self._tools()._func(input, config, **injected)
 
     async def arun(self, input: Any, config: RunnableConfig, **injected: Any) -> Any:
-        await aside(lambda: self._pause(input, config))
+        await on_loop(self._pause, input, config)
         return await self._tools()._afunc(input, config, **injected)
 
     def _tools(self) -> Any:
-        # LangGraph looks for subgraphs in the attributes that `run` names, and would go round.
+        # LangGraph looks for subgraphs in the attributes that `run` names, and would loop.
         return self._node
 
-    def _pause(self, input: Any, config: RunnableConfig) -> None:
+    async def _pause(self, input: Any, config: RunnableConfig, caller: Caller) -> None:
         calls = self._node._parse_input(input)[0]
         tools = [self._node.tools_by_name.get(call["name"]) for call in calls]
-        self._middleware.pause(calls, tools, self._node._extract_state(input, config))
+        await self._middleware.pause(calls, tools, self._node._extract_state(input, config), caller)

@@ -14,46 +14,46 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.types import Command
 
-from gateway.adapters import history, hosted
+from gateway.adapters import hosted
 from gateway.adapters.billing import Recent
 from gateway.adapters.frameworks.guard import Call, Guard
-from gateway.adapters.frameworks.metering import Metering, changed
+from gateway.adapters.meter import Metering, copy_with
 from gateway.adapters.wire import count, member, objects
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import GatewayError
 from gateway.base.running import running_call
 
 GUARDED = "gateway_guarded"  # in the metadata of a tool run that goes through the gateway
 
-# The middleware and a watcher may both see one reply.
-_charged: weakref.WeakValueDictionary[int, AIMessage] = weakref.WeakValueDictionary()
-_heard: weakref.WeakValueDictionary[tuple[int, int], AIMessage] = weakref.WeakValueDictionary()
+# The middleware and the callbacks may both see one reply.
+_charged: weakref.WeakValueDictionary[object, AIMessage] = weakref.WeakValueDictionary()
+_recorded: weakref.WeakValueDictionary[object, AIMessage] = weakref.WeakValueDictionary()
 _metering: ContextVar[Metering | None] = ContextVar("gateway_metering", default=None)
 
 
-def hear(guard: Guard, reply: AIMessage, model: str | None) -> None:
-    """`model` is the name that was asked for."""
+def record_reply(guard: Guard, reply: AIMessage, model: str | None) -> list[Call]:
+    """Charge and record a reply once. Returns its broken calls, which the caller must refuse."""
     about: dict[str, Any] = reply.response_metadata
-    metering = _metering.get()
-    if _charged.get(id(reply)) is not reply:
-        _charged[id(reply)] = reply
+    metering, who = _metering.get(), guard.session.identity
+    if _charged.get(key := (who.tenant, who.user, id(reply))) is not reply:
+        _charged[key] = reply
         name = about.get("model_name") or about.get("model") or model or "unknown"
         counts = _counts(dict(reply.usage_metadata or {}))
         providers_id = None if str(reply.id).startswith(LC_AUTO_PREFIX) else reply.id
         guard.charge(name, about.get("id") or providers_id, counts, metering)
-    if _heard.get((id(guard), id(reply))) is reply:
-        return
-    _heard[id(guard), id(reply)] = reply
+    if _recorded.get((id(guard), id(reply))) is reply:
+        return []
+    _recorded[id(guard), id(reply)] = reply
     hosted.note_blocks(guard.session, objects(reply.content))
     broken = [call_of(call, reply) for call in reply.invalid_tool_calls]
     calls = [call_of(call, reply) for call in reply.tool_calls]
-    guard.hear([*calls, *broken], _stop(reply), str(reply.text), metering)
-    for call in broken:
-        guard.refuse(call)
+    guard.record_reply([*calls, *broken], _stop(reply), str(reply.text), metering)
+    return broken
 
 
 def call_of(call: Any, reply: AIMessage | None) -> Call:
-    origin = (reply.id, _stop(reply)) if reply else (None, None)
-    return Call(call.get("id") or "", call["name"] or "", call["args"], *origin)
+    source = (reply.id, _stop(reply)) if reply else (None, None)
+    return Call(call.get("id") or "", call["name"] or "", call["args"], *source)
 
 
 def _stop(reply: AIMessage) -> str | None:
@@ -61,7 +61,7 @@ def _stop(reply: AIMessage) -> str | None:
     if reply.additional_kwargs.get("refusal"):
         return "refusal"
     keys = ("stop_reason", "stopReason", "finish_reason", "done_reason", "status")
-    # These always say why they stopped. LangChain makes whole arguments of a broken stream.
+    # These providers always give a stop reason. LangChain hides a broken stream.
     unsaid = "incomplete" if about.get("model_provider") in ("anthropic", "openai") else None
     return next(filter(None, map(about.get, keys)), unsaid)
 
@@ -73,7 +73,7 @@ def history_in(state: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def metered(guard: Guard, model: Any) -> Iterator[Any]:
-    """The model to send one request with."""
+    """Yield a metered copy of the model, for one request."""
     metering = Metering(guard.session)
     token = _metering.set(metering)
     try:
@@ -86,7 +86,7 @@ def _on_metered_clients(metering: Metering, model: Any) -> Any:
     # A class of the user's own may keep state, which a copy would lose.
     package = type(model).__module__.partition(".")[0]
     if package == "langchain_anthropic":
-        return metering.holder(model, "_client", "_async_client")
+        return metering.with_clients(model, "_client", "_async_client")
     if package != "langchain_openai":
         return model
     chats = {"root_client": "client", "root_async_client": "async_client"}
@@ -94,8 +94,8 @@ def _on_metered_clients(metering: Metering, model: Any) -> Any:
         # With a key that only async code can fetch, there is no sync client.
         client = getattr(model, root, None)
         if client is not None and getattr(getattr(model, chat), "_client", None) is client:
-            model = metering.holder(model, root)
-            model = changed(model, **{chat: getattr(model, root).chat.completions})
+            model = metering.with_clients(model, root)
+            model = copy_with(model, **{chat: getattr(model, root).chat.completions})
     return model
 
 
@@ -112,7 +112,7 @@ def _counts(usage: dict[str, Any]) -> dict[str, int]:
     }
 
 
-class Watcher(BaseCallbackHandler):
+class GuardCallbacks(BaseCallbackHandler):
     """Sees every model and tool inside a graph or a tool, whichever code calls them."""
 
     raise_error = True
@@ -132,12 +132,12 @@ class Watcher(BaseCallbackHandler):
 
     def _note_calls(self, message: Any, run: dict[str, Any]) -> None:
         for call in message.tool_calls if isinstance(message, AIMessage) else ():
-            self._asked.add(_place(call["name"], run), 1)
+            self._asked.add(_tool_key(call["name"], run), 1)
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **run: Any) -> None:
         session, options = self._guard.session, member(run, "invocation_params")
         hosted.check_request(session, options)
-        history.note(session, messages[0], aside=not options.get("tools"))
+        hosted.note_history(session, messages[0], is_side_request=not options.get("tools"))
         self._guard.before_request()
         self._requests[run["run_id"]] = member(run, "metadata")
 
@@ -146,7 +146,8 @@ class Watcher(BaseCallbackHandler):
         for choices in response.generations:
             if choices and isinstance(reply := getattr(choices[0], "message", None), AIMessage):
                 self._note_calls(reply, {"metadata": metadata})
-                hear(self._guard, reply, metadata.get("ls_model_name"))
+                for call in record_reply(self._guard, reply, metadata.get("ls_model_name")):
+                    run_blocking(self._guard.refuse(call, Caller()))
 
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
         self._requests.pop(run["run_id"], None)
@@ -154,9 +155,9 @@ class Watcher(BaseCallbackHandler):
     def on_tool_start(self, serialized: Any, input_str: str, **run: Any) -> None:
         name = serialized.get("name")
         if member(run, "metadata").get(GUARDED) or name in self._guard.wrapped:
-            self._asked.add(_place(name, run), 0)
+            self._asked.add(_tool_key(name, run), 0)
         # Otherwise it is the program's own use of a tool and not a model's.
-        elif run.get("tool_call_id") or self._asked.get(_place(name, run)):
+        elif run.get("tool_call_id") or self._asked.get(_tool_key(name, run)):
             raise GatewayError(
                 f"A model's call to `{name}` would go round the gateway, so it did not run. Run "
                 "it in a ToolNode, or make the tool of `session.wrap(function)`. Guard a "
@@ -164,19 +165,19 @@ class Watcher(BaseCallbackHandler):
             )
 
 
-def _place(tool: str, run: dict[str, Any]) -> str:
-    """A tool, in one thread of the graph and at one depth: what a guarded tool uses is its own."""
+def _tool_key(tool: str, run: dict[str, Any]) -> str:
+    """Name a tool in one thread and at one depth, since a guarded tool may use tools itself."""
     return f"{member(run, 'metadata').get('thread_id')} {id(running_call.get(None))} {tool}"
 
 
-_watcher: ContextVar[Watcher | None] = ContextVar("gateway_watcher", default=None)
-register_configure_hook(_watcher, inheritable=True)
+_callbacks: ContextVar[GuardCallbacks | None] = ContextVar("gateway_callbacks", default=None)
+register_configure_hook(_callbacks, inheritable=True)
 
 
 @contextlib.contextmanager
-def watching(guard: Guard) -> Iterator[None]:
-    token = _watcher.set(Watcher(guard))
+def with_callbacks(guard: Guard) -> Iterator[None]:
+    token = _callbacks.set(GuardCallbacks(guard))
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _callbacks.reset(token)

@@ -1,4 +1,4 @@
-"""LangChain's tools, and the stand-in that a ToolNode invokes in their place."""
+"""LangChain's tools, and the guarded tool that a ToolNode invokes in their place."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ from langchain_core.tools.base import _is_injected_arg_type, get_all_basemodel_a
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from gateway.adapters.frameworks.guard import Call, Guard, aside
-from gateway.adapters.frameworks.handler import ByPosition, Live, parts, reply_in
+from gateway.adapters.frameworks.guard import Call, Guard, on_loop
+from gateway.adapters.frameworks.handler import ByPosition, HostCall, as_list, reply_in
 from gateway.adapters.frameworks.langchain_models import GUARDED
-from gateway.adapters.frameworks.tools import Brought, uses
+from gateway.adapters.frameworks.tools import ToolSpec, uses
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import images_of
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.core.types import Result
 from gateway.tooling.signature import type_hints
 
-_ENTRANCES = ("invoke", "ainvoke", "run", "arun", "_parse_input", "_to_args_and_kwargs")
+_ENTRY_POINTS = ("invoke", "ainvoke", "run", "arun", "_parse_input", "_to_args_and_kwargs")
 _ONE_TEXT = {"type": "object", "properties": {"__arg1": {"type": "string"}}, "required": ["__arg1"]}
 _INFERRED = "langchain_core.utils.pydantic"  # where schemas made from a signature come from
 _CALLBACKS = ("callbacks", "run_manager")
 
 
-def brought(tool: BaseTool) -> Brought:
+def spec_of(tool: BaseTool) -> ToolSpec:
     function, declared = _function(tool), tool.args_schema
     hints, parameters = _hints(function), inspect.signature(function).parameters
     filled = [
@@ -52,15 +52,15 @@ def brought(tool: BaseTool) -> Brought:
         model = _model(tool, declared)
         fields = get_all_basemodel_annotations(model).items()
         filled += [n for n, hint in fields if n not in filled and _is_injected_arg_type(hint)]
-    live = next(uses(function, "langgraph"), None)
-    return Brought(
+    needed = next(uses(function, "langgraph"), None)
+    return ToolSpec(
         tool.name,
         tool.description,
         ByPosition(function) if isinstance(tool, Tool) else function,
         model,
         schema,
         tuple(filled),
-        live and f"it needs the running graph, for `{live}`",
+        needed and f"it needs the running graph, for `{needed}`",
         "artifact" if tool.response_format == "content_and_artifact" else None,
     )
 
@@ -68,7 +68,7 @@ def brought(tool: BaseTool) -> Brought:
 def _function(tool: BaseTool, *, prefer_async: bool = False) -> Callable[..., Any]:
     kind: Any = type(tool)
     base = next(one for one in (StructuredTool, Tool, BaseTool) if isinstance(tool, one))
-    for name in _ENTRANCES:
+    for name in _ENTRY_POINTS:
         if getattr(kind, name) is not getattr(base, name):
             raise TypeError(
                 f"The class of `{tool.name}` overrides `{name}`, so the gateway can't tell which "
@@ -111,7 +111,7 @@ def message(call: Call, result: Result, artifact: Any = None) -> ToolMessage:
     )
 
 
-class StandIn(BaseTool):
+class GuardedTool(BaseTool):
     """Takes what a ToolNode would give the tool, so that injection and callbacks work as ever."""
 
     original: BaseTool
@@ -121,7 +121,7 @@ class StandIn(BaseTool):
     wait: bool
 
     @classmethod
-    def of(cls, tool: BaseTool, guard: Guard, call: Call, wait: bool) -> StandIn:
+    def of(cls, tool: BaseTool, guard: Guard, call: Call, wait: bool) -> GuardedTool:
         return cls(
             name=tool.name,
             description=tool.description,
@@ -147,22 +147,20 @@ class StandIn(BaseTool):
     def _run(
         self, given: Any, config: RunnableConfig, run_manager: CallbackManagerForToolRun
     ) -> Any:
-        call, own = self._prepare(given, config, run_manager, is_async=False)
-        return self._output(own, self.guard.call(call, own, Caller(), self.wait))
+        return run_blocking(self._call(given, config, run_manager, Caller()))
 
     async def _arun(
         self, given: Any, config: RunnableConfig, run_manager: AsyncCallbackManagerForToolRun
     ) -> Any:
-        call, own = await aside(lambda: self._prepare(given, config, run_manager, is_async=True))
-        return self._output(own, await self.guard.acall(call, own, self.wait))
+        return await on_loop(self._call, given, config, run_manager)
 
-    def _prepare(
-        self, given: dict[str, Any], config: RunnableConfig, manager: Any, *, is_async: bool
-    ) -> tuple[Call, Live]:
-        tool = brought(self.original)
-        self.guard.take_on([tool])
-        function = _function(self.original, prefer_async=is_async)
-        if is_async and not inspect.iscoroutinefunction(function):
+    async def _call(
+        self, given: dict[str, Any], config: RunnableConfig, manager: Any, caller: Caller
+    ) -> Any:
+        tool = spec_of(self.original)
+        await self.guard.run_store_work(lambda: self.guard.adopt([tool]), caller)
+        function = _function(self.original, prefer_async=caller.is_async)
+        if caller.is_async and not inspect.iscoroutinefunction(function):
             manager = manager.get_sync()
         hints, parameters = _hints(function), inspect.signature(function).parameters
         context = {name: given[name] for name in tool.filled if name in given}
@@ -176,10 +174,11 @@ class StandIn(BaseTool):
                 context[name] = self.call.id
         function = functools.partial(function, **context)
         sent = {name: value for name, value in given.items() if name not in tool.filled}
-        own = Live(ByPosition(function) if isinstance(self.original, Tool) else function)
-        return replace(self.call, args=sent), own
+        own = HostCall(ByPosition(function) if isinstance(self.original, Tool) else function)
+        receipt = await self.guard.call(replace(self.call, args=sent), own, self.wait, caller)
+        return self._output(own, receipt.result)
 
-    def _output(self, own: Live, result: Result) -> Any:
+    def _output(self, own: HostCall, result: Result) -> Any:
         if not result.ok or result.value is None:
             return message(self.call, result)
         returned, artifact = own.returned, None
@@ -189,10 +188,10 @@ class StandIn(BaseTool):
         elif isinstance(returned, ToolMessage):
             artifact = returned.artifact
         answer = message(self.call, result, artifact)
-        if not any(isinstance(part, Command) for part in parts(returned)):
+        if not any(isinstance(part, Command) for part in as_list(returned)):
             return answer
-        # It steers the graph, and so goes on whole, but with the gateway's text for the model.
-        for part in parts(returned):
+        # A command steers the graph, so it is passed on, with the gateway's text for the model.
+        for part in as_list(returned):
             if (said := reply_in(part)) and said["tool_call_id"] == self.call.id:
                 said["content"] = answer.content
         return returned

@@ -24,13 +24,14 @@ from agents.tool_context import ToolContext
 
 from gateway.adapters import hosted
 from gateway.adapters.billing import Recent
-from gateway.adapters.frameworks.guard import Call, Guard, aside, narrowed
-from gateway.adapters.frameworks.handler import Live
+from gateway.adapters.frameworks.guard import Call, Guard, narrowed, on_loop
+from gateway.adapters.frameworks.handler import HostCall
 from gateway.adapters.frameworks.openai_agents_models import BY, Hooks, decision, unguarded
-from gateway.adapters.frameworks.tools import Brought, mentioned
+from gateway.adapters.frameworks.tools import ToolSpec, referenced_values
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import Json, images_of, member
 from gateway.approval.request import Answer
+from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump_text
 from gateway.policy.compiled import ToolPolicy
@@ -42,14 +43,12 @@ def guard_agent(guard: Guard, agent: Any, wait: bool) -> Any:
         raise TypeError(f"`openai_agents` takes an Agent, not a {type(agent).__name__}.")
     if isinstance(agent, _Guarded):
         raise TypeError("This agent is guarded already. For another session, pass the original.")
-    team = _Team(guard, wait)
+    copies = _AgentCopies(guard, wait)
     members = list(_members(agent, set()))
     for one in members:
-        team.refuse_hosted(one.tools)
-    guard.take_on(
-        [_brought(t) for one in members for t in one.tools if isinstance(t, FunctionTool)]
-    )
-    return team.guarded(agent)
+        copies.refuse_hosted(one.tools)
+    guard.adopt([_spec_of(t) for one in members for t in one.tools if isinstance(t, FunctionTool)])
+    return copies.guarded(agent)
 
 
 def _members(agent: Any, seen: set[int]) -> Iterator[Agent[Any]]:
@@ -62,23 +61,27 @@ def _members(agent: Any, seen: set[int]) -> Iterator[Agent[Any]]:
             yield from _members(inner, seen)
 
 
-def _brought(tool: FunctionTool) -> Brought:
+def _spec_of(tool: FunctionTool) -> ToolSpec:
     name, function = tool.qualified_name, getattr(tool, "__wrapped__", None)
     if function is None:
         needs = "it runs another agent" if tool._is_agent_tool else None
-        return Brought(name, tool.description, None, schema=tool.params_json_schema, needs=needs)
+        return ToolSpec(name, tool.description, None, schema=tool.params_json_schema, needs=needs)
     function = unwrapped(function)
     first = next(iter(inspect.signature(function).parameters), "")
     hint = type_hints(function, name).get(first)
     takes_context = getattr(hint, "__name__", "") in ("RunContextWrapper", "ToolContext")
     needs = "it runs another agent" if _delegates(tool) else None
     filled = (first,) if takes_context else ()
-    return Brought(name, tool.description, function, filled=filled, needs=needs)
+    return ToolSpec(name, tool.description, function, filled=filled, needs=needs)
 
 
 def _delegates(tool: Any) -> list[Agent[Any]]:
-    """The agents that a tool's function names."""
-    return [one for one in mentioned(getattr(tool, "__wrapped__", None)) if isinstance(one, Agent)]
+    """Return the agents that a tool's function names."""
+    return [
+        one
+        for one in referenced_values(getattr(tool, "__wrapped__", None))
+        if isinstance(one, Agent)
+    ]
 
 
 class _GuardedList:
@@ -91,7 +94,7 @@ class _GuardedList:
         if agent is None:
             return self
         items = vars(agent)[self._name]
-        items[:] = map(agent._team.guarded, items)
+        items[:] = map(agent._copies.guarded, items)
         return items
 
     def __set__(self, agent: Any, items: Any) -> None:
@@ -101,7 +104,7 @@ class _GuardedList:
 class _Guarded:
     """Mixed into an agent's class, so that it holds for clones and for later changes too."""
 
-    _team: _Team
+    _copies: _AgentCopies
 
     handoffs, tools = _GuardedList("handoffs"), _GuardedList("tools")
 
@@ -113,7 +116,7 @@ class _Guarded:
     @hooks.setter
     def hooks(self, own: Any) -> None:
         own = own.own if isinstance(own, Hooks) else own
-        vars(self)["hooks"] = Hooks(self._team.guard, self._team.wait, own)
+        vars(self)["hooks"] = Hooks(self._copies.guard, self._copies.wait, own)
 
     async def get_all_tools(self, run_context: Any) -> list[Any]:
         config = _run_config()
@@ -121,13 +124,13 @@ class _Guarded:
         if config is not None:
             # Otherwise a call to a hidden tool would end the run, unrecorded and uncharged.
             config.tool_not_found_behavior = "return_error_to_model"
-        offered = await aside(lambda: self._team.offer(tools))
+        offered = await self._copies.guard.offload(self._copies.offer, tools)
         self.hooks.expect(run_context, offered, config.model if config else None)
         return offered
 
 
 def _run_config() -> RunConfig | None:
-    """The SDK shows it to neither an agent nor its hooks, though it may name the model."""
+    """Find the run's configuration, which the SDK shows to neither an agent nor its hooks."""
     frame = inspect.currentframe()
     while frame is not None:
         in_sdk = frame.f_globals.get("__name__", "").startswith("agents.")
@@ -137,16 +140,16 @@ def _run_config() -> RunConfig | None:
     return None
 
 
-class _Team:
+class _AgentCopies:
     """The guarded copies of one agent and of those that it hands work to."""
 
     def __init__(self, guard: Guard, wait: bool) -> None:
         self.guard, self.wait = guard, wait
         self.failed = Recent()  # by the id of the call
-        self._copies: dict[int, tuple[Any, Any]] = {}  # by the id of the original, which is kept
+        self._made: dict[int, tuple[Any, Any]] = {}  # by the id of the original, which is kept
 
     def guarded(self, target: Any) -> Any:
-        """Of an agent, or of a way to one. One that has a session of its own keeps it."""
+        """Guard an agent, a handoff or an agent tool. A guarded agent keeps its own session."""
         make: Callable[[Any], Any]
         if isinstance(target, Agent) and not isinstance(target, _Guarded):
             make = self._agent
@@ -156,14 +159,14 @@ class _Team:
             make = self._agent_tool
         else:
             return target
-        if id(target) not in self._copies:
+        if id(target) not in self._made:
             made = make(target)
-            self._copies[id(target)] = self._copies[id(made)] = (target, made)
-        return self._copies[id(target)][1]
+            self._made[id(target)] = self._made[id(made)] = (target, made)
+        return self._made[id(target)][1]
 
     def _agent(self, original: Agent[Any]) -> Any:
         kind = type(original)
-        agent: Any = object.__new__(type(kind.__name__, (_Guarded, kind), {"_team": self}))
+        agent: Any = object.__new__(type(kind.__name__, (_Guarded, kind), {"_copies": self}))
         vars(agent).update(vars(original), tools=list(original.tools))
         agent.handoffs, agent.hooks = original.handoffs, original.hooks
         return agent
@@ -185,7 +188,7 @@ class _Team:
         if isinstance(agent, _Guarded):
             return original
         tool._agent_instance = self.guarded(agent)
-        run = _holding(_invoker(tool), agent, tool._agent_instance)
+        run = _with_replaced(_invoker(tool), agent, tool._agent_instance)
         if run is None:
             raise GatewayError(
                 f"The agent behind `{tool.name}` can't be guarded from outside. Guard it first: "
@@ -203,8 +206,8 @@ class _Team:
 
     def offer(self, tools: list[Any]) -> list[Any]:
         self.refuse_hosted(tools)
-        own = {id(tool): _brought(tool) for tool in tools if isinstance(tool, FunctionTool)}
-        allowed = self.guard.take_on(list(own.values()))
+        own = {id(tool): _spec_of(tool) for tool in tools if isinstance(tool, FunctionTool)}
+        allowed = self.guard.adopt(list(own.values()))
         return [
             self._tool(tool, own[id(tool)], allowed[tool.qualified_name])
             if isinstance(tool, FunctionTool)
@@ -213,22 +216,24 @@ class _Team:
             if not isinstance(tool, FunctionTool) or tool.qualified_name in allowed
         ]
 
-    def _tool(self, original: FunctionTool, brought: Brought, policy: ToolPolicy) -> FunctionTool:
+    def _tool(self, original: FunctionTool, spec: ToolSpec, policy: ToolPolicy) -> FunctionTool:
         for agent in _delegates(original):
             if not isinstance(agent, _Guarded):
                 raise unguarded(original.name, agent)
         guard, tool = self.guard, copy.copy(original)
-        invoke_original = _holding(_invoker(original), MCPUtil, _MCPUtil) or _invoker(original)
+        invoke_original = _with_replaced(_invoker(original), MCPUtil, _MCPUtil) or _invoker(
+            original
+        )
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-            function = brought.function or functools.partial(_as_json, invoke_original, context)
-            own = Live(functools.partial(function, **dict.fromkeys(brought.filled, context)))
-            call = Call(context.tool_call_id, brought.name, arguments)
+            function = spec.function or functools.partial(_as_json, invoke_original, context)
+            own = HostCall(functools.partial(function, **dict.fromkeys(spec.filled, context)))
+            call = Call(context.tool_call_id, spec.name, arguments)
             if not self.wait and decision(context, context.agent, context.tool_call)[0]:
-                await aside(lambda: self._approve(call))
+                await on_loop(self._approve, call)
             if tool._is_agent_tool and _is_paused(context):
                 call = Call("", call.name, call.args)  # it goes on, as a call of its own
-            result = await guard.acall(call, own, self.wait)
+            result = (await on_loop(guard.call, call, own, self.wait)).result
             self.failed.add(context.tool_call_id, not result.ok)
             if not (images := images_of(result)):
                 return result.content
@@ -236,8 +241,8 @@ class _Team:
             return [{"type": "text", "text": result.content}, *pictures]
 
         async def needs_approval(context: Any, arguments: Json, call_id: str) -> bool:
-            call = Call(call_id, brought.name, arguments)
-            if await aside(lambda: guard.is_open(guard.park(call))):
+            call = Call(call_id, spec.name, arguments)
+            if await on_loop(self._must_pause, call):
                 return True
             own: Any = original.needs_approval
             verdict = own(context, arguments, call_id) if callable(own) else own
@@ -253,14 +258,18 @@ class _Team:
             tool.strict_json_schema &= not policy.entry.schema_
         return tool
 
-    def _approve(self, call: Call) -> None:
-        id = self.guard.park(call, ask=False)
-        if id is None and (id := self.guard.park(call)):
+    async def _must_pause(self, call: Call, caller: Caller) -> bool:
+        id = await self.guard.find_request(call, caller, opens=True)
+        return (await self.guard.request(id, caller))[1]
+
+    async def _approve(self, call: Call, caller: Caller) -> None:
+        id = await self.guard.find_request(call, caller)
+        if id is None and (id := await self.guard.find_request(call, caller, opens=True)):
             # From `always_approve`, which is a grant, and so does not cover every reason to ask.
-            request = self.guard.request(id)
+            request, _ = await self.guard.request(id, caller)
             id = id if request and request.grantable else None
         if id:
-            self.guard.answer(id, Answer(True, by=BY))
+            await self.guard.answer(id, Answer(True, by=BY), caller)
 
 
 _sdk_final_output = turn_resolution.check_for_final_output_from_tools
@@ -269,7 +278,7 @@ _sdk_final_output = turn_resolution.check_for_final_output_from_tools
 async def _final_output(agent: Any, results: list[Any], context: Any) -> Any:
     """Under `stop_on_first_tool` and the like, a denial would pass for the run's answer."""
     ids = (result.run_item.call_id for result in results if result.run_item)
-    failed = isinstance(agent, _Guarded) and any(map(agent._team.failed.get, ids))
+    failed = isinstance(agent, _Guarded) and any(map(agent._copies.failed.get, ids))
     return await _sdk_final_output(agent, [] if failed else results, context)
 
 
@@ -277,12 +286,12 @@ vars(turn_resolution)["check_for_final_output_from_tools"] = _final_output
 
 
 def _invoker(tool: FunctionTool) -> Any:
-    """What the SDK would run, without the layer that turns its failures into text."""
+    """Return what the SDK would run, without the layer that turns its failures into text."""
     return getattr(tool.on_invoke_tool, "_invoke_tool_impl", tool.on_invoke_tool)
 
 
-def _holding(function: Any, old: Any, new: Any) -> Any:
-    """A copy of a closure with `new` in the place of `old`; None if it does not hold that."""
+def _with_replaced(function: Any, old: Any, new: Any) -> Any:
+    """Copy a closure with `new` in the place of `old`. None if the closure does not hold `old`."""
     cells, theirs = getattr(function, "__closure__", None) or (), types.CellType(old)
     if theirs not in cells:
         return None
@@ -300,8 +309,8 @@ class _MCPUtil(MCPUtil):
         return await super()._extract_custom_data(**call)
 
 
-def _as_json(invoke: Callable[..., Any], context: Any, /, **arguments: Any) -> Any:
-    return invoke(context, dump_text(arguments))
+async def _as_json(invoke: Callable[..., Any], context: Any, /, **arguments: Any) -> Any:
+    return await invoke(context, dump_text(arguments))
 
 
 def _is_paused(context: ToolContext[Any]) -> bool:

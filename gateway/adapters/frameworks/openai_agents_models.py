@@ -18,11 +18,13 @@ from agents import (
 from agents.models import get_default_model
 from agents.run_internal import run_loop, turn_preparation
 
-from gateway.adapters import history, hosted, openai_responses
-from gateway.adapters.frameworks.guard import Call, Guard, aside
-from gateway.adapters.frameworks.handler import live
-from gateway.adapters.frameworks.metering import Metering
+from gateway.adapters import hosted, openai_responses
+from gateway.adapters.frameworks.guard import Call, Guard, on_loop
+from gateway.adapters.frameworks.handler import host_calls
+from gateway.adapters.meter import Metering
 from gateway.adapters.wire import Json, count, plain, qualified
+from gateway.approval.request import Answer
+from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError
 
 BY = "OpenAI Agents resume"
@@ -41,21 +43,21 @@ def _get_model(agent: Any, run_config: Any) -> Any:
     """An agent, a run or a provider may supply the model, and only here do all three meet."""
     model, hooks = turn_preparation.get_model(agent, run_config), agent.hooks
     if not isinstance(hooks, Hooks):
-        if (agent.tools or agent.mcp_servers) and (running := live.get(None)):
+        if (agent.tools or agent.mcp_servers) and (running := host_calls.get(None)):
             raise unguarded(next(iter(running)), agent)
         return model
     metering = Metering(hooks.guard.session)
     _metering.set(metering)
     # Any other class may keep state, such as a connection, which a copy would lose.
     plain_kind = type(model) in (OpenAIChatCompletionsModel, OpenAIResponsesModel)
-    return metering.holder(model, "_client") if plain_kind else model
+    return metering.with_clients(model, "_client") if plain_kind else model
 
 
 vars(run_loop)["get_model"] = _get_model
 
 
 def decision(context: Any, agent: Any, raw: Any) -> tuple[bool | None, str | None]:
-    """What a person said of this call in the run's state, if anything, and why."""
+    """Return a person's answer to this call from the run's state, and any reason."""
     item = ToolApprovalItem(agent=agent, raw_item=raw)
     if not item.call_id:
         return None, None
@@ -86,41 +88,50 @@ class Hooks(AgentHooks[Any]):
     async def on_llm_start(
         self, context: Any, agent: Any, system_prompt: str | None, input_items: list[Any]
     ) -> None:
-        await aside(lambda: self._before(context, agent, plain(input_items)))
+        items = plain(input_items)
+        if not self._wait:
+            await on_loop(self._store_rejections, context, agent, items)
+        await self.guard.offload(self._before, context, items)
         if self.own:
             await self.own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
-        await aside(lambda: self._after(context, agent, response))
+        for call in await self.guard.offload(self._after, context, agent, response):
+            await on_loop(self.guard.refuse, call)
         if self.own:
             await self.own.on_llm_end(context, agent, response)
 
-    def _before(self, context: Any, agent: Any, items: list[Json]) -> None:
-        for item in [] if self._wait else _latest_calls(items):
-            call = _call(item)
-            if (id := self.guard.park(call, ask=False)) and self.guard.request(id):
+    async def _store_rejections(
+        self, context: Any, agent: Any, items: list[Json], caller: Caller
+    ) -> None:
+        for item in _latest_calls(items):
+            id = await self.guard.find_request(call := _call(item), caller)
+            if id and (await self.guard.request(id, caller))[0]:
                 said, reason = decision(context, agent, item)
                 if said is False:
-                    self.guard.decline(call, reason, BY)
+                    await self.guard.decline(call, id, Answer(False, reason=reason, by=BY), caller)
+
+    def _before(self, context: Any, items: list[Json]) -> None:
         # Filters may end any request with a user's message, so that alone is no new prompt.
         is_first = vars(context).pop(_ANSWERED, False) or context.usage.requests == 0
         if is_first and items and not _is_output(items[-1]):
             self.guard.begin_run()
-        history.note(self.guard.session, items)
+        hosted.note_history(self.guard.session, items)
         self.guard.before_request()
 
-    def _after(self, context: Any, agent: Any, response: Any) -> None:
+    def _after(self, context: Any, agent: Any, response: Any) -> list[Call]:
+        """Charge and record a reply. Returns its calls to tools that the agent does not have."""
         tools, model = self._runs[id(context)]
         model = model or agent.model or get_default_model()
         name = model if isinstance(model, str) else getattr(model, "model", type(model).__name__)
         items, usage = plain(response.output), response.usage
-        origin: Json = next(
+        source: Json = next(
             (item["provider_data"] for item in items if "provider_data" in item), {}
         )
         cached = usage.input_tokens_details
         self.guard.charge(
             str(name).removeprefix("openai/"),
-            response.response_id or origin.get("response_id"),
+            response.response_id or source.get("response_id"),
             {
                 "input_tokens": usage.input_tokens,
                 "output_tokens": usage.output_tokens,
@@ -136,19 +147,17 @@ class Hooks(AgentHooks[Any]):
                 hosted.note(self.guard.session, item["name"], item)
         turn = openai_responses.read({"output": items, "status": "completed"}).turn
         calls = [_call(item) for item in items if item.get("type") == "function_call"]
-        self.guard.hear(calls, turn.stop, turn.text, _metering.get())
+        self.guard.record_reply(calls, turn.stop, turn.text, _metering.get())
         vars(context)[_ANSWERED] = not calls
         handoffs = {
             target.tool_name if isinstance(target, Handoff) else Handoff.default_tool_name(target)
             for target in agent.handoffs
         }
-        for call in calls:
-            if call.name not in tools and call.name not in handoffs:
-                self.guard.refuse(call)
+        return [call for call in calls if call.name not in tools and call.name not in handoffs]
 
 
 def _latest_calls(items: list[Json]) -> list[Json]:
-    """Those of the last reply."""
+    """Return the calls of the last reply."""
     backwards = itertools.dropwhile(_is_output, reversed(items))
     reply = itertools.takewhile(lambda i: not _is_output(i) and i.get("role") != "user", backwards)
     return [item for item in reply if item.get("type") == "function_call"][::-1]

@@ -31,24 +31,24 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
-from gateway.adapters import history, hosted
-from gateway.adapters.frameworks.guard import Call, Guard, aside, data_or_text, narrowed
-from gateway.adapters.frameworks.handler import Extra, Live
-from gateway.adapters.frameworks.metering import Metering, changed
-from gateway.adapters.frameworks.tools import Brought, sent_name, uses
+from gateway.adapters import hosted
+from gateway.adapters.frameworks.guard import Call, Guard, data_or_text, narrowed, on_loop
+from gateway.adapters.frameworks.handler import Extra, HostCall
+from gateway.adapters.frameworks.tools import ToolSpec, sent_name, uses
 from gateway.adapters.frameworks.wrap import unwrapped
+from gateway.adapters.meter import Metering, copy_with
 from gateway.adapters.wire import images_of
 from gateway.approval.request import Answer
+from gateway.base.caller import Caller
 from gateway.base.errors import GatewayError
-from gateway.core.types import Result
 from gateway.policy import evaluate
-from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import ToolPolicy
-from gateway.runtime.memory import SessionMemory
+from gateway.runtime import host
+from gateway.runtime.messages import Receipt
 from gateway.tooling.jsonform import json_form
 
 _BY = "Pydantic AI resume"
-_LIVE = {"Agent", "ApprovalRequired", "CallDeferred"}
+_NEED_THE_AGENT = {"Agent", "ApprovalRequired", "CallDeferred"}
 _DISCOVERY = ("tool-search", "capability-load")  # these only show the model more tools
 _COUNTS = (
     "input_tokens",
@@ -88,17 +88,20 @@ class GatewayCapability(AbstractCapability[Any]):
         # A chat front end sends its prompt as the end of the history.
         last = [part for message in ctx.messages[-1:] for part in message.parts]
         if ctx.prompt is not None or any(isinstance(part, UserPromptPart) for part in last):
-            await aside(self.guard.begin_run)
+            await self.guard.offload(self.guard.begin_run)
 
     async def prepare_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         self.metering = None
-        await aside(lambda: self._before(request_context))
+        await self.guard.offload(self._check_tools, request_context)
+        await on_loop(self._store_rejections, request_context.messages)
+        await self.guard.offload(self.guard.before_request)
         return request_context
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: Any, response: ModelResponse
     ) -> ModelResponse:
-        await aside(lambda: self._after(request_context, response))
+        for call in await self.guard.offload(self._after, request_context, response):
+            await on_loop(self.guard.refuse, call)
         return response
 
     async def wrap_tool_validate(
@@ -107,19 +110,21 @@ class GatewayCapability(AbstractCapability[Any]):
         self.sent[call.tool_call_id] = args
         try:
             return await handler(args)
-        except evaluate.Refusal:
+        except evaluate.PolicyRefusal:
             refused = Call(call.tool_call_id, call.tool_name, args)
-            raise ToolFailed((await aside(lambda: self.guard.refuse(refused))).content) from None
+            raise ToolFailed((await on_loop(self.guard.refuse, refused)).result.content) from None
 
     async def before_output_process(
         self, ctx: RunContext[Any], *, output_context: Any, output: Any
     ) -> Any:
         if output_context.has_function:
             name = output_context.function_name or "output"
-            await aside(lambda: hosted.check(self.guard.session, name, so="it did not run"))
+            await self.guard.offload(
+                lambda: hosted.check(self.guard.session, name, so="it did not run")
+            )
         return output
 
-    def _before(self, request: Any) -> None:
+    def _check_tools(self, request: Any) -> None:
         session, parameters = self.guard.session, request.model_request_parameters
         for native in parameters.native_tools:
             if native.kind != "tool_search":
@@ -127,17 +132,21 @@ class GatewayCapability(AbstractCapability[Any]):
         for tool in parameters.function_tools:
             if tool.name not in self.offered and tool.tool_kind not in _DISCOVERY:
                 hosted.check(session, tool.name)
-        if not session.under_way:
-            history.note(session, _results_in(request.messages))
-        reply = _last_reply(request.messages)
-        calls = {call.id: call for call in _calls(reply)} if reply else {}
-        for part in request.messages[-1].parts:
-            denied = isinstance(part, ToolReturnPart) and part.outcome == "denied"
-            if denied and part.tool_call_id in calls:
-                self.guard.decline(calls[part.tool_call_id], str(part.content), _BY)
-        self.guard.before_request()
+        if not session.has_taken_turn:
+            hosted.note_history(session, _results_in(request.messages))
 
-    def _after(self, request: Any, reply: ModelResponse) -> None:
+    async def _store_rejections(self, messages: list[Any], caller: Caller) -> None:
+        reply = _last_reply(messages)
+        calls = {call.id: call for call in _calls(reply)} if reply else {}
+        for part in messages[-1].parts:
+            denied = isinstance(part, ToolReturnPart) and part.outcome == "denied"
+            call = calls.get(part.tool_call_id) if denied else None
+            if call and (id := await self.guard.find_request(call, caller)):
+                answer = Answer(False, reason=str(part.content), by=_BY)
+                await self.guard.decline(call, id, answer, caller)
+
+    def _after(self, request: Any, reply: ModelResponse) -> list[Call]:
+        """Charge and record a reply. Returns its calls to tools that the agent does not have."""
         counts = {key: getattr(reply.usage, key) for key in _COUNTS}
         model = reply.model_name or request.model.model_name
         self.guard.charge(model, reply.provider_response_id, counts, self.metering)
@@ -148,18 +157,9 @@ class GatewayCapability(AbstractCapability[Any]):
             name, kind = getattr(part, "tool_name", ""), getattr(part, "tool_kind", None)
             if (native or name in unchecked) and kind not in _DISCOVERY:
                 hosted.note(self.guard.session, name, getattr(part, "content", ""))
-        self.guard.hear(calls, reply.finish_reason, reply.text or "", self.metering)
+        self.guard.record_reply(calls, reply.finish_reason, reply.text or "", self.metering)
         known = {tool.name for tool in [*parameters.function_tools, *parameters.output_tools]}
-        for call in calls:
-            if call.name not in known and call.name not in self.offered:
-                self.guard.refuse(call)
-
-    def read(self, name: str, args: Any) -> tuple[ToolPolicy, dict[str, Any], Frozen]:
-        """The tool, and its arguments as sent and as converted. Raises Refusal. No rule runs."""
-        runtime, who = self.guard.session.runtime, self.guard.session.identity
-        policy, memory = runtime.policy, SessionMemory(runtime.store, runtime.name, who.root)
-        tool, sent = evaluate.find_tool(policy, who, name), evaluate.parse_arguments(policy, args)
-        return tool, sent, evaluate.freeze(tool, sent, evaluate.bind(policy, who, memory, tool))
+        return [call for call in calls if call.name not in known | self.offered]
 
     async def run(
         self,
@@ -167,30 +167,35 @@ class GatewayCapability(AbstractCapability[Any]):
         function: Callable[..., Any],
         args: dict[str, Any],
         ctx: RunContext[Any],
-        extra: Extra = None,
+        extra: Extra,
+        caller: Caller,
     ) -> Any:
         self.answered.add(ctx.tool_call_id)
         reply, id = _last_reply(ctx.messages), ctx.tool_call_id or ""
-        sent = await aside(lambda: self._unconverted(name, args, id))
-        origin = (_reply_id(reply), reply.finish_reason) if reply else (None, None)
-        call = Call(id, name, sent, *origin)
+        runtime, read = (
+            self.guard.session.runtime,
+            functools.partial(self._unconverted, name, args, id),
+        )
+        sent = await host.evaluate(caller, runtime.store, runtime.policy.tools.get(name), read)
+        source = (_reply_id(reply), reply.finish_reason) if reply else (None, None)
+        call = Call(id, name, sent, *source)
         if not self.wait:
-            call = await aside(lambda: self._pause(call, reply, ctx.tool_call_approved))
-        own, token = Live(function), _calling_guard.set(self.guard)
+            call = await self._pause(call, reply, ctx.tool_call_approved, caller)
+        own, token = HostCall(function), _calling_guard.set(self.guard)
         try:
-            result = await self.guard.acall(call, own, self.wait)
+            receipt = await self.guard.call(call, own, self.wait, caller)
         finally:
             _calling_guard.reset(token)
-        return _output(result, own, extra)
+        return _output(receipt, own, extra)
 
     def _unconverted(self, name: str, args: dict[str, Any], id: str) -> Any:
-        """What the model sent, with whatever the agent's hooks have changed since.
+        """Return what the model sent, with whatever the agent's hooks have changed since.
 
         Hooks get converted values, and converting those again would run a validator twice.
         """
         try:
-            tool, sent, frozen = self.read(name, self.sent.get(id))
-        except evaluate.Refusal:
+            tool, sent, frozen = self.guard.read(name, self.sent.get(id))
+        except evaluate.PolicyRefusal:
             return json_form(args)
         unconverted = {}
         for parameter, value in args.items():
@@ -201,17 +206,22 @@ class GatewayCapability(AbstractCapability[Any]):
                 unconverted[key] = sent[key]
         return unconverted
 
-    def _pause(self, call: Call, reply: ModelResponse | None, approved: bool) -> Call:
+    async def _pause(
+        self, call: Call, reply: ModelResponse | None, approved: bool, caller: Caller
+    ) -> Call:
         guard, edit = self.guard, None
-        id = guard.park(call, ask=False)
+        id = await guard.find_request(call, caller)
         if id is None and approved and reply:
             # With `override_args`, the request is the one for what the model sent.
             original = next((one for one in _calls(reply) if one.id == call.id), call)
-            if id := guard.park(original, ask=False):
+            if id := await guard.find_request(original, caller):
                 call, edit = original, call.args
         if id and approved:
-            guard.answer(id, Answer(True, args=edit, by=_BY))
-        elif (id := id or guard.park(call)) and guard.is_open(id) and (asked := guard.request(id)):
+            await guard.answer(id, Answer(True, args=edit, by=_BY), caller)
+            return call
+        id = id or await guard.find_request(call, caller, opens=True)
+        asked, is_open = await guard.request(id, caller)
+        if asked and is_open:
             raise ApprovalRequired({"id": id, "args": asked.args, "reason": asked.reason})
         return call
 
@@ -239,11 +249,11 @@ Agent.iter = _guarding_delegates(Agent.iter)  # type: ignore[method-assign]
 class _Validator:
     """Gives an agent's hooks the arguments as the gateway reads them, bound ones included."""
 
-    capability: GatewayCapability
+    guard: Guard
     name: str
 
     def validate_json(self, input: Any, **_: Any) -> dict[str, Any]:
-        return self.capability.read(self.name, input)[2].typed
+        return self.guard.read(self.name, input)[2].typed
 
     validate_python = validate_json
 
@@ -254,8 +264,9 @@ class _Toolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
-        own = {name: _brought(name, tool) for name, tool in tools.items() if _is_ours(tool)}
-        allowed = await aside(lambda: self.capability.guard.take_on(list(own.values())))
+        own = {name: _spec_of(name, tool) for name, tool in tools.items() if _is_ours(tool)}
+        guard = self.capability.guard
+        allowed = await guard.offload(guard.adopt, list(own.values()))
         self.capability.offered = set(allowed)
         return {
             name: self._guarded(tool, own[name], allowed[name]) if name in own else tool
@@ -263,25 +274,25 @@ class _Toolset(WrapperToolset[Any]):
             if name in allowed or name not in own
         }
 
-    def _guarded(self, tool: Any, brought: Brought, policy: ToolPolicy) -> ToolsetTool[Any]:
-        capability, definition, name = self.capability, tool.tool_def, brought.name
+    def _guarded(self, tool: Any, spec: ToolSpec, policy: ToolPolicy) -> ToolsetTool[Any]:
+        capability, definition, name = self.capability, tool.tool_def, spec.name
         source = _source(tool)
 
         async def call(args: dict[str, Any], ctx: RunContext[Any]) -> Any:
-            assert brought.function is not None
-            function = functools.partial(brought.function, **dict.fromkeys(brought.filled, ctx))
-            return await capability.run(name, function, args, ctx, brought.extra)
+            assert spec.function is not None
+            function = functools.partial(spec.function, **dict.fromkeys(spec.filled, ctx))
+            return await on_loop(capability.run, name, function, args, ctx, spec.extra)
 
         # The framework spreads a lone model's fields, but a policy names one argument everywhere.
-        spread = brought.function and source.call_func.__self__.single_arg_name
+        spread = spec.function and source.call_func.__self__.single_arg_name
         own = definition.parameters_json_schema
         schema = policy.offered_schema if spread else narrowed(policy, own) or own
         definition = replace(definition, parameters_json_schema=schema)
-        if brought.function:
+        if spec.function:
             tool = _calling(tool, call)
         else:
             tool = _Foreign(**{key: getattr(tool, key) for key in _FIELDS}, original=tool)
-        validator: Any = _Validator(capability, name)
+        validator: Any = _Validator(capability.guard, name)
         guarded: ToolsetTool[Any] = replace(tool, tool_def=definition, args_validator=validator)
         return guarded
 
@@ -292,11 +303,11 @@ class _Toolset(WrapperToolset[Any]):
         if isinstance(tool, _Foreign):
             original = tool.original
 
-            def function(**arguments: Any) -> Any:
+            async def function(**arguments: Any) -> Any:
                 typed = original.args_validator.validate_python(arguments)
-                return self.wrapped.call_tool(name, typed, ctx, original)
+                return await self.wrapped.call_tool(name, typed, ctx, original)
 
-            return await capability.run(name, function, tool_args, ctx)
+            return await on_loop(capability.run, name, function, tool_args, ctx, None)
         # Through the agent's own wrappers, so that the gateway judges what they leave.
         capability.answered.discard(ctx.tool_call_id)
         result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
@@ -323,13 +334,13 @@ def _on_metered_client(metering: Metering, model: Any) -> Any:
     if not type(model).__module__.startswith("pydantic_ai."):
         return model
     if isinstance(model, FallbackModel):
-        return changed(model, models=[_on_metered_client(metering, one) for one in model.models])
+        return copy_with(model, models=[_on_metered_client(metering, one) for one in model.models])
     if isinstance(model, WrapperModel):
         inner = _on_metered_client(metering, model.wrapped)
-        return model if inner is model.wrapped else changed(model, wrapped=inner)
+        return model if inner is model.wrapped else copy_with(model, wrapped=inner)
     own = getattr(model, "_provider", None)
-    provider = metering.holder(own, "_client")
-    return model if provider is own else changed(model, _provider=provider)
+    provider = metering.with_clients(own, "_client")
+    return model if provider is own else copy_with(model, _provider=provider)
 
 
 def _is_ours(tool: ToolsetTool[Any]) -> bool:
@@ -346,39 +357,40 @@ def _calling(tool: Any, call: Callable[..., Any]) -> Any:
     return replace(tool, call_func=call)
 
 
-def _brought(name: str, tool: ToolsetTool[Any]) -> Brought:
+def _spec_of(name: str, tool: ToolsetTool[Any]) -> ToolSpec:
     source, description = _source(tool), tool.tool_def.description or ""
     plan = (
         getattr(source.call_func, "__self__", None) if type(source) is FunctionToolsetTool else None
     )
     if plan is None:
-        return Brought(name, description, None, schema=source.tool_def.parameters_json_schema)
+        return ToolSpec(name, description, None, schema=source.tool_def.parameters_json_schema)
     function = unwrapped(plan.function)
     typed = plan.parameter_fields or plan.single_arg_name or not plan.json_schema.get("properties")
     used = set(uses(function, "pydantic_ai"))
-    live = min(used & _LIVE, default=None)
-    return Brought(
+    needed = min(used & _NEED_THE_AGENT, default=None)
+    return ToolSpec(
         name,
         description,
         function,
         schema=None if typed else plan.json_schema,
         filled=tuple(inspect.signature(function).parameters)[:1] if plan.takes_ctx else (),
-        needs=live and f"it needs the running agent, for `{live}`",
+        needs=needed and f"it needs the running agent, for `{needed}`",
         extra="metadata" if "ToolReturn" in used else None,
     )
 
 
-def _output(result: Result, own: Live, extra: Extra) -> Any:
+def _output(receipt: Receipt, own: HostCall, extra: Extra) -> Any:
+    result = receipt.result
     if not result.ok:
         raise ToolFailed(result.content)
     if result.value is None:
-        return data_or_text(result)
+        return data_or_text(receipt)
     others = None
     if extra:
         result, others = result._replace(value=result.value[0]), result.value[1]
     if isinstance(own.returned, ToolReturn):
         others = {"metadata": own.returned.metadata, "tools": own.returned.tools}
-    output = data_or_text(result)
+    output = data_or_text(receipt._replace(result=result))
     if images := images_of(result):
         output = [result.content] + [
             BinaryContent(base64.b64decode(image.data), media_type=image.media_type)

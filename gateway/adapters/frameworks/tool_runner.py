@@ -14,16 +14,15 @@ from anthropic.lib.tools import (
 )
 
 from gateway.adapters import anthropic_messages, meter, turns
-from gateway.adapters.frameworks.guard import Guard, narrowed
-from gateway.adapters.frameworks.handler import Live, live
-from gateway.adapters.frameworks.tools import Brought
+from gateway.adapters.billing import Account
+from gateway.adapters.frameworks.guard import Guard, narrowed, on_loop
+from gateway.adapters.frameworks.handler import HostCall, host_calls
+from gateway.adapters.frameworks.tools import ToolSpec
 from gateway.adapters.frameworks.wrap import unwrapped
 from gateway.adapters.wire import Json, objects, plain
-from gateway.base.caller import Caller
-from gateway.base.errors import Pending
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.running import WithDict
 from gateway.policy.evaluate import callable_tools
-from gateway.runtime.threads import in_thread
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
@@ -35,18 +34,17 @@ def tool_runner(guard: Guard, client: Any, tools: Any, wait: bool, options: Json
     session = guard.session
     offered = answers.offer(turns.tools(session, "anthropic") if tools is None else tools)
     messages = list(options.pop("messages"))
-    metered = meter.meter(session, client)
+    metered = meter.charging(Account(session), client)
     runner = metered.beta.messages.tool_runner(tools=offered, messages=messages, **options)
     last = objects(plain(messages[-1:]))
     if not any(b.get("type") == "tool_result" for m in last for b in objects(m.get("content"))):
         guard.begin_run()
 
     def respond() -> Any:
-        return answers.to(runner._get_last_message(), Caller())
+        return run_blocking(answers.to(runner._get_last_message(), Caller()))
 
     async def arespond() -> Any:
-        message = await runner._get_last_message()
-        return await in_thread(lambda caller: answers.to(message, caller))
+        return await on_loop(answers.to, await runner._get_last_message())
 
     def remove_tools(*some: Any) -> None:
         names = [tool if isinstance(tool, str) else tool.name for tool in some]
@@ -64,26 +62,26 @@ class _Answers:
     def __init__(self, guard: Guard, wait: bool) -> None:
         self._guard, self._wait = guard, wait
         self.offered: set[Any] = set()
-        self._own: dict[str, Live] = {}
+        self._own: dict[str, HostCall] = {}
         self._latest: tuple[Any, Any] = (None, None)
 
     def offer(self, tools: Iterable[Any]) -> list[Json]:
-        given = [(tool, None if isinstance(tool, dict) else _brought(tool)) for tool in tools]
-        allowed = self._guard.take_on([brought for _, brought in given if brought])
+        given = [(tool, None if isinstance(tool, dict) else _spec_of(tool)) for tool in tools]
+        allowed = self._guard.adopt([spec for _, spec in given if spec])
         definitions = []
-        for tool, brought in given:
-            if brought is None:
+        for tool, spec in given:
+            if spec is None:
                 definitions.append(tool)  # the meter refuses a hosted tool that is not listed
-            elif brought.name in allowed and brought.function:
-                self._own[brought.name] = Live(brought.function)
+            elif spec.name in allowed and spec.function:
+                self._own[spec.name] = HostCall(spec.function)
                 definition = dict(tool.to_dict())
                 own = definition.get("input_schema")
-                schema = own and narrowed(allowed[brought.name], own)
+                schema = own and narrowed(allowed[spec.name], own)
                 definitions.append(definition | ({"input_schema": schema} if schema else {}))
         self.offered.update(definition.get("name") for definition in definitions)
         return definitions
 
-    def to(self, message: Any, caller: Caller) -> Any:
+    async def to(self, message: Any, caller: Caller) -> Any:
         """The runner asks again after `append_messages`, and the calls must not run again."""
         if message is self._latest[0]:
             return self._latest[1]
@@ -98,34 +96,30 @@ class _Answers:
             for name in (tool.name, tool.alias)
         )
         reply = replace(reply, turn=replace(reply.turn, lacks=lacks))
-        token = live.set(self._own)
+        calls = turns.ReplyCalls(session, anthropic_messages, reply, caller)
+        token = host_calls.set(self._own)
         try:
-            messages, _ = turns.answer(
-                session, anthropic_messages, reply, caller, wait=self._wait, fresh=True
-            )
-        except Pending as pending:
-            pending.response = message
-            raise
+            await calls.answer(message, wait=self._wait, is_new=True)
         finally:
-            live.reset(token)
-        self._latest = (message, messages[-1])
-        return messages[-1]
+            host_calls.reset(token)
+        self._latest = (message, calls.messages[-1])
+        return calls.messages[-1]
 
 
-def _brought(tool: Any) -> Brought:
+def _spec_of(tool: Any) -> ToolSpec:
     if isinstance(tool, BetaFunctionTool | BetaAsyncFunctionTool):
         function = unwrapped(tool.func)
         # The SDK's MCP helpers make a function of `**kwargs` round a live connection.
         if function.__module__.startswith("anthropic."):
             needs = "it needs its MCP connection"
-            return Brought(
+            return ToolSpec(
                 tool.name, tool.description, function, None, tool.input_schema, (), needs
             )
-        return Brought(tool.name, tool.description, function)
+        return ToolSpec(tool.name, tool.description, function)
     if isinstance(tool, BetaBuiltinFunctionTool | BetaAsyncBuiltinFunctionTool):
         definition: Any = tool.to_dict()
         schema = definition.get("input_schema") or _ANY_ARGUMENTS
-        return Brought(
+        return ToolSpec(
             tool.name, definition.get("description", ""), WithDict(tool.call), None, schema
         )
     raise TypeError(

@@ -1,11 +1,11 @@
-"""A framework's tools, taken on by the gateway."""
+"""Adopts a framework's tools, so that the gateway can check and run them."""
 
 from __future__ import annotations
 
 import functools
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from pydantic import BaseModel, create_model
 from gateway.adapters.frameworks.handler import Extra, Handler
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Reply
-from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import RuntimeSession
 from gateway.tooling.images import illustrated
 from gateway.tooling.signature import Signature
 from gateway.tooling.tool import Tool
@@ -29,7 +29,7 @@ _adopting = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Brought:
+class ToolSpec:
     """A framework's tool. Its arguments follow `model`, else `schema`, else the signature."""
 
     name: str
@@ -69,29 +69,30 @@ class _ModelSignature(Signature):
 
 
 def sent_name(tool: Tool, parameter: str) -> str:
-    """What the schema calls a parameter, which may have an alias."""
+    """Return the schema's name for a parameter, which may be an alias."""
     aliases = tool.signature.aliases.get(parameter, set()) if tool.signature else set()
     declared = tool.schema.get("properties", {})
     return parameter if parameter in declared else min(aliases & declared.keys(), default=parameter)
 
 
 class _Adopted(Tool):
-    def __init__(self, brought: Brought) -> None:
-        name, function = brought.name, brought.function
+    def __init__(self, spec: ToolSpec) -> None:
+        name, function = spec.name, spec.function
         signature: Signature | None = None
-        if brought.model is not None:
-            signature = _ModelSignature(brought.model, brought.filled)
-        if signature is None and brought.schema is None and function is not None:
-            rest = functools.partial(function, **dict.fromkeys(brought.filled))
+        if spec.model is not None:
+            signature = _ModelSignature(spec.model, spec.filled)
+        if signature is None and spec.schema is None and function is not None:
+            rest = functools.partial(function, **dict.fromkeys(spec.filled))
             signature = Signature(rest, name)
-        schema = signature.schema if signature else brought.schema
+        schema = signature.schema if signature else spec.schema
         own_code = function is not None and _package(function) not in _RELAYS
-        handler = Handler(name, None if brought.filled else function, own_code, brought.extra)
-        definition = {"name": name, "description": brought.description, "input_schema": schema}
+        handler = Handler(name, None if spec.filled else function, own_code, spec.extra)
+        definition = {"name": name, "description": spec.description, "input_schema": schema}
         super().__init__(definition, handler)
-        self.brought, self.signature, self.host_only = brought, signature, brought.host_only
-        self.format = None
-        if brought.extra:
+        self.spec, self.signature, self.host_only = spec, signature, spec.host_only
+        self.format, self.users = None, set() if holds_values(handler.function) else None
+        self.runs_only_in_agents = handler.function is None
+        if spec.extra:
             self.reply = _first_of_pair
 
     def same_as(self, other: Tool | None) -> bool:
@@ -107,58 +108,82 @@ def _first_of_pair(pair: list[Any]) -> Reply:
     return Reply(content if isinstance(content, str) else dump_text(content), content)
 
 
-def adopt(runtime: Runtime, tools: Iterable[Brought]) -> None:
-    """Take on those that the policy lists, together. Those that it has already cost little."""
+def adopt(session: RuntimeSession, tools: Sequence[ToolSpec]) -> None:
+    """Give the runtime the tools that the policy lists. A tool that it has already costs little."""
+    loader = session.runtime.loader
     with _adopting:
-        listed = runtime.current_policy().file.tools
-        known, new = dict(runtime.given), {}
-        for brought in tools:
-            if brought.name in listed and (tool := _replacement(known.get(brought.name), brought)):
-                known[brought.name] = new[brought.name] = tool
+        listed = session.runtime.current_policy().file.tools
+        known, new = dict(loader.given), {}
+        for spec in tools:
+            if spec.name in listed and (tool := _replacement(known.get(spec.name), spec)):
+                known[spec.name] = new[spec.name] = tool
         if new:
-            runtime.add_tools(new.values(), replace=True)
+            loader.add_tools(new.values(), replace=True)
+        add_user(session, [spec.name for spec in tools])
 
 
-def _replacement(known: Tool | None, brought: Brought) -> Tool | None:
-    """What the gateway should have under this name, if not what it has."""
+def holds_values(function: Any) -> bool:
+    """Whether this may carry one user's data, as a closure, a method or a partial can."""
+    if type(function) is not types.FunctionType:
+        return function is not None
+    return "<locals>" in function.__code__.co_qualname and bool(_captured(function))
+
+
+def add_user(session: RuntimeSession, names: Iterable[str]) -> None:
+    """Let the session's user call these tools, which that user's own agent has brought."""
+    for name in names:
+        if (tool := session.runtime.loader.given.get(name)) and tool.users is not None:
+            tool.users.add((session.identity.tenant, session.identity.subject))
+
+
+def _replacement(known: Tool | None, spec: ToolSpec) -> Tool | None:
+    """Return the tool that should replace `known`, or None if `known` can stay."""
     if known is None:
-        return _Adopted(brought)
+        return _Adopted(spec)
     if not isinstance(known, _Adopted):
-        if not _same_function(known.handler, brought.function):
+        if not _same_function(known.handler, spec.function):
             raise ValueError(
-                f"Two tools are named `{brought.name}`: one given to the Gateway, and the "
+                f"Two tools are named `{spec.name}`: one given to the Gateway, and the "
                 "agent's. Rename one, or give it only to the agent."
             )
-        plain = not (brought.model or brought.host_only or brought.extra)
-        aware = any(_package(value) in _FRAMEWORKS for value in mentioned(brought.function))
-        return None if plain and not aware else _Adopted(brought)
-    before = known.brought
-    same = _same_function(before.function, brought.function)
-    if same and (before.model, before.schema) == (brought.model, brought.schema):
+        plain = not (spec.model or spec.host_only or spec.extra)
+        aware = any(_package(value) in _FRAMEWORKS for value in referenced_values(spec.function))
+        if plain and not aware:
+            return None
+    elif (known.spec.model, known.spec.schema) == (spec.model, spec.schema) and _same_function(
+        known.spec.function, spec.function
+    ):
         return None
-    tool = _Adopted(brought)
-    if (tool.schema, brought.extra) != (known.schema, before.extra):
+    tool = _Adopted(spec)
+    if not isinstance(known, _Adopted):
+        tool.users = None  # the host gave it to the Gateway, for every session
+        return tool
+    if (tool.schema, spec.extra) != (known.schema, known.spec.extra):
         raise ValueError(
-            f"Two tools are named `{brought.name}`, with different arguments. Rename one or, if "
+            f"Two tools are named `{spec.name}`, with different arguments. Rename one or, if "
             "you have redefined it, make a new Gateway."
         )
-    if same or known.host_only:
+    if _same_function(known.spec.function, spec.function) or known.runs_only_in_agents:
         return None
     # Each call then runs its own agent's function, and never one that holds another user's data.
-    tool.host_only, tool.handler = _SEVERAL, Handler(tool.name, None, True, brought.extra)
+    tool.host_only, tool.handler = (
+        known.host_only or _SEVERAL,
+        Handler(tool.name, None, True, spec.extra),
+    )
+    tool.users, tool.runs_only_in_agents = None, True
     return tool
 
 
 def _same_function(one: Any, other: Any) -> bool:
-    """Also true of one `def` that was run twice over the same values."""
+    """Two closures are the same if they come from one `def` and hold the same values."""
     if type(one) is not types.FunctionType or type(other) is not types.FunctionType:
         return one is other or (type(one) is type(other) and bool(one == other))
     if one.__code__ is not other.__code__ or one.__globals__ is not other.__globals__:
         return False
-    return list(map(id, _held(one))) == list(map(id, _held(other)))
+    return list(map(id, _captured(one))) == list(map(id, _captured(other)))
 
 
-def _held(function: types.FunctionType) -> list[Any]:
+def _captured(function: types.FunctionType) -> list[Any]:
     held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         if cell != types.CellType():
@@ -166,8 +191,8 @@ def _held(function: types.FunctionType) -> list[Any]:
     return held
 
 
-def mentioned(function: Any) -> Iterator[Any]:
-    """What a function names, itself or through the other functions of its module."""
+def referenced_values(function: Any) -> Iterator[Any]:
+    """Yield the values that a function names, directly or through its module's other functions."""
     waiting, seen = [function], set()
     while waiting:
         next_up = waiting.pop()
@@ -176,7 +201,7 @@ def mentioned(function: Any) -> Iterator[Any]:
             continue
         seen.add(one)
         names = set(_names(one.__code__))
-        values = [*_held(one), *(one.__globals__[n] for n in names & one.__globals__.keys())]
+        values = [*_captured(one), *(one.__globals__[n] for n in names & one.__globals__.keys())]
         for holder in [owner, *(v for v in values if isinstance(v, types.ModuleType))]:
             members = getattr(holder, "__dict__", {})
             values += [members[name] for name in names & members.keys()]
@@ -198,7 +223,7 @@ def _package(value: Any) -> str:
 
 
 def uses(function: Any, package: str) -> Iterator[str]:
-    """The names of that package's functions and classes that a function relies on."""
-    for value in mentioned(function):
+    """Yield the names of that package's functions and classes that a function relies on."""
+    for value in referenced_values(function):
         if _package(value) == package:
             yield getattr(value, "__name__", None) or type(value).__name__

@@ -10,14 +10,13 @@ from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError, WrapValidator
 
-from gateway.adapters.frameworks.guard import Guard, data_or_text
-from gateway.adapters.frameworks.handler import Live, live
-from gateway.adapters.frameworks.tools import Brought, sent_name
-from gateway.base.caller import Caller
+from gateway.adapters.frameworks.guard import Guard, data_or_text, on_loop
+from gateway.adapters.frameworks.handler import HostCall, host_calls
+from gateway.adapters.frameworks.tools import ToolSpec, sent_name
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import dump
-from gateway.core.types import Result
-from gateway.runtime.threads import in_thread
+from gateway.runtime.host import is_async
 from gateway.tooling.images import illustrated
 from gateway.tooling.jsonform import json_form
 from gateway.tooling.signature import type_hints
@@ -29,7 +28,7 @@ _VALIDATORS = (AfterValidator, BeforeValidator, WrapValidator)
 def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callable[..., Any]:
     function = unwrapped(function)
     tool = Tool.from_function(function, name=name)
-    brought = Brought(tool.name, tool.description, function)
+    spec = ToolSpec(tool.name, tool.description, function)
     entry = guard.session.runtime.current_policy().file
     own = entry.tools.get(tool.name)
     bound = (own if own and "bind" in own.model_fields_set else entry.defaults).bind
@@ -44,36 +43,36 @@ def wrap(guard: Guard, function: Callable[..., Any], name: str | None) -> Callab
     signature = declared.replace(parameters=parameters)
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     has_classes = bool(tool.signature and tool.signature.types)
-    # Not yet: as a decorator this runs before the rest of the function's module exists.
-    guard.unadopted.append(brought)
+    # It is adopted later, because a decorator runs before the rest of the function's module exists.
+    guard.unadopted.append(spec)
     guard.wrapped.add(tool.name)
 
-    def call(values: tuple[Any, ...], keywords: dict[str, Any], caller: Caller) -> Any:
+    async def call(values: tuple[Any, ...], keywords: dict[str, Any], caller: Caller) -> Any:
         signature.bind_partial(*values, **{k: v for k, v in keywords.items() if k in positional})
         given = dict(zip(positional, values, strict=False)) | keywords
         arguments = {sent_name(tool, key): value for key, value in given.items()}
-        with contextlib.suppress(ValueError, RecursionError):  # the pipeline will say why
+        with contextlib.suppress(ValueError, RecursionError):  # the runtime will say why
             if has_classes:
                 _refuse_second_change(arguments, tool.name)
             arguments = json_form(arguments)
         waiting = guard.unadopted[:]
         del guard.unadopted[: len(waiting)]
-        guard.take_on([*waiting, brought])
-        token = live.set({tool.name: Live(function)})
+        await guard.run_store_work(lambda: guard.adopt([*waiting, spec]), caller)
+        token = host_calls.set({tool.name: HostCall(function)})
         try:
-            life = guard.session.begin(tool.name, arguments, None)
-            return _returned(life.live(caller, wait=True))
+            receipt = await guard.session.submit(tool.name, arguments, caller)
         finally:
-            live.reset(token)
+            host_calls.reset(token)
+        result = receipt.result
+        return result.value if result.ok and illustrated(result.value) else data_or_text(receipt)
 
     def guarded(*values: Any, **keywords: Any) -> Any:
-        return call(values, keywords, Caller())
+        return run_blocking(call(values, keywords, Caller()))
 
     async def aguarded(*values: Any, **keywords: Any) -> Any:
-        return await in_thread(lambda caller: call(values, keywords, caller))
+        return await on_loop(call, values, keywords)
 
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    wrapper: Any = aguarded if is_async else guarded
+    wrapper: Any = aguarded if is_async(function) else guarded
     # No `__wrapped__`: a framework that unwraps functions would go round the gateway.
     wrapper.__name__ = wrapper.__qualname__ = tool.name
     wrapper.__doc__ = inspect.getdoc(getattr(function, "func", function))
@@ -97,7 +96,7 @@ def _refuse_second_change(value: Any, tool: str) -> None:
     """A model that the framework has built is converted again, which must leave it as it is."""
     if isinstance(value, BaseModel):
         form = json_form(value)
-        with contextlib.suppress(ValidationError):  # the pipeline will say why
+        with contextlib.suppress(ValidationError):  # the runtime will say why
             if json_form(value.model_validate_json(dump(form))) != form:
                 raise GatewayError(
                     f"`{tool}` did not run: the validators of `{type(value).__name__}` have run "
@@ -108,11 +107,7 @@ def _refuse_second_change(value: Any, tool: str) -> None:
             _refuse_second_change(member, tool)
 
 
-def _returned(result: Result) -> Any:
-    return result.value if result.ok and illustrated(result.value) else data_or_text(result)
-
-
 def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    """So that a wrapped function is not guarded twice."""
+    """Return the function behind a wrapper from `wrap`, so that it is not guarded twice."""
     made_here = getattr(function, "__globals__", None) is globals()
     return vars(function)["_gateway_function"] if made_here else function

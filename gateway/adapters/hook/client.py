@@ -39,9 +39,13 @@ REPORTS = (
 )
 
 
-def plain_options(words: list[str]) -> tuple[str, str, str, bool] | None:
-    """The arguments of `relay`, or None for a command line that needs the full parser."""
-    values, policies, inbox = {"--store": "", "--as": ""}, [], False
+def plain_options(words: list[str]) -> tuple[str, str, str, bool, str, str] | None:
+    """Return the arguments of `relay`, or None for a command line that needs the full parser."""
+    values, policies, inbox = (
+        dict.fromkeys(("--store", "--as", "--user", "--tenant"), ""),
+        [],
+        False,
+    )
     ahead = words[::-1]
     while ahead:
         word = ahead.pop()
@@ -53,16 +57,17 @@ def plain_options(words: list[str]) -> tuple[str, str, str, bool] | None:
             return None
         else:
             policies.append(word)
-    return (policies[0], values["--store"], values["--as"], inbox) if len(policies) == 1 else None
+    store, principal, user, tenant = values.values()
+    return (policies[0], store, principal, inbox, user, tenant) if len(policies) == 1 else None
 
 
-def relay(policy: str, store: str, principal: str, inbox: bool) -> int:
+def relay(policy: str, store: str, principal: str, inbox: bool, user: str, tenant: str) -> int:
     """Answer the event on stdin. Returns the exit code."""
     event = b""
     try:
         event = sys.stdin.buffer.read()
         store = store or os.environ.get("GATEWAY_STORE", "")
-        setup = [_anchored(policy), store and _anchored(store), principal]
+        setup = [_anchored(policy), store and _anchored(store), principal, user, tenant]
         told = ["inbox" if inbox else "", *(os.environ.get(name, "") for name in VARIABLES)]
         request = b"\0".join([*map(os.fsencode, told), event])
         code, out, err = _ask_daemon(setup, b"%d\n%b" % (len(request), request))
@@ -76,7 +81,7 @@ def relay(policy: str, store: str, principal: str, inbox: bool) -> int:
 
 
 def leave(code: int) -> None:
-    """At once: Python's own exit has nothing to do here, and would add a tenth to the wait."""
+    """Exit at once. Python's own clean-up is not needed, and would add a tenth to the wait."""
     try:
         sys.stderr.flush()
     finally:
@@ -114,7 +119,7 @@ def connect(name: str) -> _socket.socket | None:
 
 
 def exchange(connection: _socket.socket, request: bytes) -> bytes:
-    """All that the daemon says before it hangs up."""
+    """Send a request, and return all that the daemon says before it hangs up."""
     pieces = []
     try:
         connection.settimeout(_SILENCE_SECONDS)
@@ -167,9 +172,9 @@ def _start_daemon(name: str, setup: list[str]) -> _socket.socket:
         listener = stack.enter_context(contextlib.closing(_socket.socket(_socket.AF_UNIX)))
         listener.bind(address)
         listener.listen(1024)
-        policy, store, principal = setup
+        policy, store, *owner = setup
         subprocess.Popen(
-            [*ISOLATED, "daemon", address, policy, principal],
+            [*ISOLATED, "daemon", address, policy, *owner],
             env=os.environ | {"GATEWAY_STORE": store},  # any user can read a command line
             stdin=listener.fileno(),
             stdout=stack.enter_context(open(f"{name}.log", "ab")),

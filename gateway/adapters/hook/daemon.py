@@ -14,8 +14,7 @@ from pathlib import Path
 
 from gateway.adapters.hook import client
 from gateway.adapters.hook.service import Response, Service, file_stamp
-from gateway.base import threads
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics, threads
 
 IDLE_SECONDS = 300.0
 MAX_EVENT_BYTES = 128 * 1024 * 1024
@@ -31,20 +30,20 @@ class Daemon:
         self._code = {file: file_stamp(file) for file in _loaded_code()}
         self._serving: set[socket.socket] = set()
         self._last_event = time.monotonic()
-        self._stoppers: list[socket.socket] = []  # they hear of the end as the process exits
+        self._stoppers: list[socket.socket] = []  # they stay open until the process exits
         self.stop = threading.Event()
 
     def serve(self) -> None:
         self._listener.settimeout(_TICK_SECONDS)
         while not self.stop.is_set():
-            self._service.give_up_on_the_gone()
+            self._service.settle_orphans()
             try:
                 connection, _ = self._listener.accept()
             except TimeoutError:
                 if self._is_needless():
                     break
                 continue
-            # Calls in progress are seen through by the code that admitted them.
+            # Calls in progress are finished by the code that admitted them.
             if self._is_idle() and self._was_upgraded():
                 self._stop_listening()
                 connection.close()
@@ -59,14 +58,16 @@ class Daemon:
     def _take(self, connection: socket.socket) -> None:
         def served(_: object, error: BaseException | None) -> None:
             if error is not None:
-                log("error", f"A hook's event was lost: {error!r}")
+                diagnostics.error(
+                    "hook_event_lost", "A hook's event was lost: {error}", error=repr(error)
+                )
             self._last_event = time.monotonic()
             self._serving.discard(connection)
             if connection not in self._stoppers:
                 connection.close()
 
         self._serving.add(connection)
-        threads.start(lambda: self._answer(connection), served)
+        threads.start_or_run(lambda: self._answer(connection), served)
 
     def _answer(self, connection: socket.socket) -> None:
         connection.settimeout(_HOOK_SECONDS)
@@ -115,9 +116,9 @@ class Daemon:
             if file_stamp(self._address) == self._own_socket:
                 with contextlib.suppress(OSError):
                     os.unlink(self._address)
-                    diagnostics = Path(self._address).with_suffix(".log")
-                    if not diagnostics.stat().st_size:
-                        diagnostics.unlink()
+                    log = Path(self._address).with_suffix(".log")
+                    if not log.stat().st_size:
+                        log.unlink()
             self._listener.close()
         finally:
             os.close(folder)
@@ -136,10 +137,10 @@ def _loaded_code() -> list[str]:
     return [module.__file__ for module in ours if module.__file__]
 
 
-def main(address: str, policy: str, principal: str) -> None:
+def main(address: str, policy: str, *owner: str) -> None:
     listener = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    daemon = Daemon(listener, address, policy, Service(policy, "", principal))
+    daemon = Daemon(listener, address, policy, Service(policy, "", *owner))
     signal.signal(signal.SIGTERM, lambda *_: daemon.stop.set())
     daemon.serve()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from claude_agent_sdk import ClaudeAgentOptions
 
-from gateway.adapters.hook import places
+from gateway.adapters.hook import protected_paths
 from gateway.adapters.hook.settings import refuse_unhooked_modes
 from gateway.adapters.wire import member
 
@@ -32,10 +32,10 @@ class Settings:
         refuse_unhooked_modes(self._environment, "the options and environment", options.extra_args)
         for text in self._inline:
             _check(text.encode(), "the `settings` option")
-        usual = places.settings_files(self.project, self.config)
+        usual = protected_paths.settings_files(self.project, self.config)
         sources = usual if options.setting_sources is None else options.setting_sources
         files = [file for source in sources for file in usual.get(source, ())]
-        managed = places.managed_settings()
+        managed = protected_paths.managed_settings()
         for file in (*files, *map(Path, self.named_files), *managed, self._global):
             with contextlib.suppress(OSError):
                 _check(file.read_bytes(), str(file))

@@ -1,4 +1,4 @@
-"""The Agent SDK's function tools: taken out of their server, and served through the pipeline."""
+"""The Agent SDK's function tools: taken out of their server, and served through the runtime."""
 
 from __future__ import annotations
 
@@ -11,31 +11,33 @@ from claude_agent_sdk import SdkMcpTool
 from mcp.server.lowlevel import Server
 from mcp.types import CallToolRequestParams, CallToolResult, ListToolsResult
 
-from gateway.adapters.hook.bridge import text_in
+from gateway.adapters.frameworks.tools import holds_values
+from gateway.adapters.hook.reports import text_in
 from gateway.adapters.wire import member, objects, text_of
+from gateway.base.caller import async_caller
 from gateway.base.jsonvalue import dump_text
 from gateway.base.running import Reply, WithDict
 from gateway.core.types import Result
+from gateway.runtime.messages import NO_WAIT, WAIT
 from gateway.runtime.session import RuntimeSession
-from gateway.runtime.threads import in_thread
 from gateway.tooling.tool import Tool
 
 
 class FunctionTool(Tool):
-    """One that came from an SDK server, and is offered only under that server's name."""
+    """A tool from an SDK server, which is offered only under that server's name."""
 
     def __init__(self, name: str, source: SdkMcpTool[Any], listed: Mapping[str, Any]) -> None:
         super().__init__({**listed, "name": name}, WithDict(source.handler))
-        self.reply = _reply
+        self.reply, self.users = _reply, set() if holds_values(source.handler) else None
 
 
 def client_name(server: str, tool: str) -> str:
-    """What Claude Code calls an MCP server's tool."""
+    """Return Claude Code's name for an MCP server's tool."""
     return re.sub(r"[^a-zA-Z0-9_-]", "_", f"mcp__{server}__{tool}")
 
 
 def functions_in(server: Any) -> list[tuple[SdkMcpTool[Any], dict[str, Any]]] | None:
-    """Each function and its definition, or None unless `create_sdk_mcp_server` made the server.
+    """Return each function and its definition, if `create_sdk_mcp_server` made the server.
 
     The SDK keeps them only in the closures of its handlers.
     """
@@ -74,8 +76,10 @@ def guarded_server(
     async def call_tool(_context: Any, params: CallToolRequestParams) -> CallToolResult:
         call_id = text_of((params.meta or {}).get("claudecode/toolUseId")) or None
         own = tools.get(params.name) or client_name(name, params.name)
-        life = session.begin(own, params.arguments, call_id)
-        return _as_mcp(await in_thread(lambda caller: life.live(caller, wait)))
+        key, options = session.key_for(call_id) if call_id else None, WAIT if wait else NO_WAIT
+        with async_caller() as caller:
+            receipt = await session.submit(own, params.arguments, caller, key, options)
+        return _as_mcp(receipt.result)
 
     return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections import Counter
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from claude_agent_sdk import SessionStore
@@ -13,6 +13,7 @@ from claude_agent_sdk import SessionStore
 from gateway.adapters import anthropic_messages
 from gateway.adapters.prices import PriceList, UnknownPrice
 from gateway.adapters.wire import Json, digest, member, text_of
+from gateway.base.caller import async_caller
 from gateway.runtime.messages import ModelUse
 from gateway.runtime.session import RuntimeSession
 
@@ -21,15 +22,16 @@ class UsageMirror:
     """A session store that charges what passes through it, in front of the user's own if any."""
 
     def __init__(self, session: RuntimeSession, inner: Any) -> None:
-        self._models, self._inner = session.models, inner
+        self._session, self._models, self._inner = session, session.models, inner
         self._charged: dict[str, ModelUse] = {}
         self._unpriced: str | None = None
         self._lock = threading.Lock()
 
     async def append(self, key: Any, entries: list[Any]) -> None:
         replies = [member(e, "message") for e in entries if e.get("type") == "assistant"]
-        for reply in replies:
-            await asyncio.to_thread(self._charge, reply)
+        with async_caller() as caller:
+            for reply in replies:
+                await self._session.runtime.store.offload(caller, partial(self._charge, reply))
         if self._inner is not None:
             await self._inner.append(key, entries)
 
@@ -45,7 +47,7 @@ class UsageMirror:
         return getattr(self._inner, name)
 
     def exhausted(self) -> str | None:
-        """Why no further model request may be sent, if so."""
+        """Say why no further model request may be sent, if so."""
         left = self._models.left()
         if left is not None and self._unpriced:
             return str(UnknownPrice(self._unpriced))
@@ -63,6 +65,8 @@ class UsageMirror:
             if whole.cost is None:
                 self._unpriced = whole.model
             cost = whole.cost and max(whole.cost - (before.cost or 0), Decimal(0))
-            mark = digest(id, sorted(whole.tokens.items()))
+            mark = digest(
+                id, sorted(whole.tokens.items()), *self._session.identity.user_fields().items()
+            )
             self._models.charge(ModelUse(whole.model, mark, cost, dict(tokens)))
             self._charged[id] = whole

@@ -9,13 +9,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gateway.adapters.hook import client, fitting, places
-from gateway.adapters.hook.bridge import BadEvent, Bridge, check_call, hear_prompt
-from gateway.adapters.hook.handover import Handover, Json, unreported
-from gateway.adapters.wire import member, text_of
-from gateway.base.diagnostics import log
+from gateway.adapters.hook import client, client_policy, protected_paths
+from gateway.adapters.hook.bridge import BadEvent, Bridge, check_call, note_prompt
+from gateway.adapters.hook.client_call import CLIENT, ClientCall, unreported
+from gateway.adapters.wire import Json, member, text_of
+from gateway.base import diagnostics
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import GatewayError, PolicyError, SessionError, StoreError
 from gateway.base.text import visible
+from gateway.runtime.messages import CallOptions
 from gateway.runtime.runtime import Runtime
 from gateway.runtime.session import RuntimeSession, open_session
 from gateway.store import Location
@@ -32,8 +34,8 @@ class Response(NamedTuple):
     stderr: str = ""
 
 
-def open_engine(policy: str, store: Location) -> Runtime:
-    return Runtime(policy, (), (), store, None, client=fitting.for_hook)
+def open_runtime(policy: str, store: Location) -> Runtime:
+    return Runtime(policy, (), (), store, None, client=client_policy.for_hook)
 
 
 def choose_principal(runtime: Runtime, stated: str | None) -> str | None:
@@ -46,13 +48,16 @@ def choose_principal(runtime: Runtime, stated: str | None) -> str | None:
 
 
 class Service:
-    def __init__(self, policy: str, store: str, principal: str) -> None:
+    def __init__(
+        self, policy: str, store: str, principal: str, user: str = "", tenant: str = ""
+    ) -> None:
+        self._user, self._tenant = user or None, tenant or None
         self._policy, self._store, self._principal = policy, store, principal
         self.bridge = Bridge()
         self._runtime: Runtime | None = None
         self._policy_stamp: object = None
         self._lock = threading.RLock()
-        self._clients: dict[Handover, Callable[[], bool]] = {}
+        self._clients: dict[ClientCall, Callable[[], bool]] = {}
 
     def answer(
         self, raw: bytes, variables: Mapping[str, str], inbox: bool, beat: Callable[[], bool]
@@ -66,19 +71,19 @@ class Service:
                 return _response(self._decide(event, variables, inbox, beat))
             if kind not in client.REPORTS:
                 raise BadEvent(f"The hook does not handle `{kind}`. Run `gateway hook install`.")
-            self.bridge.observe(event)
+            run_blocking(self.bridge.observe(event, Caller()))
             if kind == "UserPromptSubmit":
                 with self._lock:
-                    hear_prompt(self._session(event), event)
+                    note_prompt(self._session(event), event)
             return Response()
         except Exception as error:
             why = str(error) if isinstance(error, GatewayError) else repr(error)
-            log("error", why)
+            diagnostics.error("hook_failed", "{error}", error=why)
             text = visible(f"gateway: no tool may run until this is fixed. {why}\n", keep="\n")
             return Response(client.WARN if kind in client.REPORTS else client.BLOCK, "", text)
 
-    def give_up_on_the_gone(self) -> None:
-        """A Claude Code that was killed sends no further event."""
+    def settle_orphans(self) -> None:
+        """Settle the calls of a Claude Code that was killed, and so sends no further event."""
         calls = self.bridge.calls()
         for call, is_there in list(self._clients.items()):
             if call not in calls:
@@ -110,28 +115,32 @@ class Service:
         client_asks = prompts and not inbox and variables["CLAUDE_CODE_SESSION_ATTENDED"] != "0"
         project = variables["CLAUDE_PROJECT_DIR"] or event["cwd"]
         config, settings = variables["CLAUDE_CONFIG_DIR"], variables[client.SETTINGS_VARIABLE]
-        client_asks = client_asks and not places.has_permission_hook(project, config, settings)
+        client_asks = client_asks and not protected_paths.has_permission_hook(
+            project, config, settings
+        )
         with self._lock:
             session = self._session(event)
-            context = places.rule_context(session.runtime, project, config, [settings])
-            call = self.bridge.begin(session, event, context, client_asks=client_asks)
+            context = protected_paths.rule_context(session.runtime, project, config, [settings])
+            options = CallOptions(asking_client=CLIENT if client_asks else None)
+            call = self.bridge.begin(session, event, context, Caller(), options)
         while True:
             try:
                 answer = call.answer.result(_BEAT_SECONDS)
                 break
             except TimeoutError:
                 if not beat():
-                    call.cancel()
+                    call.caller.cancel()
         self._clients[call] = _watch(variables["CLAUDE_PID"])
         return answer
 
     def _session(self, event: Json) -> RuntimeSession:
-        runtime = self._current_engine()
+        runtime = self._current_runtime()
         principal = choose_principal(runtime, self._principal)
-        return open_session(runtime, principal, text_of(event.get("session_id")), None, None)
+        id = text_of(event.get("session_id"))
+        return open_session(runtime, principal, id=id, user=self._user, tenant=self._tenant)
 
-    def _current_engine(self) -> Runtime:
-        """As a new process would find it, so that no answer depends on this one's age."""
+    def _current_runtime(self) -> Runtime:
+        """Return the runtime as a new process would find it, whatever the daemon's age."""
         try:
             if self._runtime is not None:
                 self._runtime.store.database.check_present(at_once=True)
@@ -139,16 +148,16 @@ class Service:
             self.close()  # records would go to a file that nobody can read
         stamp = file_stamp(self._policy)
         if self._runtime is not None and stamp != self._policy_stamp:
-            self._runtime.current()  # waits for a save to end
+            self._runtime.current_policy()  # waits for a save to end
             stamp = file_stamp(self._policy)
             try:
-                self._runtime.reload()
+                self._runtime.loader.reload()
             except PolicyError:
                 if self.bridge.calls():
                     raise
                 self.close()  # a new runtime can take a new `name`
         if self._runtime is None:
-            self._runtime = open_engine(self._policy, self._store or None)
+            self._runtime = open_runtime(self._policy, self._store or None)
         self._policy_stamp = stamp
         return self._runtime
 
@@ -163,7 +172,7 @@ def _response(answer: Json) -> Response:
 
 
 def _watch(pid: str) -> Callable[[], bool]:
-    """Tells whether a report may still come. In another PID namespace, only time can say."""
+    """Return a test of whether a report may still come. Another PID namespace gets a timer."""
     if pid.isdecimal() and _exists(int(pid)):
         return lambda: _exists(int(pid))
     until = time.monotonic() + _UNWATCHED_SECONDS

@@ -12,9 +12,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.adapters.hook import client, places
-from gateway.adapters.hook.handover import LONGEST_CALL, Json
-from gateway.adapters.wire import member
+from gateway.adapters.hook import client, protected_paths
+from gateway.adapters.hook.client_call import LONGEST_CALL
+from gateway.adapters.wire import Json, member
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import parse
 
@@ -25,7 +25,7 @@ _UNHOOKED = {"bare": "CLAUDE_CODE_SIMPLE", "safe-mode": "CLAUDE_CODE_SAFE_MODE"}
 
 
 def hook_command(arguments: Sequence[str]) -> str:
-    """By absolute paths, so that neither PATH nor the project's own modules can stand in."""
+    """Use absolute paths, so that neither PATH nor the project's modules can replace the hook."""
     return shlex.join([*client.ISOLATED, "hook", "claude-code", *arguments])
 
 
@@ -45,7 +45,7 @@ def install(path: Path, command: str) -> None:
     if settings.get("disableAllHooks"):
         raise GatewayError(f"{path} sets `disableAllHooks`, so no hook would run. Remove that.")
     refuse_unhooked_modes(member(settings, "env"), str(path))
-    if not places.is_usual_settings(path):
+    if not protected_paths.is_usual_settings(path):
         command = f"{client.SETTINGS_VARIABLE}={shlex.quote(str(path))} {command}"
     gate = {
         "type": "command",
@@ -65,7 +65,7 @@ def install(path: Path, command: str) -> None:
 
 
 def uninstall(path: Path) -> bool:
-    """False if the hook was not there."""
+    """Returns false if the hook was not there."""
     text, settings = _read(path)
     hooks = _without_ours(settings.get("hooks", {}))
     if hooks == settings.get("hooks", {}):

@@ -1,11 +1,11 @@
-"""Fitting a policy to tools that Claude Code runs. What can't be enforced there does not load."""
+"""Adapts a policy to the tools that Claude Code runs, and refuses what can't be enforced."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
 from gateway.adapters.hook import catalog
-from gateway.adapters.hook.handover import LONGEST_CALL, ClientRunner
+from gateway.adapters.hook.client_call import LONGEST_CALL, ClientRunner
 from gateway.base.errors import PolicyError
 from gateway.policy.document import Document, Place
 from gateway.policy.model import Defaults, PolicyFile
@@ -14,7 +14,7 @@ from gateway.tooling.tool import Tool
 Fault = tuple[Place, str, str]
 Fitted = tuple[PolicyFile, Mapping[str, Tool]]
 
-# Lists of what works, so that a key which the format gains is refused until it does.
+# These list what works, so a new key of the policy format is refused until it is added here.
 _TOOL_KEYS = {"effect", "idempotent", "scopes", "rules", "schema_", "spend", "redact", "failed"}
 _TOOL_KEYS |= {"approval", "remember", "returns"}
 _RULE_KINDS = {"deny", "require", "ask", "allow"}

@@ -27,7 +27,7 @@ def config_folder(stated: str | None) -> Path:
 
 
 def settings_files(project: str, config: str | None) -> dict[str, list[Path]]:
-    """By the names of the Agent SDK's `setting_sources`."""
+    """Return the settings files under the names of the Agent SDK's `setting_sources`."""
     shared, local = (Path(project, ".claude", name) for name in _SETTINGS)
     user = [config_folder(config) / name for name in _SETTINGS]
     return {"user": user, "project": [shared], "local": [local]}
