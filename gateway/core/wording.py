@@ -69,7 +69,8 @@ _FRAMES = {
 }
 _FRAMES_BY_CODE = {
     Code.RULE_ON_MEMORY: "Denied; nothing ran. {}",
-    Code.APPROVAL_LAPSED: "Nothing ran. {} If it is still wanted, send it again for a new approval.",
+    Code.APPROVAL_LAPSED: "Nothing ran. {} If it is still wanted, send it again for a new "
+    "approval.",
     Code.DEFINITION_CHANGED: "Nothing ran. {}",
     Code.WITHDRAWN: "Nothing ran. {}",
     Code.CANCELLED: "Nothing ran. {}",

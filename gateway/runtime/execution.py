@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -66,7 +67,8 @@ async def run(submission: Submission, admit: Admit, caller: Caller) -> Run:
         elif (first := await attempt()).failure and may_retry(first):
             await _retry(first, attempt, may_retry, tool.entry.attempts, deadline, tools_caller)
     except BaseException as error:
-        attempts.append(Outcome("cancelled", still_running=tool.grants is None))
+        is_on_helper_thread = tool.grants is None and deadline != math.inf
+        attempts.append(Outcome("cancelled", still_running=is_on_helper_thread))
         result.interruption = error
     else:
         last = attempts[-1]

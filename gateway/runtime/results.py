@@ -122,7 +122,7 @@ def deliver(runtime: Runtime, settlement: Settlement, is_written: bool) -> Recei
 
 
 def held_back(result: Result, *, is_read: bool) -> Result:
-    """Withhold a result whose taint is not stored: another process would judge the session clean."""
+    """Withhold a result whose taint is not stored, as other processes would miss that taint."""
     status = "denied" if is_read and result.ok else result.status
     content = wording.withheld(status, "The store can't be written at the moment.")
     return result._replace(status=status, content=content, value=None, rule="store")

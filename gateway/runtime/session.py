@@ -61,14 +61,14 @@ class RuntimeSession:
         """
         submission = Submission(self.runtime, self.identity, name, args, key, options)
         receipt = await Orchestrator(submission, caller, self._queue_for(name)).run()
-        return receipt._replace(digest=submission.digest()) if key else receipt
+        return receipt._replace(digest=submission.own.digest()) if key else receipt
 
     async def resume(self, id: str, caller: Caller, options: CallOptions = WAIT) -> Receipt:
         """Finish a call that was pending, or get its result. It runs as the session that made it.
 
         Raises ApprovalError for an unknown id, and SessionError if the call is not this owner's.
         """
-        earlier = await self.runtime.store.transact(caller, partial(self._resumable, id), ())
+        earlier = await self.runtime.store.read(caller, partial(self._resumable, id))
         call = earlier.call
         submission = Submission(self.runtime, self.identity, call.tool, {}, None, options, earlier)
         queue = self._queue_for(call.tool, call.session) if earlier.request else None
@@ -193,6 +193,7 @@ class RuntimeSession:
         return None if outer and outer.session == session else session
 
     def _resumable(self, id: str) -> Earlier:
+        """This takes no lock. The owner of a call never changes, and its state is read again."""
         store, name = self.runtime.store, self.runtime.name
         earlier = snapshot.find_by_id(store, id)
         request = earlier and store.requests.find(id)
@@ -203,7 +204,8 @@ class RuntimeSession:
         why = ownership.why_not_resume(self.identity, maker, earlier.call) if maker else "principal"
         if why:
             raise SessionError(_NOT_YOURS[why].format(id=id))
-        return earlier
+        has_just_closed = earlier.request and not earlier.request.details
+        return Earlier(earlier.call) if has_just_closed else earlier
 
     async def _if_asked(self, id: str | None, caller: Caller) -> str | None:
         store = self.runtime.store

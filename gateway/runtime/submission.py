@@ -199,10 +199,6 @@ class Submission:
         runner = self.evaluation.loaded.runners[self.evaluation.tool_name]
         return self.options.client_runner or runner
 
-    def digest(self) -> str:
-        """Return the digest of the call as it was sent."""
-        return self.earlier.call.digest if self.is_resumed and self.earlier else self.own.digest()
-
     def _maker_of(self, request: StoredRequest) -> Identity:
         if request.session == self.sender.session:
             return self.sender  # a way in may have added to the session's stored context
