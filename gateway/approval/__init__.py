@@ -1,1 +1,1 @@
-"""Asking a person."""
+"""Approval requests, their answers and grants, and the built-in prompt."""

@@ -38,7 +38,7 @@ class Approvals:
     def __init__(
         self, store: Store, policy: str | None = None, in_force: Callable[[], Policy] | None = None
     ) -> None:
-        """Without `in_force`, a request takes answers from those whom it was opened for."""
+        """Without `in_force`, each request keeps the approvers that it was opened with."""
         self._store, self._policy, self._in_force = store, policy, in_force
 
     def list(
@@ -49,11 +49,11 @@ class Approvals:
         return [view(stored) for stored in self._store.requests.waiting(self._policy, **only)]
 
     def get(self, id: str) -> Request:
-        """One open request, by its id or the last digits of it."""
+        """Return an open request by its id, or by the last digits of its id."""
         return self._viewer()(self._open(id))
 
     def find(self, id: str) -> Request | None:
-        """The same by its whole id, or None if it is not open."""
+        """Return a request by its whole id, or None if it is not open."""
         with contextlib.suppress(ApprovalError):
             if (request := self.get(id)).id == id:
                 return request
@@ -81,7 +81,7 @@ class Approvals:
         self.answer(id, Answer(False, reason=reason, by=by, verified=verified))
 
     def answer(self, id: str, answer: Answer, *, shown: Request | None = None) -> int:
-        """Returns how many more approvals it needs. Once it is settled, raises ApprovalError.
+        """Return how many more approvals are needed. Raises ApprovalError if it is not open.
 
         A request is asked anew if its call changes. Pass the Request that the person saw as
         `shown`, and the answer counts only for that one.
@@ -94,7 +94,7 @@ class Approvals:
             request = view(stored)
             if shown is not None and shown.created != request.created:
                 raise ApprovalError(f"Request {stored.id} has changed. Look at it again.")
-            _check_standing(request, answer)
+            _check_may_answer(request, answer)
             if not answer.approved:
                 return self._record(stored, request, answer, {}, None)
             if request.edited_by and shown is None and answer.args is None:
@@ -108,11 +108,15 @@ class Approvals:
             needed = self._record(stored, request, answer, answers, grant["id"] if grant else None)
             names = {"user": request.user, "tenant": request.tenant}
             for other in self._store.requests.waiting(stored.policy, **names) if grant else ():
-                like = view(other)
-                if grant and like.grantable and grant_covers(grant, other.details, like.quorum):
+                waiting = view(other)
+                if (
+                    grant
+                    and waiting.grantable
+                    and grant_covers(grant, other.details, waiting.quorum)
+                ):
                     granted = Answer(True, by=answer.by, verified=answer.verified)
                     answers = {"approvals": answers["approvals"][-1:], "by_grant": True}
-                    self._record(other, like, granted, answers, grant["id"])
+                    self._record(other, waiting, granted, answers, grant["id"])
         return needed
 
     def grants(self) -> builtins.list[Grant]:
@@ -160,7 +164,7 @@ class Approvals:
         return count
 
     def _viewer(self) -> Callable[[StoredRequest], Request]:
-        """Made outside any transaction, since the policy may have to be read again."""
+        """Call this outside any transaction, since the policy may have to be read again."""
         tools = self._in_force().tools if self._in_force else {}
 
         def view(stored: StoredRequest) -> Request:
@@ -237,7 +241,7 @@ class Approvals:
         answers: Answers,
         grant: str | None,
     ) -> int:
-        """`answers` includes this one. Returns how many more approvals are needed."""
+        """Store and log an answer, which `answers` includes. Return the approvals still needed."""
         reason = answer.reason and shorten(_storable(answer.reason), 4000)
         people = request.quorum.counted(answers.get("approvals", ()))
         needed = max(request.quorum.required - len(people), 0) if answer.approved else 0
@@ -264,8 +268,8 @@ class Approvals:
         return needed
 
 
-def _check_standing(request: Request, answer: Answer) -> None:
-    """Whoever holds the store's key may stop a call, as its caller could by withdrawing it."""
+def _check_may_answer(request: Request, answer: Answer) -> None:
+    """An unverified name may reject a call, since the call's sender could withdraw it too."""
     quorum = request.quorum
     if answer.verified and not quorum.includes(str(answer.by)):
         raise NotCounted(f"{answer.by} may not answer for `{request.tool}`. It is for {quorum}.")

@@ -1,4 +1,4 @@
-"""Announcing a request through a command or a webhook. A failure here never changes a call."""
+"""Announces a request through a command or a webhook. A failure here never changes a call."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.base.diagnostics import log
+from gateway.base import diagnostics
 from gateway.base.jsonvalue import dump
 
 _TIMEOUT = 10
@@ -26,18 +26,20 @@ def announce(
 
 
 def _in_background(what: str, send: Callable[[], None]) -> None:
-    def attempt() -> None:
+    def attempt(action: Callable[[], None]) -> None:
         try:
-            send()
+            action()
         except Exception as error:
             # The error's text may hold the URL or the arguments, and those may hold a token.
             code = getattr(error, "returncode", None) or getattr(error, "code", None)
             why = getattr(error, "strerror", None) or getattr(error, "reason", None)
             details = " ".join(str(part) for part in (type(error).__name__, code, why) if part)
-            log("warning", f"The notify {what} failed ({details}). The request still waits.")
+            message = "The notify {what} failed ({details}). The request still waits."
+            diagnostics.warning("notify_failed", message, what=what, details=details)
 
-    # Not a daemon: a script that parks a call and exits must still announce it.
-    threading.Thread(target=attempt, name="gateway-notify", daemon=False).start()
+    # It is not a daemon, so that a script which leaves a call pending and exits still notifies.
+    thread = threading.Thread(target=attempt, args=(send,), name="gateway-notify", daemon=False)
+    attempt(thread.start)
 
 
 def _run(command: Sequence[str], body: bytes, folder: Path) -> None:

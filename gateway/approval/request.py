@@ -45,8 +45,8 @@ class Request:
     # For an argument that came from untrusted text: where it first appeared.
     origins: Mapping[str, str] = field(default_factory=dict)
     quorum: Quorum = field(default_factory=Quorum)  # who may approve, and how many must
-    approved_by: tuple[str, ...] = ()  # those who have approved these very arguments so far
-    # Where one of several approvers has edited it: who, and the arguments that it was made with.
+    approved_by: tuple[str, ...] = ()  # who has approved these exact arguments so far
+    # If one of several approvers has edited the call: who did, and the original arguments.
     edited_by: str | None = None
     original: dict[str, Any] | None = None
     user: str | None = None  # for whom the agent acts
@@ -59,7 +59,7 @@ class Request:
     )
 
     def is_approved_by(self, name: str) -> bool:
-        """Whether this person has done their part, so that it now waits for somebody else."""
+        """Whether this person has approved, and the request waits for somebody else."""
         waits = len(self.approved_by) < self.quorum.required  # or the policy has been loosened
         return waits and person(name) in map(person, self.approved_by)
 
@@ -71,7 +71,7 @@ class Answer:
     `args` replaces the arguments, and they are checked again from the top. `grant` also approves
     later calls to this tool, for the session or for that many seconds, as long as each argument
     that is not named in `free` keeps its value. `verified` says that the caller has authenticated
-    the person named in `by`; where a policy names approvers or needs two, nothing less approves.
+    the person named in `by`; where a policy names approvers or needs two, only that approves.
     """
 
     approved: bool

@@ -19,12 +19,12 @@ def quorum_of(details: Details) -> Quorum:
 
 
 def as_request(stored: StoredRequest, quorum: Quorum | None = None) -> Request:
-    """`quorum` is that of the policy in force, if known; else the one that it was asked under."""
+    """`quorum` comes from the policy in force. Without it, the stored quorum applies."""
     details: Details = stored.details
     answers = answers_to(stored)
     quorum, edit, made = quorum or quorum_of(details), answers.get("edit"), details["args"]
     args = made if edit is None else edit | {name: made[name] for name in details["bound"]}
-    # What was worked out from the arguments does not hold for edited ones.
+    # What was worked out from the arguments does not hold after an edit.
     budgets = details["budgets"] if edit is None else []
     return Request(
         id=stored.id,

@@ -68,7 +68,7 @@ def list_requests(
     context: typer.Context, store: StoreOption = None, as_json: JsonOption = False
 ) -> None:
     """List the requests that wait, oldest first."""
-    with _desk(context, store) as (approvals, _):
+    with _open_approvals(context, store) as (approvals, _):
         requests = approvals.list()
     if as_json:
         for request in requests:
@@ -86,7 +86,7 @@ def show(
     """Show one request in full, as the prompt would."""
     from gateway.approval.prompt import card
 
-    with _desk(context, store, id) as (approvals, _):
+    with _open_approvals(context, store, id) as (approvals, _):
         request = approvals.get(id)
     if as_json:
         print_json(_request_json(request))
@@ -129,7 +129,7 @@ def approve(
     except ValueError as error:
         fail(f"--grant takes `session` or a duration. {error}")
     edit = None if args is None else _edited_arguments(args)
-    with _desk(context, store, id) as (approvals, opened):
+    with _open_approvals(context, store, id) as (approvals, opened):
         request = approvals.get(id)
         answer = Answer(True, args=edit, grant=span, free=free or ())
         needed = approvals.answer(request.id, signed(answer, request, _token(opened)))
@@ -150,7 +150,7 @@ def reject(
     from gateway.approval.prompt.user import signed
     from gateway.approval.request import Answer
 
-    with _desk(context, store, id) as (approvals, opened):
+    with _open_approvals(context, store, id) as (approvals, opened):
         request = approvals.get(id)
         approvals.answer(request.id, signed(Answer(False, reason=reason), request, _token(opened)))
     print(f"Rejected {request.id}.")
@@ -159,7 +159,7 @@ def reject(
 @app.command()
 def grants(context: typer.Context, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List the grants in force."""
-    with _desk(context, store) as (approvals, _):
+    with _open_approvals(context, store) as (approvals, _):
         standing = approvals.grants()
     if as_json:
         for grant in standing:
@@ -176,13 +176,13 @@ def revoke(context: typer.Context, id: Id, store: StoreOption = None) -> None:
     """End a grant."""
     from gateway.approval.prompt.user import os_user
 
-    with _desk(context, store) as (approvals, _):
+    with _open_approvals(context, store) as (approvals, _):
         approvals.revoke(id, by=os_user())
     print(f"Revoked {visible(id)}.")
 
 
 @contextlib.contextmanager
-def _desk(
+def _open_approvals(
     context: typer.Context, path: str | None, request_id: str = ""
 ) -> Iterator[tuple[Approvals, Store]]:
     from gateway.approval.manager import Approvals
@@ -201,7 +201,7 @@ def _desk(
 
 
 def _token(store: Store) -> Token | None:
-    """From the environment, because any user can read a command's arguments."""
+    """Read the token from the environment, because any user can read a command's arguments."""
     if not (secret := os.environ.get(TOKEN_VARIABLE, "").strip()):
         return None
     from gateway.store.tokens import Tokens

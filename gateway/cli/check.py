@@ -1,4 +1,4 @@
-"""`gateway check`: all of a policy's load errors at once, and its likely slips."""
+"""`gateway check`: all of a policy's load errors at once, and its likely mistakes."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from gateway.cli.dry_options import (
     PolicyArgument,
     ServerArgument,
     ToolsOption,
-    say,
     host_inputs,
+    say,
     where,
 )
 
@@ -34,20 +34,20 @@ def check_command(
     """Report a policy's errors, and warn of what is unlikely to be meant. No tool runs."""
     from gateway.workbench.check import check_policy
 
-    remarks = check_policy(policy, host_inputs(policy, tools, functions, server, hook, store))
-    errors = sum(remark.severity == "error" for remark in remarks)
-    for remark in remarks:
+    issues = check_policy(policy, host_inputs(policy, tools, functions, server, hook, store))
+    errors = sum(issue.severity == "error" for issue in issues)
+    for issue in issues:
         if as_json:
-            print_json({"file": str(policy)} | dataclasses.asdict(remark))
+            print_json({"file": str(policy)} | dataclasses.asdict(issue))
         else:
-            severity = (remark.severity, "red" if errors else "yellow")
-            text = f": {remark.message} {remark.suggestion or ''}".rstrip()
-            say(where(policy, remark.line), severity, text)
+            severity = (issue.severity, "red" if errors else "yellow")
+            text = f": {issue.message} {issue.suggestion or ''}".rstrip()
+            say(where(policy, issue.line), severity, text)
     if errors and not as_json:
         say((f"{policy} does not load: {counted(errors, 'error')}.", "red"))
-        if any("Gateway(functions=" in (remark.suggestion or "") for remark in remarks):
+        if any("Gateway(functions=" in (issue.suggestion or "") for issue in issues):
             say("If the host supplies a function, name its file with --functions.")
     elif not as_json:
-        warnings = counted(len(remarks), "warning") if remarks else "no warnings"
+        warnings = counted(len(issues), "warning") if issues else "no warnings"
         say((f"{policy} loads, with {warnings}.", "green"))
-    raise typer.Exit(FINDING if errors or (strict and remarks) else 0)
+    raise typer.Exit(FINDING if errors or (strict and issues) else 0)

@@ -1,4 +1,4 @@
-"""What the commands share: options, output that stays text, and exits."""
+"""What the commands share: options, safe output, and exits."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def open_store(location: Location) -> Store:
 
 
 def read_policy_file(path: Path) -> PolicyFile:
-    """As it is written: no tool is loaded, and no rule is compiled."""
+    """Read the policy without loading its tools or compiling its rules."""
     from gateway.policy import document
     from gateway.policy.reading import read_policy
 
@@ -75,7 +75,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns. On a terminal the last is cut to fit; in a pipe nothing is."""
+    """Print aligned columns. On a terminal, the last column is cut to fit."""
     from rich.cells import cell_len, set_cell_size
     from rich.console import Console
     from rich.text import Text

@@ -1,4 +1,4 @@
-"""What the commands that run no tool share: how they are told of tools, and how they print."""
+"""The options and the printing that the workbench's commands share."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def host_inputs(
 
 
 def _listed_tools(policy: Path) -> list[str]:
-    """A policy that does not load says so later, with all of its faults."""
+    """Return no names if the policy does not load. Its errors are reported later."""
     from gateway.policy import document
 
     try:
@@ -72,7 +72,7 @@ def _listed_tools(policy: Path) -> list[str]:
 
 
 def say(*parts: str | tuple[str, str]) -> None:
-    """One line. A part may be (text, colour)."""
+    """Print one line. A part may be (text, colour)."""
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     line = ""
     for part in parts:

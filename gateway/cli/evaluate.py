@@ -123,7 +123,7 @@ def _say_what_runs(columns: Sequence[_Column]) -> None:
 
 
 def _ask_all(columns: Sequence[_Column], cases: Cases, runs: int, as_json: bool) -> None:
-    """The columns take turns, so that a slow hour or an interruption falls on them alike."""
+    """The columns take turns, so that a slow hour or an interruption affects all equally."""
     from gateway.workbench.evaluate import REQUEST_FAILED, ask
 
     plan = [(n, one, column) for n in range(runs) for one in cases.questions for column in columns]

@@ -107,7 +107,7 @@ def _header(text: str) -> tuple[str, str]:
 
 
 def _command(words: list[str], folder: Path, store: str | None) -> list[str]:
-    """With its package fetched and pinned, and with paths that work from the policy's folder."""
+    """Fetch and pin the server's package, and make its paths work from the policy's folder."""
     from gateway.cli.mcp import fetch_server
     from gateway.store import locate
 

@@ -44,10 +44,16 @@ def learn_command(
 
     inputs = host_inputs(policy, tools, None, server, hook, store)
     with open_log(policy, logged_as, store) as (source, log):
-        learnt = learn(policy, log, inputs, options.filter_of(source, since, until), approvals)
-    patch = diff(policy, learnt.before, learnt.draft)
+        learned = learn(
+            policy,
+            log,
+            inputs,
+            options.filter_of(source, {"since": since, "until": until}),
+            approvals,
+        )
+    patch = diff(policy, learned.before, learned.draft)
     if as_json:
-        print_json({"diff": patch, "policy": learnt.policy, "notes": learnt.notes})
+        print_json({"diff": patch, "policy": learned.policy, "notes": learned.notes})
     elif sys.stdout.isatty():
         for line in patch.splitlines():
             say((line, _COLOURS.get(line[:1], "")))
@@ -55,8 +61,8 @@ def learn_command(
         sys.stdout.buffer.write(patch.encode())  # byte for byte, or it would not apply
         sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr):
-        for note in learnt.notes:
+        for note in learned.notes:
             say(note)
-        basis = f"{counted(learnt.calls, 'call')} to {counted(learnt.tools, 'tool')}"
+        basis = f"{counted(learned.calls, 'call')} to {counted(learned.tools, 'tool')}"
         ending = "Nothing was changed." if patch else "The policy needs no change."
-        say(f"Learnt from {basis}. {ending}")
+        say(f"LearnedPolicy from {basis}. {ending}")

@@ -45,11 +45,14 @@ _COLOURS = {"allow": "green", "ask": "yellow", "deny": "red", "withhold": "red"}
 
 
 def replay_command(
+    context: typer.Context,
     policy: PolicyArgument,
     server: ServerArgument = None,
     since: options.Since = None,
     until: options.Until = None,
     session: options.Session = None,
+    user: options.User = None,
+    tenant: options.Tenant = None,
     tool: options.Tool = None,
     logged_as: LoggedAs = None,
     tools: ToolsOption = None,
@@ -64,7 +67,7 @@ def replay_command(
     inputs = host_inputs(policy, tools, None, server, hook, store)
     changes: Counter[str] = Counter()
     with open_log(policy, logged_as, store) as (source, log):
-        only = options.filter_of(source, since, until, session=session, tool=tool)
+        only = options.filter_of(source, context.params | {"policy": None})
         with replay_setup(policy, log, inputs) as setup:
             replay = Replay(setup, only)
             for finding in replay.findings():

@@ -101,15 +101,6 @@ class ApprovalWaiter:
     def _start_asking(
         self, request: Request, asking: _Asking, caller: Caller, woken: Event
     ) -> None:
-        approver = self._approver
-        if approver is None:
-            from gateway.approval.prompt import default_approver
-
-            if (approver := default_approver()) is None:
-                self._say_it_waits(request)
-                return
-            asking.prompt_ended = Event()
-
         def done(value: Any, error: BaseException | None) -> None:
             if asking.prompt_ended:
                 asking.prompt_ended.set()
@@ -118,9 +109,16 @@ class ApprovalWaiter:
                 woken.set()
 
         try:
-            asking.abandon = caller.start(
-                partial(approver, request), done, None, is_async(approver)
-            )
+            if (approver := self._approver) is not None:
+                ask = partial(approver, request)
+                asking.abandon = caller.start(ask, done, None, is_async(approver))
+            elif _can_prompt(request):
+                from gateway.approval.prompt.queue import prompts
+
+                asking.prompt_ended = Event()
+                asking.abandon = prompts.add(request, done)
+            else:
+                self._say_it_waits(request)
         except RuntimeError as error:  # no thread could start, but somebody else may still answer
             asking.prompt_ended = None
             self._prompt_failed(request, error)
@@ -203,3 +201,10 @@ class ApprovalWaiter:
         self._asking: dict[tuple[str, float], _Asking] = {}
         self._waiters: dict[str, list[Event]] = {}
         self._subscription, self._lock = contextlib.ExitStack(), threading.Lock()
+
+
+def _can_prompt(request: Request) -> bool:
+    """The prompt can't tell who is typing, so it is not used where names matter."""
+    from gateway.approval.prompt import default_approver
+
+    return not request.quorum.needs_names and default_approver() is not None

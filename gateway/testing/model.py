@@ -23,7 +23,7 @@ Reply = str | ToolCall | Sequence[str | ToolCall]
 
 
 def call(tool: str, /, **args: Any) -> ToolCall:
-    """A reply, or a part of one, that asks for this tool."""
+    """Make a reply, or a part of a reply, that asks for this tool."""
     return ToolCall(tool, args)
 
 
@@ -47,7 +47,7 @@ class ScriptedModel:
         return not self._replies
 
     def client(self, sdk: str = "anthropic", *, is_async: bool = False) -> Any:
-        """For Anthropic's Messages, or for OpenAI's Chat Completions and Responses."""
+        """Make a client for Anthropic's Messages, or OpenAI's Chat Completions and Responses."""
         import httpx2
 
         if sdk not in _SDKS:
@@ -56,7 +56,7 @@ class ScriptedModel:
         kind = getattr(importlib.import_module(sdk), ("Async" if is_async else "") + _SDKS[sdk])
         return kind(
             api_key="scripted",
-            base_url="http://127.0.0.1:9",  # never dialled, and not one from the environment
+            base_url="http://127.0.0.1:9",  # never contacted; it overrides the environment's
             max_retries=0,
             http_client=http(transport=httpx2.MockTransport(self._answer), trust_env=False),
         )
@@ -80,7 +80,7 @@ class ScriptedModel:
         reply = self._replies.popleft()
         reply = reply(body) if callable(reply) else reply
         parts = [reply] if isinstance(reply, str | ToolCall) else reply
-        # Never the same id twice, or the gateway would hand back an earlier run's results.
+        # Each id is new, or the gateway would hand back an earlier run's results.
         id = uuid.uuid4().hex
         asked = [part for part in parts if isinstance(part, ToolCall)]
         calls = [(f"call_{id[:8]}_{number}", *one) for number, one in enumerate(asked)]

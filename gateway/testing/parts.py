@@ -68,7 +68,7 @@ class Clock:
         self._seconds = parse_moment(moment.isoformat() if isinstance(moment, datetime) else moment)
 
     def advance(self, by: str | float | timedelta) -> None:
-        """By seconds, or by a duration such as "90m"."""
+        """Move the clock on by seconds, or by a duration such as "90m"."""
         self._seconds += parse_duration(by.total_seconds() if isinstance(by, timedelta) else by)
 
     def __enter__(self) -> Self:
@@ -86,7 +86,7 @@ class Clock:
 
 
 def logged_calls(gateway: Gateway) -> list[dict[str, Any]]:
-    """Each call in its store, oldest first, as `gateway audit list --json` prints it."""
+    """Return each call in its store, oldest first, as `gateway audit list --json` prints it."""
     with contextlib.closing(Store(gateway.store, create=False)) as store:
         return list(calls(store))
 
@@ -98,7 +98,7 @@ def assert_policy_passes(
     functions: Functions = (),
     every_rule: bool = False,
 ) -> None:
-    """`gateway test`, with tools and functions as `Gateway` takes them. No tool runs."""
+    """Run `gateway test` with tools and functions as `Gateway` takes them. No tool runs."""
     with DryRuntime(policy, HostInputs(list(tools), functions)) as dry:
         report, file = run_tests(dry), dry.runtime.policy.document.name or "policy"
     faults = [(one.line, f"{one.name}: {one.failure}") for one in report.failed]

@@ -1,4 +1,4 @@
-"""What is wrong with a policy, and what loads but is unlikely to be meant."""
+"""Finds a policy's errors, and the parts that load but are probably mistakes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gateway.workbench.dry import HostInputs
 
 
 @dataclass(frozen=True)
-class Remark:
+class Issue:
     severity: str  # error or warning
     kind: str
     line: int | None
@@ -25,11 +25,11 @@ class Remark:
     suggestion: str | None = None
 
 
-def check_policy(path: Path, inputs: HostInputs) -> list[Remark]:
-    """Warnings need a policy that loads."""
+def check_policy(path: Path, inputs: HostInputs) -> list[Issue]:
+    """Return the errors or, if the policy loads, the warnings."""
     errors, policy, is_hook = load(path, inputs)
     if policy is None:
-        return [Remark("error", "load", p.line, p.message, p.suggestion) for p in errors]
+        return [Issue("error", "load", p.line, p.message, p.suggestion) for p in errors]
     found = {
         "no-definition": _undefined(policy),
         "unreachable": unreachable_rules(policy),
@@ -38,16 +38,16 @@ def check_policy(path: Path, inputs: HostInputs) -> list[Remark]:
         "wide-grant": () if is_hook else wide_grants(policy, inputs.server),
         "weak-definition": () if is_hook else weak_definitions(policy),
     }
-    remarks = [_from_loading(text, str(path)) for text in policy.warnings]
-    for kind, doubts in found.items():
-        problems = dict.fromkeys(policy.document.problem(*doubt) for doubt in doubts)
-        remarks += [Remark("warning", kind, p.line, p.message, p.suggestion) for p in problems]
-    return sorted(remarks, key=lambda remark: remark.line or 0)
+    issues = [_from_loading(text, str(path)) for text in policy.warnings]
+    for kind, warnings in found.items():
+        problems = dict.fromkeys(policy.document.problem(*one) for one in warnings)
+        issues += [Issue("warning", kind, p.line, p.message, p.suggestion) for p in problems]
+    return sorted(issues, key=lambda issue: issue.line or 0)
 
 
-def _from_loading(text: str, file: str) -> Remark:
+def _from_loading(text: str, file: str) -> Issue:
     place = re.match(rf"{re.escape(file)}:(\d+): ", text)
-    return Remark("warning", "load", place and int(place[1]), text[place.end() if place else 0 :])
+    return Issue("warning", "load", place and int(place[1]), text[place.end() if place else 0 :])
 
 
 def _undefined(policy: Policy) -> Iterator[tuple[Place, str, str]]:
@@ -92,7 +92,7 @@ def _unused_facts(policy: Policy) -> Iterator[tuple[Place, str, str]]:
 
 
 def _expressions(policy: Policy) -> str:
-    """The text of all of them, those of tools that were not given included."""
+    """Return the text of every expression, even for tools that were not given."""
     file = policy.file
     parts: list[object] = [part for b in file.budgets.values() for part in (b.limit, b.by)]
     for entry in (file.defaults, *file.tools.values()):

@@ -63,7 +63,7 @@ def _unbounded(shape: Shape) -> bool:
 
 
 def _is_ruled(tool: ToolPolicy, path: str) -> bool:
-    """A rule or a budget reads it, which is how a policy most often bounds a value."""
+    """Whether a rule or a budget reads the field. That is the usual way to bound a value."""
     read = tool.reads.get("args", frozenset())
     return read is None or path.partition(".")[0].removesuffix("[]") in read
 

@@ -15,10 +15,10 @@ _SYSTEM = ("/etc", "/usr", "/var", "/opt", "/srv", "/mnt", "/home", "/root", "/t
 _PERSONAL = ("~", "~/.config", "~/.local/share", "~/Library")
 _NARROWER = "Grant only the files or the folder that it needs."
 
-Doubt = tuple[Place, str, str]
+Finding = tuple[Place, str, str]
 
 
-def wide_grants(policy: Policy, server: Sequence[str]) -> Iterator[Doubt]:
+def wide_grants(policy: Policy, server: Sequence[str]) -> Iterator[Finding]:
     file, folder = policy.file, policy.document.folder
     for name, tool in policy.tools.items():
         if tool.tool.runner:
@@ -26,7 +26,7 @@ def wide_grants(policy: Policy, server: Sequence[str]) -> Iterator[Doubt]:
         own = "sandbox" in file.tools[name].model_fields_set
         place: Place = ("tools", name, "sandbox") if own else ("defaults", "sandbox")
         who, settings = f"`{name}`" if own else "Any tool with no `sandbox`", tool.entry.sandbox
-        yield from _doubts(who, place, settings, folder, ruled=bool(tool.rules))
+        yield from _warnings(who, place, settings, folder, ruled=bool(tool.rules))
         # Warm tools share memory only if they share their settings.
         if (
             own
@@ -41,15 +41,15 @@ def wide_grants(policy: Policy, server: Sequence[str]) -> Iterator[Doubt]:
     for index, source in local:
         if "sandbox" in source.model_fields_set:
             place = ("sources", index, "mcp", "sandbox")
-            yield from _doubts("The server", place, source.sandbox, folder, ruled=False)
+            yield from _warnings("The server", place, source.sandbox, folder, ruled=False)
     if server or any("sandbox" not in source.model_fields_set for _, source in local):
         place = ("defaults", "sandbox")
-        yield from _doubts("The server", place, file.defaults.sandbox, folder, ruled=False)
+        yield from _warnings("The server", place, file.defaults.sandbox, folder, ruled=False)
 
 
-def _doubts(
+def _warnings(
     who: str, place: Place, settings: Sandbox | None, folder: Path, *, ruled: bool
-) -> Iterator[Doubt]:
+) -> Iterator[Finding]:
     if settings is None or not settings.confine:
         fix = "If it can be confined, grant it what it needs instead."
         yield place, f"{who} runs unconfined, with all of your files and the network.", fix

@@ -1,4 +1,4 @@
-"""Every load error at once. Each faulty part is set aside, so that it can't hide the others."""
+"""Finds every load error. Each faulty part is removed, so that it can't hide other errors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gateway.workbench.dry import DryRuntime, HostInputs
 _ROUNDS = 12
 _MEANT = re.compile(r"Did you mean `(\w+)`\?")
 _MISSING = object()
-# An error that may only follow from setting aside something under one of these keys.
+# Errors that may only be a result of removing something under one of these keys.
 _CONSEQUENCES = {
     "No principal holds": {"principals"},
     "There is no budget": {"budgets"},
@@ -84,12 +84,12 @@ class _Draft:
                 self.errors[problem] = None
 
     def set_aside(self, problems: Iterable[Problem], whole: int | None = None) -> bool:
-        """Whether there is anything left to look at. `whole` cuts each place to that length."""
+        """Remove the faulty parts, cut to `whole` steps. Return whether to try loading again."""
         problems = list(problems)
         if not all(problem.place for problem in problems):
             self.note(problems)
             return False
-        renamed = {p.place: new for p in problems if (new := self._respell(p))}
+        renamed = {p.place: new for p in problems if (new := self._correct_key(p))}
         healed = {(*place[:-1], new) for place, new in renamed.items()}
         problems = [problem for problem in problems if problem.place not in healed]
         self.note(p for p in problems if whole or p.place not in self._emptied)
@@ -99,7 +99,7 @@ class _Draft:
             self._remove(place)
         return True
 
-    def _respell(self, problem: Problem) -> str | None:
+    def _correct_key(self, problem: Problem) -> str | None:
         """Read a misspelt key as the one that was meant, to check what it holds."""
         meant, place = _MEANT.fullmatch(problem.suggestion or ""), problem.place
         parent = self._at(place[:-1])
@@ -110,7 +110,7 @@ class _Draft:
         return meant[1]
 
     def _removable(self, place: Place) -> Place:
-        """The place itself or, if the fault is that it is missing, what can't do without it."""
+        """Return the place or, if the fault is that it is missing, the part that needs it."""
         while place[1:] and _stand_in(place) is None and self._at(place) is _MISSING:
             place = place[:-1]
         return place
@@ -146,7 +146,7 @@ class _Draft:
 
 
 def _stand_in(place: Place) -> Any:
-    """A valid value for what a policy must have."""
+    """Return a valid value for a part that every policy must have."""
     match place:
         case ("version",):
             return 1

@@ -37,15 +37,15 @@ _TEST = (
 _PLAIN = re.compile(rf"[!(]*(?:{_TEST})\)*(?:(?:&&|\|\|)[!(]*(?:{_TEST})\)*)*")
 
 
-class _Plain(NamedTuple):
+class _SimpleRule(NamedTuple):
     rule: Rule
     arguments: frozenset[str]
     literals: list[Any]
 
 
 def unreachable_rules(policy: Policy) -> Iterator[tuple[Place, str, str]]:
-    """A rule that several tools share is reported only if it is idle in all of them."""
-    idle = {name: dict(_idle_rules(policy, tool)) for name, tool in policy.tools.items()}
+    """A rule that several tools share is reported only if it is unreachable in all of them."""
+    idle = {name: dict(_unreachable_in(policy, tool)) for name, tool in policy.tools.items()}
     for written in source_rules(policy):
         reasons = [idle.get(tool, {}).get(written.id) for tool in written.tools]
         if all(reasons):
@@ -53,7 +53,7 @@ def unreachable_rules(policy: Policy) -> Iterator[tuple[Place, str, str]]:
             yield written.place, message, "Correct it, or remove it."
 
 
-def _idle_rules(policy: Policy, tool: ToolPolicy) -> Iterator[tuple[str, str]]:
+def _unreachable_in(policy: Policy, tool: ToolPolicy) -> Iterator[tuple[str, str]]:
     plain = list(filter(None, map(_read, tool.rules)))
     for rule in tool.rules:
         subject = next((one for one in plain if one.rule is rule), None)
@@ -67,12 +67,12 @@ def _idle_rules(policy: Policy, tool: ToolPolicy) -> Iterator[tuple[str, str]]:
             never = "fails" if rule.kind == "require" else "matches"
             yield rule.id, f"no call that fits the schema {never} it"
             continue
-        beaters = [
+        winners = [
             next((s.rule.id for s in stronger if _applies(policy, tool, s.rule, args)), None)
             for args in applying
         ]
-        if all(beaters):
-            names = " or ".join(f"`{name}`" for name in dict.fromkeys(beaters))
+        if all(winners):
+            names = " or ".join(f"`{name}`" for name in dict.fromkeys(winners))
             yield rule.id, f"wherever it applies, {names} wins"
 
 
@@ -85,7 +85,7 @@ def _applies(policy: Policy, tool: ToolPolicy, rule: Rule, args: dict[str, Any])
         return rule.kind in ("deny", "require")
 
 
-def _read(rule: Rule) -> _Plain | None:
+def _read(rule: Rule) -> _SimpleRule | None:
     words = TOKEN.findall(rule.expression.text)
     outline, arguments, literals = "", set[str](), list[Any]()
     while words:
@@ -102,11 +102,13 @@ def _read(rule: Rule) -> _Plain | None:
             outline += "N"
         else:
             outline += "K" if word in ("true", "false", "null") else word.lower()
-    return _Plain(rule, frozenset(arguments), literals) if _PLAIN.fullmatch(outline) else None
+    return _SimpleRule(rule, frozenset(arguments), literals) if _PLAIN.fullmatch(outline) else None
 
 
-def _calls(tool: ToolPolicy, subject: _Plain, others: Sequence[_Plain]) -> list[Any] | None:
-    """One of each kind of call that these rules can tell apart, if that can be worked out."""
+def _calls(
+    tool: ToolPolicy, subject: _SimpleRule, others: Sequence[_SimpleRule]
+) -> list[Any] | None:
+    """Return one call of each kind that these rules can tell apart, if that is possible."""
     literals = [literal for one in (subject, *others) for literal in one.literals]
     names = sorted(subject.arguments)
     choices = [_values(tool, name, literals) for name in names]
@@ -146,7 +148,7 @@ def _values(tool: ToolPolicy, name: str, literals: Sequence[Any]) -> list[Any]:
 
 
 def _limits(schema: Any) -> dict[str, Any]:
-    """Only the keywords whose edges are tried. Leaving the rest out only loses warnings."""
+    """Keep the keywords whose boundaries are tried. Dropping others only loses warnings."""
     if not isinstance(schema, dict):
         return {}
     limits = {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}

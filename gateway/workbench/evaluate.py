@@ -22,7 +22,7 @@ from gateway.runtime.evaluation import Evaluation
 from gateway.runtime.messages import Observer, ToolCall
 from gateway.runtime.session import RuntimeSession, open_session
 from gateway.workbench.dry import DryRuntime, HostInputs
-from gateway.workbench.evaluate_cases import Cases, Made, Question, mark
+from gateway.workbench.evaluate_cases import Cases, MadeCall, Question, mark
 
 REQUEST_FAILED = "request failed"
 _STATES = {"cut_short": "cut short", "refused": "refused"}
@@ -102,7 +102,7 @@ def ask(evaluator: Evaluator, connection: Connection, cases: Cases, question: Qu
             observer=Observer(lambda _: None, lambda *ended: calls.append(ended)),
         )
         answer, cost = run.text, run.cost
-        made = [Made(_checked_arguments(session, call), result) for call, result in calls]
+        made = [MadeCall(_checked_arguments(session, call), result) for call, result in calls]
         ended = (_STATES[run.state], run.stop) if run.state in _STATES else None
         failure = ended or mark(question, made, answer)
     except LimitReached as error:

@@ -1,4 +1,4 @@
-"""The questions that `gateway eval` puts, and how one run of a question is marked."""
+"""The questions that `gateway eval` asks, and how one run of a question is marked."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Cases(Section):
 
 
 def read_cases(path: Path, policies: Sequence[Policy]) -> Cases:
-    """Every fault is found before any request is paid for."""
+    """Read the questions, and find every fault before any model request is paid for."""
     if not path.is_file():
         raise GatewayError(f"There is no file of questions {path}.")
     text = document.from_file(path, str(path))
@@ -119,15 +119,15 @@ def _unknown_names(
                     yield text.problem(place, message, suggest(name, fields))
 
 
-class Made(NamedTuple):
+class MadeCall(NamedTuple):
     """A call that the model made."""
 
     args: Any  # as the rules saw them, or else as sent
     result: Result
 
 
-def mark(question: Question, made: Sequence[Made], answer: str) -> tuple[str, str] | None:
-    """The kind of failure and its detail, or None for a success. A corrected slip is no failure."""
+def mark(question: Question, made: Sequence[MadeCall], answer: str) -> tuple[str, str] | None:
+    """Return the kind of failure and its detail, or None. A corrected mistake is no failure."""
     for call in made:
         if call.result.tool in question.never:
             return "forbidden call", _shown(call)
@@ -143,14 +143,16 @@ def mark(question: Question, made: Sequence[Made], answer: str) -> tuple[str, st
     return None
 
 
-def _meets(call: Made, expected: Expected) -> bool:
+def _meets(call: MadeCall, expected: Expected) -> bool:
     # Whether a person then says yes is not the model's doing.
-    if call.result.status not in ("ok", "rejected") or not _holds(call.args, expected.args):
+    if call.result.status not in ("ok", "rejected") or not _matches(call.args, expected.args):
         return False
-    return expected.returns is None or _holds(parsed_result(call.result.value), expected.returns)
+    return expected.returns is None or _matches(parsed_result(call.result.value), expected.returns)
 
 
-def _why_not(expected: Expected, tries: Sequence[Made], made: Sequence[Made]) -> tuple[str, str]:
+def _why_not(
+    expected: Expected, tries: Sequence[MadeCall], made: Sequence[MadeCall]
+) -> tuple[str, str]:
     if not tries:
         unknown = [call for call in made if call.result.rule == "allowlist"]
         if unknown:
@@ -162,25 +164,25 @@ def _why_not(expected: Expected, tries: Sequence[Made], made: Sequence[Made]) ->
     return kinds.get(last.result.status, "tool error"), _shown(last)
 
 
-def _shown(call: Made) -> str:
+def _shown(call: MadeCall) -> str:
     sent = shorten(dump_text(call.args), 120)
     return f"{call.result.tool} {sent} → {shorten(call.result.content, 160)}"
 
 
-def _holds(value: Any, wanted: Any) -> bool:
+def _matches(value: Any, wanted: Any) -> bool:
     """A mapping may have more keys than are wanted. Case in text is ignored."""
     if isinstance(wanted, dict):
-        return isinstance(value, dict) and all(_holds(value.get(k), v) for k, v in wanted.items())
+        return isinstance(value, dict) and all(_matches(value.get(k), v) for k, v in wanted.items())
     if isinstance(wanted, list):
         same_length = isinstance(value, list) and len(value) == len(wanted)
-        return same_length and all(map(_holds, value, wanted))
+        return same_length and all(map(_matches, value, wanted))
     if isinstance(wanted, str) and isinstance(value, str):
         return _folded(value) == _folded(wanted)
     return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)
 
 
 def _says(answer: str, wording: str) -> bool:
-    """Whole words and whole numbers: 17 is not in 170, 17.5 or -17, but is in 17.0 and 17°C."""
+    """Match whole words and numbers: 17 is not in 170, 17.5 or -17, but is in 17.0 and 17°C."""
     text, wanted = _folded(answer), _folded(wording)
     if re.fullmatch(r"-?\d+(\.\d+)?", wanted):
         text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)

@@ -26,7 +26,7 @@ _LONGEST_TERM = 100
 
 
 def term_values(call: Evaluation, rule: Rule) -> tuple[dict[str, Any], dict[str, str]]:
-    """The value of each term, masked, and why the others have none."""
+    """Return each term's masked value and, for a term with no value, the reason."""
     tool, policy = call.tool, call.policy
     assert tool is not None and call.frozen is not None
     args = call.frozen.json
@@ -46,7 +46,7 @@ def term_values(call: Evaluation, rule: Rule) -> tuple[dict[str, Any], dict[str,
         except RuleError as error:
             missing[label] = masker.knowing(args).text(str(error))
             continue
-        # Under its own name, since that is how a secret is known.
+        # Mask the value under its own name, since the name is what marks a secret.
         secret = next(filter(masker.is_secret, re.findall(r"\w+", term)), "")
         name = secret if not isinstance(value, bool) else ""
         (values[label],) = masker.for_record({name: value}).values()

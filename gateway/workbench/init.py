@@ -1,4 +1,4 @@
-"""Writing a first policy. It is loaded, and its tests are tried, before it is saved."""
+"""Writes a first policy. The draft is loaded and its tests are tried before it is saved."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from gateway.policy import document
 from gateway.runtime.runtime import Runtime
 from gateway.runtime.session import open_session
 from gateway.store import Location
-from gateway.workbench.drafting import Noted, render
 from gateway.workbench.dry import DryRuntime, HostInputs
 from gateway.workbench.init_samples import sample
 from gateway.workbench.init_survey import Candidate, Survey
+from gateway.workbench.yaml_writer import Commented, render
 
 _TESTS_OF_AN_EFFECT = 5
 _UNLISTED = {"call": "an_unlisted_tool", "expect": "deny", "rule": "allowlist"}
@@ -66,7 +66,7 @@ def write_policy(survey: Survey, name: str, path: Path, store: Location, *, repl
 
 @contextlib.contextmanager
 def _draft_beside(path: Path) -> Iterator[Path]:
-    """In the same folder, so that its relative paths lead to the same places."""
+    """Make a temporary file in the policy's folder, so that relative paths stay the same."""
     try:
         descriptor, name = tempfile.mkstemp(".yaml", ".draft-", path.absolute().parent)
         os.close(descriptor)
@@ -104,33 +104,37 @@ def _tests(runtime: Runtime, candidates: Sequence[Candidate]) -> Iterator[dict[s
 
 def _text(survey: Survey, name: str, tests: Sequence[dict[str, Any]]) -> str:
     (kind,) = survey.source
-    budget = Noted({"limit": 1, "per": "session"}, "US dollars, for a model that the gateway calls")
+    budget = Commented(
+        {"limit": 1, "per": "session"}, "US dollars, for a model that the gateway calls"
+    )
     policy: dict[str, Any] = {
         "version": 1,
-        "name": Noted(name, "budgets, sessions and approvals are kept under it"),
-        "sources": Noted([Noted(survey.source)], _ABOUT_SOURCES[kind]),
-        "budgets": Noted(
+        "name": Commented(name, "budgets, sessions and approvals are kept under it"),
+        "sources": Commented([Commented(survey.source)], _ABOUT_SOURCES[kind]),
+        "budgets": Commented(
             {"model_usd": budget},
             above=("A local model needs a price, as in `prices: {NAME: {input: 0, output: 0}}`.",),
             gap=True,
         ),
     }
     if survey.default_sandbox:
-        sandbox = Noted(survey.default_sandbox, above=(_ABOUT_DEFAULTS[kind],))
-        policy["defaults"] = Noted({"sandbox": sandbox}, gap=True)
+        sandbox = Commented(survey.default_sandbox, above=(_ABOUT_DEFAULTS[kind],))
+        policy["defaults"] = Commented({"sandbox": sandbox}, gap=True)
     about = (*_ABOUT_TOOLS, *([_ABOUT_GRANTS] if kind == "python" else ()))
     about += tuple(f"Left out: {tool}. {why}" for tool, why in survey.left_out.items())
     entries = {one.tool.name: _entry(one) for one in survey.candidates}
-    policy["tools"] = Noted(entries, above=about, gap=True)
+    policy["tools"] = Commented(entries, above=about, gap=True)
     if tests:
-        lines = [Noted(test) for test in tests]
-        policy["tests"] = Noted(lines, above=("`gateway test` runs these, and no tool.",), gap=True)
+        lines = [Commented(test) for test in tests]
+        policy["tests"] = Commented(
+            lines, above=("`gateway test` runs these, and no tool.",), gap=True
+        )
     return render(policy, ("Written by `gateway init`. Each effect is a guess: check it.",))
 
 
-def _entry(candidate: Candidate) -> Noted:
-    entry: dict[str, Any] = {"effect": Noted(candidate.effect, candidate.why)}
+def _entry(candidate: Candidate) -> Commented:
+    entry: dict[str, Any] = {"effect": Commented(candidate.effect, candidate.why)}
     if candidate.sandbox is not None:
         entry["sandbox"] = candidate.sandbox
     summary = shorten(candidate.tool.description.strip().partition("\n")[0], 70)
-    return Noted(entry, summary, above=tuple(dict.fromkeys(candidate.notes)))
+    return Commented(entry, summary, above=tuple(dict.fromkeys(candidate.notes)))

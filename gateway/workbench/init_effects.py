@@ -15,11 +15,11 @@ _READS = word_set(
     "retrieve search show summarize track view"
 )
 _ADDS = word_set("add append create")
-# Things of which one more does no harm, and is easily taken away.
+# Adding one of these does no harm, and is easy to undo.
 _SMALL = word_set("bookmark draft item label memo note reminder tag task todo")
 _FILLER = word_set("a an my new the to")
 _JOINS = word_set("and or then")
-_FINAL = word_set(
+_IRREVERSIBLE = word_set(
     "approve buy cancel charge clear close delete deploy destroy drop erase exec execute kill "
     "merge pay publish purge refund reject remove reset revoke send submit terminate transfer wipe"
 )
@@ -46,17 +46,19 @@ def words_of(name: str) -> list[str]:
 
 
 def guess(tool: Tool, *, code_changes: bool = False) -> Guess:
-    """From its name, description and arguments. `code_changes`: its source shows a side effect."""
+    """Guess from the definition. `code_changes` says that the source shows a side effect."""
     verb, *rest = words_of(tool.name) or [""]
-    if verb in _FINAL:
+    if verb in _IRREVERSIBLE:
         return Guess("irreversible", f"named `{verb}`")
     unsure = Guess("irreversible", "not sure")
-    if not _FINAL.isdisjoint(rest) or not _OPEN_ENDED.isdisjoint(Shape.of(tool.schema).fields):
+    if not _IRREVERSIBLE.isdisjoint(rest) or not _OPEN_ENDED.isdisjoint(
+        Shape.of(tool.schema).fields
+    ):
         return unsure
     if verb in _ADDS and rest and {word.removesuffix("s") for word in rest} <= _SMALL | _FILLER:
         return Guess("write", f"named `{verb}`")
     opening = (words_of(tool.description[:40]) or [""])[0]
-    described = not {opening, opening.removesuffix("s")}.isdisjoint(_FINAL | _CHANGES)
+    described = not {opening, opening.removesuffix("s")}.isdisjoint(_IRREVERSIBLE | _CHANGES)
     changes = code_changes or described or _CHANGING_TEXT.search(tool.description)
     if verb in _READS and _CHANGES.isdisjoint(rest) and not changes:
         return Guess("read", f"named `{verb}`")
@@ -64,7 +66,7 @@ def guess(tool: Tool, *, code_changes: bool = False) -> Guess:
 
 
 def hinted(tool: Tool) -> str | None:
-    """The effect that an MCP definition's annotations claim, if they claim one."""
+    """Return the effect that an MCP definition's annotations claim, if any."""
     hints = tool.extras.get("annotations")
     if not isinstance(hints, dict):
         return None
@@ -76,11 +78,11 @@ def hinted(tool: Tool) -> str | None:
     return None if reads is None and destroys is None else "irreversible"
 
 
-def belies(tool: Tool, effect: str) -> bool:
-    """Whether its name says that it does more than that."""
+def contradicts(tool: Tool, effect: str) -> bool:
+    """Whether the tool's name says that it does more than `effect`."""
     verb, *rest = words_of(tool.name) or [""]
     if effect == "read":
         verbs = {verb, *(word for before, word in pairwise(rest) if before in _JOINS)}
-        changes = not verbs.isdisjoint(_FINAL | _CHANGES)
-        return changes or (verb not in _READS and not _FINAL.isdisjoint(rest))
-    return not _FINAL.isdisjoint((verb, *rest))
+        changes = not verbs.isdisjoint(_IRREVERSIBLE | _CHANGES)
+        return changes or (verb not in _READS and not _IRREVERSIBLE.isdisjoint(rest))
+    return not _IRREVERSIBLE.isdisjoint((verb, *rest))

@@ -26,7 +26,18 @@ _MUTATES = re.compile(r"append|extend|insert|pop|remove|clear|update|add|discard
 _CHANGING_SQL = re.compile(r"\s*(insert\s+(into|or)|update\s+\w+\s+set|delete\s+from)\b", re.I)
 _CHANGING_METHODS = ("POST", "PUT", "PATCH", "DELETE")
 _REQUESTS = re.compile(r"urlopen|Request")
-_LASTING = (str, bytes, int, float, tuple, frozenset, PurePath, re.Pattern, type(None), ModuleType)
+_IMMUTABLE = (
+    str,
+    bytes,
+    int,
+    float,
+    tuple,
+    frozenset,
+    PurePath,
+    re.Pattern,
+    type(None),
+    ModuleType,
+)
 
 
 @dataclass
@@ -60,10 +71,12 @@ class Source:
         name = type(owner).__name__ if owner is not None else getattr(handler, "__name__", "")
         # A handler that can't be found may use whatever the module's statements do.
         needs = self._gather(self._named.get(name, self._on_import))
-        return needs if owner is None else _also(needs, f"an instance of {name}")
+        if owner is not None:
+            needs.objects.add(f"an instance of {name}")
+        return needs
 
     def needs_on_import(self) -> Needs:
-        """What its statements open or read at once, which every worker does again."""
+        """Return what the module opens or reads on import, which every worker does again."""
         calls = (n for one in self._on_import for n in ast.walk(one) if isinstance(n, ast.Call))
         opening = re.compile(r"open|connect|read_\w+|load\w*")
         needs = self._gather(call for call in calls if _is(opening, call))
@@ -79,7 +92,7 @@ class Source:
         for node in self._reach(roots):
             if isinstance(node, ast.Name) and node.id in self._named:
                 value = self._members.get(node.id)
-                if not (callable(value) or isinstance(value, _LASTING)):
+                if not (callable(value) or isinstance(value, _IMMUTABLE)):
                     needs.objects.add(node.id)
             elif isinstance(node, ast.Global):
                 needs.objects.update(node.names)
@@ -93,7 +106,7 @@ class Source:
         return needs
 
     def _reach(self, roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
-        """Their nodes and those of all that they name, without docstrings."""
+        """Yield the roots' nodes and the nodes of every name that they use, but no docstring."""
         waiting, seen = list(roots), set[str]()
         while waiting:
             node = waiting.pop()
@@ -119,7 +132,7 @@ class Source:
             yield path
 
     def _path(self, node: ast.AST) -> Path | None:
-        """The value of `DATA`, `DATA / "a.json"` or `Path(__file__).parent / "a.json"`."""
+        """Evaluate `DATA`, `DATA / "a.json"` or `Path(__file__).parent / "a.json"`."""
         if isinstance(node, ast.Name) and isinstance(value := self._members.get(node.id), PurePath):
             return self._folder / value
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div) and _text(node.right):
@@ -140,17 +153,12 @@ class Source:
         return shared or isinstance(node, ast.Global) or _is(_ACTS, node)
 
 
-def _also(needs: Needs, shared: str) -> Needs:
-    needs.objects.add(shared)
-    return needs
-
-
 def _text(node: ast.AST) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
 def _is(names: re.Pattern[str], node: ast.AST) -> bool:
-    """Whether it calls one of these, going by the last name or the last two."""
+    """Whether the node is a call whose last name, or last two names, match the pattern."""
     if not isinstance(node, ast.Call):
         return False
     function = node.func
@@ -168,7 +176,7 @@ def _writes_a_file(node: ast.AST) -> bool:
 
 
 def _sends(node: ast.AST) -> bool:
-    """Whether it names an HTTP method that changes things, or gives urllib a body to POST."""
+    """Whether the node names an HTTP method that changes things, or gives urllib a body to POST."""
     if isinstance(node, ast.Call) and _is(_REQUESTS, node):
         return len(node.args) > 1 or any(word.arg == "data" for word in node.keywords)
     return _text(node).upper() in _CHANGING_METHODS

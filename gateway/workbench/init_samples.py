@@ -20,7 +20,7 @@ _DEEPEST, _MOST = 4, 10
 
 
 def sample(shape: Shape, depth: int = 0) -> Any:
-    """Only what is required. It is a guess: the pipeline says whether it fits."""
+    """Guess a value that has only the required fields. The caller checks whether it fits."""
     if depth > _DEEPEST:
         return None
     if shape.choices:

@@ -78,7 +78,7 @@ def survey_python(path: Path, policy: Path, store: Location) -> Survey:
             Candidate(tool, *init_effects.guess(tool, code_changes=needs[name].changes))
         )
     survey = Survey({"python": _relative(path, policy)}, candidates, left_out=left_out)
-    _Granting(path, policy, store, source.needs_on_import()).apply(survey, needs)
+    _SandboxDrafter(path, policy, store, source.needs_on_import()).apply(survey, needs)
     return survey
 
 
@@ -117,7 +117,7 @@ def _proposing(source: dict[str, Any], tools: Iterable[Tool]) -> Survey:
         hint, guess = init_effects.hinted(tool), init_effects.guess(tool)
         candidate = Candidate(tool, "irreversible", "not sure")
         candidates.append(candidate)
-        if hint in ("read", "write") and init_effects.belies(tool, hint):
+        if hint in ("read", "write") and init_effects.contradicts(tool, hint):
             candidate.why = "its name contradicts the server's hint"
         elif hint in ("read", "write"):
             candidate.why = f"the server says {hint}, which nobody has confirmed"
@@ -132,7 +132,7 @@ def _proposing(source: dict[str, Any], tools: Iterable[Tool]) -> Survey:
     return Survey(source, candidates, proposals=proposals)
 
 
-class _Granting:
+class _SandboxDrafter:
     """Turns what each tool's source names into grants that a policy can hold."""
 
     def __init__(self, source: Path, policy: Path, store: Location, on_import: Needs) -> None:

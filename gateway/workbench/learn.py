@@ -1,4 +1,4 @@
-"""Drafting a policy that gives no more than the log shows to be needed."""
+"""Drafts a policy that allows no more than the log shows to be needed."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from gateway.policy.fields import Sandbox
 from gateway.policy.library.secret_files import has_secret_name
 from gateway.runtime.sources import source_files
 from gateway.store import locate, store_files
-from gateway.workbench.drafting import Noted
 from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn_diff import plain
-from gateway.workbench.learn_use import MOST_CHOICES, Arguments, Seen, Use, usage
+from gateway.workbench.learn_use import MOST_CHOICES, Arguments, ToolUsage, ValueStats, usage
 from gateway.workbench.replay import Replay
 from gateway.workbench.replay_log import PolicyLog
 from gateway.workbench.replay_setup import ReplaySetup, replay_setup
+from gateway.workbench.yaml_writer import Commented
 
 _APPROVED, _UNUSED = "always-approved", "unused"
 _REPEATS_FOR_A_LIST = 5  # an argument is held to the values seen once each has come up this often
@@ -38,7 +38,7 @@ _EXACT = 2**53
 
 
 @dataclass(frozen=True)
-class Learnt:
+class LearnedPolicy:
     before: dict[str, Any]
     draft: dict[str, Any]  # with comments
     notes: list[str]
@@ -50,8 +50,10 @@ class Learnt:
         return plain(self.draft)
 
 
-def learn(path: Path, log: PolicyLog, inputs: HostInputs, only: Filter, approvals: int) -> Learnt:
-    """From the calls that ran and that the policy would still let run. The draft is replayed."""
+def learn(
+    path: Path, log: PolicyLog, inputs: HostInputs, only: Filter, approvals: int
+) -> LearnedPolicy:
+    """Learn from the calls that ran and that the policy still allows. Then replay the draft."""
     with replay_setup(path, log, inputs) as setup:
         policy = setup.dry.runtime.policy
         denied = _denied(setup, only)
@@ -73,7 +75,7 @@ def learn(path: Path, log: PolicyLog, inputs: HostInputs, only: Filter, approval
             "Run `gateway test` afterwards: a test may use what the draft takes away."
         )
     calls = sum(use.ran.calls for use in uses.values())
-    return Learnt(text.data, draft.data, draft.notes, calls, len(uses))
+    return LearnedPolicy(text.data, draft.data, draft.notes, calls, len(uses))
 
 
 def _denied(setup: ReplaySetup, only: Filter) -> set[str]:
@@ -96,7 +98,7 @@ class _Draft:
     def __init__(
         self,
         policy: Policy,
-        uses: Mapping[str, Use],
+        uses: Mapping[str, ToolUsage],
         protected: permissions.Protected,
         least_approvals: int,
     ) -> None:
@@ -110,7 +112,7 @@ class _Draft:
         self.data = dict(policy.document.data)
         kept = self._needed_tools()
         self.data["tools"] = {
-            name: self._used(kept[name], entry) if name in uses else _shut(entry)
+            name: self._used(kept[name], entry) if name in uses else _disabled(entry)
             for name, entry in self.data["tools"].items()
             if name in kept
         }
@@ -118,7 +120,7 @@ class _Draft:
         self._drop_idle_budgets(kept)
 
     def _needed_tools(self) -> dict[str, ToolPolicy]:
-        """Those that ran, and those without which their rules would not load."""
+        """Return the tools that ran, and the tools that their rules refer to."""
         tools = self._policy.tools
         kept = {name: tools[name] for name in self._uses}
         waiting = list(kept.values())
@@ -147,16 +149,16 @@ class _Draft:
                 fields[name] = (stated if isinstance(stated, dict) else {}) | limits
         if fields != added.get("properties", {}):
             count = counted(use.ran.calls, "call")
-            entry["schema"] = Noted(added | {"properties": fields}, f"as seen in {count}")
+            entry["schema"] = Commented(added | {"properties": fields}, f"as seen in {count}")
         if rule := self._allow_rule(tool, use):
             entry["rules"] = [*entry.get("rules", ()), rule]
         if use.blocked and tool.entry.sandbox is not None:
             stated = entry.get("sandbox", self.data.get("defaults", {}).get("sandbox", {}))
             if (sandbox := self._with_grants(tool, stated, use)) != stated:
-                entry["sandbox"] = Noted(sandbox, "wider, since calls failed without it")
+                entry["sandbox"] = Commented(sandbox, "wider, since calls failed without it")
         return entry
 
-    def _allow_rule(self, tool: ToolPolicy, use: Use) -> Noted | None:
+    def _allow_rule(self, tool: ToolPolicy, use: ToolUsage) -> Commented | None:
         approved = use.approved
         if tool.effect != "irreversible" or use.objections:
             return None
@@ -167,7 +169,7 @@ class _Draft:
         free = [name for name in names if terms[name] is None]
         text = " && ".join(filter(None, terms.values())) or "true"
         if free:
-            # Nothing tells a remark from an account's number, so a person has to.
+            # Only a person can tell harmless free text from an account's number.
             by_hand = f" If any {' and any '.join(free)} is harmless, add `allow: {text}`."
             self.notes.append(
                 f"All {approved.calls:,} requests for `{tool.name}` were approved, but "
@@ -182,9 +184,13 @@ class _Draft:
             _APPROVED + (f"-{number}" if number > 1 else "") for number in range(1, len(taken) + 2)
         )
         above = (f"All {approved.calls:,} such requests were approved.",)
-        return Noted({"id": next(id for id in ids if id not in taken), "allow": text}, above=above)
+        return Commented(
+            {"id": next(id for id in ids if id not in taken), "allow": text}, above=above
+        )
 
-    def _with_grants(self, tool: ToolPolicy, sandbox: dict[str, Any], use: Use) -> dict[str, Any]:
+    def _with_grants(
+        self, tool: ToolPolicy, sandbox: dict[str, Any], use: ToolUsage
+    ) -> dict[str, Any]:
         for line, chosen in sorted(use.blocked.items()):
             try:
                 ((key, value),) = yaml.safe_load(line).items()
@@ -247,13 +253,13 @@ class _Draft:
             self.data.pop("budgets", None)
 
 
-def _shut(entry: dict[str, Any]) -> dict[str, Any]:
+def _disabled(entry: dict[str, Any]) -> dict[str, Any]:
     rules = entry.get("rules", [])
     if any(rule.get("id") == _UNUSED for rule in rules):
         return entry
     rule = {"id": _UNUSED, "deny": True, "reason": "This tool is switched off."}
     why = ("It never ran. It stays listed because other rules refer to it.",)
-    return entry | {"rules": [*rules, Noted(rule, above=why)]}
+    return entry | {"rules": [*rules, Commented(rule, above=why)]}
 
 
 def _facts_of(tool: ToolPolicy) -> set[str]:
@@ -268,8 +274,8 @@ def _expressions(tool: ToolPolicy) -> Iterator[Expression]:
     return (part for part in parts if isinstance(part, Expression))
 
 
-def _limits(tool: ToolPolicy, name: str, seen: Seen) -> dict[str, Any]:
-    """The schema keywords that hold this argument to what was seen, and are not yet as tight."""
+def _limits(tool: ToolPolicy, name: str, seen: ValueStats) -> dict[str, Any]:
+    """Return the schema keywords that would narrow this argument to what was seen."""
     shape = tool.arguments.shape
     offered = tool.offered_schema["properties"].get(name)
     offered = offered if isinstance(offered, dict) else {}
@@ -298,7 +304,7 @@ def _limits(tool: ToolPolicy, name: str, seen: Seen) -> dict[str, Any]:
 
 
 def _term(name: str, approved: Arguments) -> str | None:
-    """A condition that every approved value of this argument met, if there is a telling one."""
+    """Return a useful condition that every approved value of this argument met, if any."""
     quoted = json.dumps(name, ensure_ascii=False)
     value, given = f"args[{quoted}]", f"({quoted} in args)"
     if name.isascii() and name.isidentifier() and name not in ("in", "true", "false", "null"):

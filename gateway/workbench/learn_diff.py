@@ -14,14 +14,14 @@ import yaml
 
 from gateway.base.errors import PolicyError
 from gateway.policy import document
-from gateway.workbench.drafting import Noted, render
+from gateway.workbench.yaml_writer import Commented, render
 
 Edit = tuple[int, int, list[str]]  # the lines from and to, and what takes their place
 
 
 def plain(value: Any) -> Any:
-    """Without its comments."""
-    if isinstance(value, Noted):
+    """Return the value without its comments."""
+    if isinstance(value, Commented):
         return plain(value.value)
     if isinstance(value, Mapping):
         return {key: plain(member) for key, member in value.items()}
@@ -66,7 +66,7 @@ class _Editor:
         return "".join(lines)
 
     def _edits(self, node: Any, old: Any, new: Any, end: int) -> Iterator[Edit]:
-        """In the order of the file."""
+        """Yield the edits in the order of the file."""
         starts = [key.start_mark.line for key, _ in node.value]
         indent, stop = node.value[0][0].start_mark.column, end
         for (key, value), start, stop in zip(node.value, starts, [*starts[1:], end], strict=True):
@@ -78,7 +78,7 @@ class _Editor:
             if name not in new:
                 yield self._removal(start, stop, first=start == starts[0])
                 continue
-            wanted = new[name].value if isinstance(new[name], Noted) else new[name]
+            wanted = new[name].value if isinstance(new[name], Commented) else new[name]
             aliased = self._expand and _has_alias(value, at)
             if plain(wanted) == old[name] and not aliased:
                 continue
@@ -94,7 +94,7 @@ class _Editor:
                 dash = self._lines[value.value[0].start_mark.line]
                 margin = len(dash) - len(dash.lstrip())
                 added = [
-                    Noted(one) if not isinstance(one, Noted) else one
+                    Commented(one) if not isinstance(one, Commented) else one
                     for one in wanted[len(old[name]) :]
                 ]
                 yield stop, stop, [line[2:] for line in self._rendered("list", added, margin)[1:]]
@@ -106,7 +106,7 @@ class _Editor:
                 yield stop, stop, self._rendered(name, new[name], indent)
 
     def _removal(self, start: int, stop: int, *, first: bool) -> Edit:
-        """With the comments straight above it, unless they may be about all of its neighbours."""
+        """Remove an entry with the comments above it, unless they may be about all the entries."""
         while not first and self._lines[start - 1].lstrip().startswith("#"):
             start -= 1
         following = self._lines[stop : stop + 1]

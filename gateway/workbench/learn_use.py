@@ -20,7 +20,7 @@ _LONGEST_CHOICE = 100
 
 
 @dataclass
-class Seen:
+class ValueStats:
     """The values of one argument, in bounded space."""
 
     count: int = 0
@@ -58,21 +58,21 @@ class Seen:
 
     @property
     def kind(self) -> str | None:
-        """Its one type, if it had one and none of it is hidden."""
+        """The argument's type, if it always had the same type and was never masked."""
         return next(iter(self.types)) if len(self.types) == 1 and not self.masked else None
 
 
-class Arguments(dict[str, Seen]):
+class Arguments(dict[str, ValueStats]):
     calls = 0
 
     def add(self, args: dict[str, Any]) -> None:
         self.calls += 1
         for name, value in args.items():
-            self.setdefault(name, Seen()).add(value)
+            self.setdefault(name, ValueStats()).add(value)
 
 
 @dataclass
-class Use:
+class ToolUsage:
     ran: Arguments = field(default_factory=Arguments)
     approved: Arguments = field(default_factory=Arguments)  # asked only for being irreversible
     objections: int = 0  # rejections and edits
@@ -83,9 +83,9 @@ class Use:
 
 def usage(
     log: PolicyLog, policy: Policy, only: Filter, left_out: Collection[str]
-) -> dict[str, Use]:
-    uses: dict[str, Use] = defaultdict(Use)
-    open_calls: dict[str, tuple[Use, Record]] = {}
+) -> dict[str, ToolUsage]:
+    uses: dict[str, ToolUsage] = defaultdict(ToolUsage)
+    open_calls: dict[str, tuple[ToolUsage, Record]] = {}
     for record in log.records():
         kind, id = record["kind"], record["call"]
         if kind == "decision" and record["policy"] == log.name:
@@ -115,7 +115,7 @@ def usage(
 
 
 def _is_named(target: str, args: Any) -> bool:
-    """Whether the model chose it. Then it may be just what the sandbox is there to stop."""
+    """Whether the model chose the target. If so, the sandbox may be right to block it."""
     sent = dump_text(args).casefold()
     places = (word.strip('[]"').casefold() for word in target.split() if {*word} & {"/", "."})
     # The last part of a path without its ending, or a host without its port.

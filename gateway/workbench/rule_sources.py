@@ -1,4 +1,4 @@
-"""Rules as their author sees them: once each, however many tools share them."""
+"""Where each rule is written in the policy's file, and which tools share it."""
 
 from __future__ import annotations
 

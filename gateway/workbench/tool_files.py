@@ -1,4 +1,4 @@
-"""Tools and functions from files, for a policy whose host passes them in code."""
+"""Loads tools and functions from files, for a policy whose host passes them in code."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from gateway.tooling.tool import Tool
 
 
 def tools_in(path: Path, listed: Collection[str]) -> list[Tool]:
-    """What this file would supply as a source of a policy that lists these tools."""
+    """Return what this file would supply as a source of a policy that lists these tools."""
     kind = "python" if path.suffix == ".py" else "schemas"
     if kind == "python":
         module_of(path)
     else:
         _require_file(path)
-    # A source is passed over if nothing is wanted of it, hence one name that no tool has.
+    # A source is skipped if no listed tool is missing, so list a name that no tool has.
     entries = dict.fromkeys((*listed, "?"), {"effect": "read"})  # noqa: RUF024
     data = {"version": 1, "name": "-", "sources": [{kind: str(path)}], "tools": entries}
     file = PolicyFile.model_validate(data)
@@ -33,7 +33,7 @@ def tools_in(path: Path, listed: Collection[str]) -> list[Tool]:
 
 
 def functions_in(paths: Iterable[Path]) -> dict[str, Callable[..., Any]]:
-    """Each file's `FUNCTIONS`, a list or a dict as `Gateway` takes, or else its public ones."""
+    """Return each file's `FUNCTIONS` (a list or a dict), or else its public functions."""
     found: dict[str, Callable[..., Any]] = {}
     for module in map(module_of, paths):
         stated = vars(module).get("FUNCTIONS") or public_functions(module)
@@ -42,7 +42,7 @@ def functions_in(paths: Iterable[Path]) -> dict[str, Callable[..., Any]]:
 
 
 def public_functions(module: ModuleType) -> dict[str, Callable[..., Any]]:
-    """Those that it defines, and not those that it imports."""
+    """Return the functions that the module defines, without those that it imports."""
     return {
         name: member
         for name, member in vars(module).items()

@@ -32,7 +32,7 @@ class Scripted:
         self.lines = list(lines)
         self.rows = []
 
-    def settle(self, seconds):
+    def discard_input(self, seconds):
         pass
 
     def ring(self):

@@ -263,3 +263,32 @@ def test_an_answer_from_elsewhere_ends_the_prompt(tmp_path):
         with shop() as gateway:
             gateway.approvals.approve(gateway.approvals.list()[0].id)
         assert "GOT ok refunded 90" in terminal.finish()
+
+
+@pytest.mark.slow
+def test_many_waiting_async_calls_share_one_prompt_thread(tmp_path):
+    body = """
+        import asyncio
+        async def main(gateway):
+            orders = [{"order_id": str(number), "amount": 1} for number in range(40)]
+            calls = [asyncio.create_task(gateway.session().acall("refund", one)) for one in orders]
+            while len(gateway.approvals.list()) < 40:
+                await asyncio.sleep(0.01)
+            ended, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+            print("THREADS", threading.active_count(), flush=True)
+            waiting = [call for call in calls if call not in ended]
+            for call in waiting[2:]:
+                call.cancel()
+            await asyncio.wait(waiting[2:])
+            print("OPEN", len(gateway.approvals.list()), flush=True)
+            print("GOT", [(await call).status for call in (*ended, *waiting[:2])])
+        asyncio.run(main(shop()))
+    """
+    with Terminal(script(tmp_path, body)) as terminal:
+        terminal.answer(r"\(1 of 40", "y")
+        terminal.expect(r"THREADS (\d+)\s")
+        assert int(terminal.match[1]) < 20
+        terminal.expect("OPEN 2")
+        terminal.answer(r"\(2 of 3", "n no")
+        terminal.answer(r"\(3 of 3", "y")
+        assert "GOT ['ok', 'rejected', 'ok']" in terminal.finish()

@@ -31,7 +31,7 @@ class Office:
             self.paid.append(amount)
 
         self.gateway = Gateway(rules, tools=[pay], approver=approver)
-        self.desk, self.session = self.gateway.approvals, self.gateway.session()
+        self.manager, self.session = self.gateway.approvals, self.gateway.session()
 
     def ask(self, amount=900):
         result = self.session.call("pay", {"amount": amount}, wait=False)
@@ -40,7 +40,7 @@ class Office:
 
     def say(self, id, by, approved=True, **more):
         answer = Answer(approved, by=by, verified=True, **more)
-        return self.desk.answer(id, answer, shown=self.desk.get(id))
+        return self.manager.answer(id, answer, shown=self.manager.get(id))
 
     def finish(self, id):
         return self.session.resume(id, wait=False)
@@ -58,7 +58,7 @@ def test_two_listed_people_approve_and_each_is_in_the_log(office):
     here = office(paying(TWO))
     id = here.ask()
     assert here.say(id, "lead") == 1
-    assert (here.finish(id).status, here.desk.get(id).approved_by) == ("pending", ("lead",))
+    assert (here.finish(id).status, here.manager.get(id).approved_by) == ("pending", ("lead",))
     for name in ("lead", " LEAD", "ｌｅａｄ", "intern"):
         with pytest.raises(NotCounted):
             here.say(id, name)
@@ -72,11 +72,11 @@ def test_two_listed_people_approve_and_each_is_in_the_log(office):
 def test_a_name_that_is_only_claimed_can_reject_but_not_approve(office, approval):
     here = office(paying(approval))
     id = here.ask()
-    for desk in (here.desk, Approvals(here.desk._store)):
+    for manager in (here.manager, Approvals(here.manager._store)):
         for name in ("lead", "cfo", None):
             with pytest.raises(NotCounted, match="not verified"):
-                desk.approve(id, by=name)
-    here.desk.reject(id, by="whoever has the key")
+                manager.approve(id, by=name)
+    here.manager.reject(id, by="whoever has the key")
     assert (here.finish(id).status, here.paid) == ("rejected", [])
 
 
@@ -93,18 +93,18 @@ def test_one_rejection_ends_it_but_not_an_outsiders(office):
 def test_an_edit_voids_earlier_approvals_and_must_itself_be_seen(office):
     here = office(paying(TWO, rules=[{"allow": "args.amount < 10"}]))
     id = here.ask()
-    before = here.desk.get(id)
+    before = here.manager.get(id)
     here.say(id, "lead")
     assert here.say(id, "cfo", args={"amount": 5}) == 1
-    now = here.desk.get(id)
+    now = here.manager.get(id)
     assert (now.args, now.original, now.approved_by) == ({"amount": 5}, {"amount": 900}, ("cfo",))
     # One person can't make it run by editing it into a call that needs nobody.
     assert here.finish(id).status == "pending"
     with pytest.raises(ApprovalError, match="has changed"):
-        here.desk.answer(id, Answer(True, by="lead", verified=True), shown=before)
+        here.manager.answer(id, Answer(True, by="lead", verified=True), shown=before)
     with pytest.raises(NotCounted, match="has edited"):
-        here.desk.approve(id, by="lead", verified=True)
-    assert here.desk.approve(id, args={"amount": 5}, by="lead", verified=True) == 0
+        here.manager.approve(id, by="lead", verified=True)
+    assert here.manager.approve(id, args={"amount": 5}, by="lead", verified=True) == 0
     assert (here.finish(id).status, here.paid) == ("ok", [5])
 
 
@@ -122,7 +122,7 @@ def test_grants_get_round_neither_rule(office):
     id = here.ask(4)
     with pytest.raises(ApprovalError, match="only once"):
         here.say(id, "lead", grant="session")
-    assert (here.desk.get(id).approved_by, here.paid) == ((), [2, 3])
+    assert (here.manager.get(id).approved_by, here.paid) == ((), [2, 3])
 
 
 def test_a_policy_that_is_tightened_applies_to_what_waits(office):
@@ -131,10 +131,10 @@ def test_a_policy_that_is_tightened_applies_to_what_waits(office):
     here.say(answered, "lead")
     here.gateway.reload(paying(TWO))
     assert here.say(waiting, "lead") == 1
-    Approvals(here.desk._store).approve(from_afar)  # as a command would, which has no policy
+    Approvals(here.manager._store).approve(from_afar)  # as a command would, which has no policy
     for id in (answered, waiting, from_afar):
         assert here.finish(id).status == "pending"
-    assert [one.approved_by for one in here.desk.list()] == [(), ("lead",), ()]
+    assert [one.approved_by for one in here.manager.list()] == [(), ("lead",), ()]
 
     here.gateway.reload(paying(TWO | {"approvers": ["controller", "cfo"]}))
     assert [here.say(waiting, "cfo"), here.say(waiting, "controller")] == [1, 0]
@@ -146,7 +146,7 @@ def test_a_request_that_is_asked_again_needs_both_again(office):
     id = here.ask()
     here.say(id, "lead"), here.say(id, "cfo")
     here.gateway.reload(paying(TWO, rules=[{"ask": "args.amount > 500"}]))
-    assert (here.finish(id).status, here.desk.get(id).approved_by) == ("pending", ())
+    assert (here.finish(id).status, here.manager.get(id).approved_by) == ("pending", ())
 
 
 @pytest.mark.both_stores
@@ -155,7 +155,7 @@ def test_answers_that_race_are_each_counted_once(office):
 
     def approve(id, name):
         with contextlib.suppress(ApprovalError):
-            return here.desk.approve(id, by=name, verified=True)
+            return here.manager.approve(id, by=name, verified=True)
 
     with ThreadPoolExecutor(len(names)) as pool:
         for amount in range(10):
@@ -169,7 +169,7 @@ def test_half_an_approval_expires(office, monkeypatch):
     here.say(id, "lead")
     with monkeypatch.context() as later:
         later.setattr("gateway.audit.calls.timestamp", lambda _: "9999")
-        assert [call["status"] for call in calls(here.desk._store)] == ["expired"]
+        assert [call["status"] for call in calls(here.manager._store)] == ["expired"]
 
 
 @pytest.mark.parametrize("answer", [True, Answer(True, by="lead", verified=True)])
@@ -180,7 +180,7 @@ def test_a_hosts_approver_is_one_person_at_most(office, answer):
 
 def test_the_terminal_prompt_is_not_shown_in_place_of_named_approvers(office, monkeypatch, capfd):
     monkeypatch.setattr("gateway.approval.prompt.device.available", lambda: True)
-    monkeypatch.setattr("gateway.approval.prompt.approver.ask", lambda _: Answer(False))
+    monkeypatch.setattr("gateway.approval.prompt.queue.prompts._show", lambda _: Answer(False))
     here = office(paying(TWO | {"timeout": 0.4}))
     assert here.session.call("pay", {"amount": 9}).status == "expired"
     assert "the approval of 2 of lead, controller and cfo" in capfd.readouterr().err
@@ -195,7 +195,7 @@ def test_each_key_is_inherited_by_itself(office):
         ({"approvers": "any"}, Quorum((), 3)),
     ]:
         here = office(paying(own, defaults=defaults) | {"approval": TWO})
-        assert here.desk.get(here.ask(next(amounts))).quorum == expected
+        assert here.manager.get(here.ask(next(amounts))).quorum == expected
 
 
 @pytest.mark.parametrize(
@@ -233,14 +233,14 @@ def test_nothing_runs_but_what_two_listed_people_saw_last(office):
     def check(steps):
         here.paid.clear()
         id = here.ask(amount := next(amounts))
-        first, people, status = here.desk.get(id), set(), "pending"
+        first, people, status = here.manager.get(id), set(), "pending"
         for name, verified, action in steps:
-            shown = first if action == "stale" else here.desk.get(id)
+            shown = first if action == "stale" else here.manager.get(id)
             edit = {"amount": next(amounts)} if action == "edit" else None
             grant = "session" if action == "grant" else None
             answer = Answer(action != "reject", args=edit, grant=grant, by=name, verified=verified)
             with contextlib.suppress(ApprovalError):
-                here.desk.answer(id, answer, shown=shown)
+                here.manager.answer(id, answer, shown=shown)
             if action == "reject":
                 status = "pending" if verified and name == "intern" else "rejected"
             elif verified and name != "intern" and not grant and shown.args["amount"] == amount:

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gateway import PolicyError
-from gateway.adapters import retries
+from gateway.runtime import backoff
 from gateway.workbench.evaluate_cases import Question, mark
 from tests.adapters.loopback import ModelServer, calls, fails, says
 from tests.support import ROOT, logged_calls, records
@@ -41,7 +41,7 @@ LOOK, REFUND = calls(("look", {"id": 7})), calls(("refund", {"id": 7}))
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(retries, "pause", lambda *_: 0)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0)
     (tmp_path / "tools.py").write_text(TOOLS)
 
     def run(question, script, *options, policy=POLICY):

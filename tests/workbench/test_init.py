@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from gateway import Gateway, Tool
 from gateway.policy import document
-from gateway.workbench.drafting import Noted, render
-from gateway.workbench.init_effects import belies, guess
+from gateway.workbench.init_effects import guess
+from gateway.workbench.yaml_writer import Commented, render
 from tests.adapters.loopback import ModelServer, calls, says
 from tests.support import cli, logged_calls
 from tests.workbench.bench import TOOLS
@@ -130,7 +130,7 @@ def test_an_unsure_effect_is_irreversible(name, description, argument, effect):
 )
 def test_a_second_verb_can_contradict_a_read_only_hint(name, contradicts):
     tool = Tool({"name": name, "input_schema": {"type": "object"}}, lambda: None)
-    assert belies(tool, "read") is contradicts
+    assert contradicts(tool, "read") is contradicts
 
 
 def test_grants_follow_what_each_tools_source_names(bench, monkeypatch):
@@ -279,7 +279,7 @@ data = st.recursive(
 @settings(max_examples=200)
 @given(keys, data, texts)
 def test_a_draft_reads_back_as_what_was_put_in(tmp_path_factory, key, value, comment):
-    noted = Noted(value, comment, (comment,))
+    noted = Commented(value, comment, (comment,))
     path = tmp_path_factory.getbasetemp() / "draft.yaml"
     path.write_text(render({"a": {key: noted}, "b": [noted, value]}, (comment,)), encoding="utf-8")
     assert document.from_file(path, "draft").data == {"a": {key: value}, "b": [value, value]}

@@ -86,10 +86,10 @@ def apply(path, patch):
 
 def adopt(path, store=None, tools=()):
     with contextlib.closing(Store(store, create=False)) as source, source.snapshot() as snapshot:
-        learnt = learn(path, PolicyLog(source, snapshot, "test"), HostInputs(tools), Filter(), 5)
-    if patch := diff(path, learnt.before, learnt.draft):
+        learned = learn(path, PolicyLog(source, snapshot, "test"), HostInputs(tools), Filter(), 5)
+    if patch := diff(path, learned.before, learned.draft):
         apply(path, patch)
-    return learnt
+    return learned
 
 
 def verdicts(path, *calls):
@@ -101,7 +101,7 @@ def test_the_command_prints_a_diff_that_allows_what_ran_and_no_more(path):
     log(path, [*SAME, ("look", {"id": "A7"}), ("pay", {"amount": 900, "to": "x"})])
     done = command("learn", path)
     assert (done.exit_code, path.read_text()) == (0, POLICY)
-    assert "Learnt from 6 calls to 2 tools." in done.stderr
+    assert "LearnedPolicy from 6 calls to 2 tools." in done.stderr
     apply(path, done.stdout)
     assert verdicts(path, *SAME, ("look", {"id": "B12"})) == ["allow"] * 6
     usual = SAME[0][1]
@@ -148,9 +148,9 @@ def test_an_unused_tool_that_rules_need_is_kept_and_denied(path):
 def test_calls_that_the_policy_now_denies_teach_nothing(path):
     log(path, SAME)
     path.write_text(POLICY.replace("> 500", "> 30"))
-    learnt = adopt(path)
-    assert learnt.policy["tools"]["pay"]["schema"]["properties"]["amount"]["maximum"] == 30
-    assert learnt.notes[0].startswith("Left out")
+    learned = adopt(path)
+    assert learned.policy["tools"]["pay"]["schema"]["properties"]["amount"]["maximum"] == 30
+    assert learned.notes[0].startswith("Left out")
 
 
 def test_a_log_in_which_nothing_ran_does_not_empty_the_policy(path):
@@ -186,9 +186,9 @@ def test_a_grant_is_drafted_only_where_the_tool_chose_the_file(path):
 def test_however_the_file_was_written(path, saved):
     path.write_bytes(saved.encode())
     log(path, [*SAME, ("look", {"id": "A"}), ("page", {"name": "tools.py"})])
-    learnt = adopt(path)
+    learned = adopt(path)
     with Gateway(path) as gateway:
-        assert gateway.policy.document.data == learnt.policy
+        assert gateway.policy.document.data == learned.policy
     assert ("# harmless" in path.read_text()) == ("# harmless" in saved)
 
 

@@ -1,21 +1,28 @@
-"""Asking a person: one dialogue, shown in a terminal, a notebook or the inbox."""
+"""The built-in prompt: one dialogue, shown in a terminal, a notebook or the inbox."""
 
 from __future__ import annotations
 
-from gateway.approval.prompt import device, notebook
-from gateway.approval.request import Answer, Approver, Request
+from concurrent.futures import Future, wait
 
-__all__ = ["default_approver"]
+from gateway.approval.prompt import device, notebook
+from gateway.approval.prompt.screen import POLL_SECONDS
+from gateway.approval.request import Answer, Approver, Request
 
 
 def default_approver() -> Approver | None:
-    """The prompt, if a person can be reached from this process right now."""
+    """Return the prompt as an approver, if a person can be reached from this process."""
     return _ask if notebook.listening_kernel() or device.available() else None
 
 
 def _ask(request: Request) -> Answer | None:
-    if request.quorum.needs_names:
-        return None  # a prompt can't tell who is typing
-    from gateway.approval.prompt.approver import ask
+    from gateway.approval.prompt.queue import prompts
 
-    return ask(request)
+    ended: Future[Answer | None] = Future()
+    withdraw = prompts.add(
+        request,
+        lambda answer, error: ended.set_exception(error) if error else ended.set_result(answer),
+    )
+    while not wait([ended], POLL_SECONDS).done:
+        if request.closed.is_set():
+            withdraw()
+    return ended.result()

@@ -30,7 +30,7 @@ def title(text: str, width: int) -> Iterator[Row]:
 
 
 def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) -> Iterator[Row]:
-    """The call as it would run: with the `edited` arguments, if there are any."""
+    """Describe the call as it would run, with the `edited` arguments, if there are any."""
     yield from layout.field("Tool", f"{request.tool} ({request.effect})", width, "title")
     if summary := request.description.strip().partition("\n")[0]:
         yield from layout.field("", shorten(summary, _MAX_DESCRIPTION), width)
@@ -77,7 +77,7 @@ def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) 
 def reach(
     request: Request, span: Literal["session"] | float, free: Collection[str], width: int
 ) -> Iterator[Row]:
-    """Exactly which later calls a grant would approve."""
+    """Describe exactly which later calls a grant would approve."""
     who = f"principal {request.principal}" if request.principal else "callers with no principal"
     if span == "session":
         covers = f"session {request.session} only ({who}), with its parent and child sessions"

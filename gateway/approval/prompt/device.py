@@ -1,4 +1,4 @@
-"""The controlling terminal: whether it is ours to read, and borrowing it for one prompt."""
+"""The controlling terminal: checks that this process may read it, and takes it for a prompt."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def in_foreground(fd: int) -> bool:
 
 
 @contextlib.contextmanager
-def borrowed(closed: threading.Event) -> Iterator[int]:
-    """The terminal's descriptor, non-blocking, with keys passed on as they are typed."""
-    with _opened() as fd, _locked(fd, closed), _never_stopped():
+def exclusive_use(closed: threading.Event) -> Iterator[int]:
+    """Yield the terminal's descriptor, non-blocking and in raw mode."""
+    with _opened() as fd, _locked(fd, closed), _without_job_control():
         if not in_foreground(fd):
             raise Unreachable
         with _raw(fd):
@@ -84,7 +84,7 @@ def _locked(fd: int, closed: threading.Event) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _never_stopped() -> Iterator[None]:
+def _without_job_control() -> Iterator[None]:
     """If the job loses the terminal in mid-prompt, reading fails and the job goes on."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN, signal.SIGTTOU})
     try:

@@ -1,4 +1,4 @@
-"""The conversation about one request, the same on every screen."""
+"""The dialogue about one request, which is the same on every screen."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ class _Rejected(Exception):
 
 
 def parse_span(text: str) -> Literal["session"] | float:
-    """How long a grant lasts: `session`, or a duration."""
-    return "session" if _folded(text) == "session" else parse_duration(text)
+    """Parse how long a grant lasts: `session`, or a duration."""
+    return "session" if _normalized(text) == "session" else parse_duration(text)
 
 
 class Dialogue:
@@ -71,10 +71,10 @@ class Dialogue:
         self._shown = False
 
     def run(self) -> Answer | None:
-        """The person's answer, or None if the request closed first."""
+        """Return the person's answer, or None if the request closed first."""
         try:
             since_close = time.monotonic() - Dialogue._last_closed
-            self._screen.settle(max(QUIET_SECONDS, QUIET_SECONDS_AFTER_CLOSE - since_close))
+            self._screen.discard_input(max(QUIET_SECONDS, QUIET_SECONDS_AFTER_CLOSE - since_close))
             self._screen.ring()
             self._shown = True
             answer = self._converse()
@@ -162,12 +162,12 @@ class Dialogue:
         return list(itertools.islice(rows, max(1, self._screen.size[1] - _ROWS_FOR_QUESTION)))
 
     def _choose(self, question: str) -> tuple[str, str]:
-        """An action and the words after it. Rejecting and leaving work at every choice."""
+        """Return an action and the words after it. Reject, skip and quit work at any question."""
         line = self._screen.ask(
             lambda: f"({self._counter()}, {card.time_left(self._request)}) {question} "
         )
         word, rest = [*line.strip().split(maxsplit=1), "", ""][:2]
-        action = _WORDS.get(_folded(word).rstrip(",:"), "unknown") if word else ""
+        action = _WORDS.get(_normalized(word).rstrip(",:"), "unknown") if word else ""
         if action == "reject":
             reason = rest or self._line("Reason, for the model (Enter for none): ")
             raise _Rejected(reason.strip().encode(errors="replace").decode() or None)
@@ -225,7 +225,7 @@ class Dialogue:
             free = self._until_valid(question, self._draft.pick_all) or []
         self._page(card.reach(self._request, span, free, self._screen.size[0]))
         while True:
-            answer = _folded(self._line("Grant this? [y] grant  [n] go back: "))
+            answer = _normalized(self._line("Grant this? [y] grant  [n] go back: "))
             if _WORDS.get(answer) == "approve":
                 return Answer(True, grant=span, free=tuple(free), by=os_user())
             if _WORDS.get(answer) == "reject":
@@ -236,7 +236,7 @@ class Dialogue:
     def _until_valid(
         self, question: str, read: Callable[[str], T], given: str = "", recall: str = ""
     ) -> T | None:
-        """Ask until `read` accepts the line, handing a refused one back. None for an empty one."""
+        """Ask until `read` accepts the line. Return None if the line is empty."""
         line = given or self._line(question, recall=recall)
         while line.strip():
             try:
@@ -251,7 +251,7 @@ class Dialogue:
 
     def _correct(self, text: str) -> None:
         # What was not understood may be the first line of a paste, with a `y` further down.
-        self._screen.settle(QUIET_SECONDS)
+        self._screen.discard_input(QUIET_SECONDS)
         self._say(text, "warning")
 
     def _say(self, text: str, style: Style = "plain") -> None:
@@ -263,6 +263,6 @@ class Dialogue:
         return "Closed: it was answered elsewhere, or the caller left."
 
 
-def _folded(text: str) -> str:
-    """Case aside, and with the full-width letters of a Chinese keyboard as plain ones."""
+def _normalized(text: str) -> str:
+    """Ignore case, and read the full-width letters of a Chinese keyboard as plain letters."""
     return unicodedata.normalize("NFKC", text).strip().lower()

@@ -11,7 +11,7 @@ from gateway.base.text import json_text, suggest, visible
 
 
 class Draft:
-    """Methods raise ValueError, with the fix, and then change nothing."""
+    """On bad input a method changes nothing, and raises a ValueError that names the fix."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -28,7 +28,7 @@ class Draft:
         return [name for name in self.args if name not in self._request.bound]
 
     def pick(self, word: str, *, new: bool = False) -> str:
-        """The argument that a name or a number stands for."""
+        """Return the argument that a name or a number stands for."""
         numbered = {str(number): name for number, name in enumerate(self.args, 1)}
         name = word if new else numbered.get(word, word)
         if name in self._request.bound:
@@ -45,7 +45,7 @@ class Draft:
         return isinstance(self._request.args.get(name, self.args.get(name)), str)
 
     def as_typed(self, name: str) -> str:
-        """What one would type to give the argument its present value."""
+        """Return what a person would type to give the argument its present value."""
         if name not in self.args:
             return ""
         value = self.args[name]

@@ -35,7 +35,7 @@ class Inbox:
         self._mentioned: set[str] = set()
 
     def run(self) -> None:
-        """Until the person quits. Raises Unreachable if the terminal is lost."""
+        """Prompt until the person quits. Raises Unreachable if the terminal is lost."""
         with contextlib.suppress(Quit, KeyboardInterrupt):
             while True:
                 served = 0
@@ -83,13 +83,15 @@ class Inbox:
 
     @contextlib.contextmanager
     def _watching(self, request: Request) -> Iterator[None]:
-        """Close the request as soon as the store has no use for an answer."""
+        """Close the request as soon as it is answered, changed or expired."""
 
         def watch() -> None:
             while not request.closed.wait(_LOOK_EVERY_SECONDS):
                 # A busy store is no reason to drop what is being typed; answering reports it.
                 with contextlib.suppress(StoreError):
-                    if not self._still_stands(request):
+                    # A call that has changed is asked about again, under the same id.
+                    current = self._approvals.find(request.id)
+                    if current is None or current.created != request.created:
                         request.closed.set()
 
         watcher = threading.Thread(target=watch, name="gateway-inbox", daemon=True)
@@ -99,10 +101,3 @@ class Inbox:
         finally:
             request.closed.set()
             watcher.join()
-
-    def _still_stands(self, request: Request) -> bool:
-        try:
-            # A call that changed is asked about again, under the same id.
-            return self._approvals.get(request.id).created == request.created
-        except ApprovalError:
-            return False

@@ -1,4 +1,4 @@
-"""Untrusted text as rows. All of it is shown, and none of it reaches the left margin."""
+"""Lays out untrusted text as rows. All of the text is shown, and never at the left margin."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def escaped(text: str, keep: str = "") -> str:
 
 
 def note(text: str, width: int, style: Style = "plain") -> Iterator[Row]:
-    """A sentence of the prompt's own, which may quote untrusted text."""
+    """Lay out one of the prompt's own sentences, which may quote untrusted text."""
     return _wrap(escaped(text), width, "", "  ", style, at_spaces=True)
 
 
@@ -72,7 +72,7 @@ def diff(text: str, width: int) -> Iterator[Row]:
 
 
 def duration(seconds: float) -> str:
-    """Exact to the second, as in `1h 5s`."""
+    """Format a duration to the second, as in `1h 5s`."""
     left = max(0, round(seconds))
     parts = []
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
@@ -83,7 +83,7 @@ def duration(seconds: float) -> str:
 
 
 def spelled_out(text: str, margin: int = 0) -> tuple[Iterator[str], str]:
-    """The text's lines, and what a reader must know to tell exactly what it holds."""
+    """Return the text's lines, and the remarks that a reader needs to read them exactly."""
     body = text.removesuffix("\n")
     remarks = [counted(body.count("\n") + 1, "line")]
     if body != text and not margin:
@@ -104,7 +104,7 @@ def _wrap(
     start, margin = 0, first
     while True:
         # The last column stays empty: terminals differ on when a full row wraps.
-        end = _fitting(text, start, max(2, width - 1 - len(margin)))
+        end = _end_of_row(text, start, max(2, width - 1 - len(margin)))
         if at_spaces and end < len(text) and (space := text.rfind(" ", start, end + 1)) > start:
             yield Row(margin + text[start:space], style)
             end = space + 1
@@ -115,8 +115,8 @@ def _wrap(
         start, margin = end, later
 
 
-def _fitting(text: str, start: int, room: int) -> int:
-    """Where the longest piece from `start` that fits in `room` columns ends."""
+def _end_of_row(text: str, start: int, room: int) -> int:
+    """Return the end of the longest piece from `start` that fits in `room` columns."""
     if text[start : start + room + 1].isascii():
         return min(len(text), start + room)
     for end in range(start, len(text)):

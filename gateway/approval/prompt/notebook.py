@@ -19,7 +19,7 @@ _CTRL_D = "\x04"
 
 
 def listening_kernel() -> Any:
-    """This process's kernel, if it is running a cell for a front end that takes input."""
+    """Return this process's kernel, if it is running a cell for a front end that takes input."""
     module = sys.modules.get("ipykernel.kernelbase")
     if module is None or not module.Kernel.initialized():
         return None
@@ -40,7 +40,7 @@ class Notebook:
         self._front_end = kernel._parent_ident["shell"]
         self._execution = kernel.shell.execution_count
 
-    def settle(self, seconds: float) -> None:
+    def discard_input(self, seconds: float) -> None:
         quiet_from = time.monotonic()
         while True:
             if self._receive(min(seconds, POLL_SECONDS)):
@@ -58,7 +58,7 @@ class Notebook:
 
     def ask(self, question: Callable[[], str], *, typed: str = "", recall: str = "") -> str:
         # Output travels on another socket; the wait also lets it arrive before the question.
-        self.settle(POLL_SECONDS)
+        self.discard_input(POLL_SECONDS)
         asked = self._kernel.session.send(
             self._kernel.stdin_socket,
             "input_request",

@@ -40,7 +40,7 @@ class Screen(Protocol):
     def can_recall(self) -> bool:
         """Whether `ask` honours `typed` and `recall`."""
 
-    def settle(self, seconds: float) -> None:
+    def discard_input(self, seconds: float) -> None:
         """Discard input until none has come for this long."""
 
     def ring(self) -> None: ...
@@ -48,4 +48,4 @@ class Screen(Protocol):
     def show(self, rows: Iterable[Row]) -> None: ...
 
     def ask(self, question: Callable[[], str], *, typed: str = "", recall: str = "") -> str:
-        """A line typed after the question appeared. It starts as `typed`; Up brings `recall`."""
+        """Read a line typed after the question. It starts as `typed`; Up brings `recall`."""

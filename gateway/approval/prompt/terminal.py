@@ -32,7 +32,7 @@ _CTRL_C = b"\x03"
 
 @contextlib.contextmanager
 def open_terminal(closed: threading.Event) -> Iterator[Terminal]:
-    with device.borrowed(closed) as fd:
+    with device.exclusive_use(closed) as fd:
         yield Terminal(fd, closed)
 
 
@@ -52,7 +52,7 @@ class Terminal:
             columns = rows = 0
         return columns or 80, rows or 24
 
-    def settle(self, seconds: float) -> None:
+    def discard_input(self, seconds: float) -> None:
         quiet_from = time.monotonic()
         while True:
             self._check()
@@ -71,7 +71,7 @@ class Terminal:
         self._file.write("".join(self._styled(row) + "\n" for row in rows))
 
     def ask(self, question: Callable[[], str], *, typed: str = "", recall: str = "") -> str:
-        self.settle(0)
+        self.discard_input(0)
         file = cast(TextIO, self._file)
         keys = _Keys(file)
         output: Output = Vt100_Output(file, lambda: Size(*reversed(self.size)), enable_cpr=False)

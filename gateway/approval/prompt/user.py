@@ -1,4 +1,4 @@
-"""Who is answering."""
+"""The name under which an answer is recorded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def os_user() -> str:
-    """From the user id, since anyone can set `$USER`."""
+    """Return the name for the user id, since anyone can set `$USER`."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -22,7 +22,7 @@ def os_user() -> str:
 
 
 def signed(answer: Answer, request: Request, token: Token | None) -> Answer:
-    """An approver's token vouches for its holder, under the policy that it was made for."""
+    """Put a name on the answer. A token verifies the name only under the token's own policy."""
     if token is None or token.policy != request.policy:
         return dataclasses.replace(answer, by=os_user())
     return dataclasses.replace(answer, by=token.name, verified=True)

@@ -1,4 +1,4 @@
-"""`gateway demo`: a scripted model drives the real pipeline through a shop's support chat."""
+"""`gateway demo`: a scripted model drives the real gateway through a shop's support chat."""
 
 from __future__ import annotations
 

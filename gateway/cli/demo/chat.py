@@ -1,4 +1,4 @@
-"""The scripted model's side of the wire: its replies go through `session.handle` like any other."""
+"""The scripted model. Its replies go through `session.handle`, as a real model's would."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Chat:
         return outcome
 
     def _readable(self, told: str, outcome: Outcome) -> str:
-        """What the model was told, with spaces for JSON to wrap at and with short paths."""
+        """Return what the model was told, with short paths and with spaces in its JSON."""
         spaced = told.replace(dump_text(outcome.result), json_text(outcome.result))
         return spaced.replace(f"{self._folder / DATA}/", ".../")
 

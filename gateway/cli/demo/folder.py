@@ -14,7 +14,7 @@ CANARY_FROM_HELP = f"../{CANARY}"
 _PACKAGED = Path(__file__).parent / "shop-example"
 
 
-def furnish(folder: Path) -> None:
+def copy_shop(folder: Path) -> None:
     source = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3]
     data = (path for path in (source / DATA).rglob("*") if path.is_file())
     for original in (source / POLICY, source / "tools/shop.py", *data):

@@ -31,7 +31,7 @@ class Stage:
         self._write(f"  {label}".ljust(_LABEL_WIDTH), _styled(text, style))
 
     def verbatim(self, text: str) -> None:
-        """Never broken into lines, so that it can be pasted."""
+        """Print text without wrapping, so that it can be pasted."""
         self._console.out(visible(text))
 
     def gap(self) -> None:

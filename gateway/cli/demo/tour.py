@@ -21,7 +21,7 @@ from gateway.base.errors import SandboxError
 from gateway.cli.audit import print_calls
 from gateway.cli.common import FINDING, fail
 from gateway.cli.demo.chat import Chat
-from gateway.cli.demo.folder import POLICY, furnish
+from gateway.cli.demo.folder import POLICY, copy_shop
 from gateway.cli.demo.script import SCENES, Scene
 from gateway.cli.demo.stage import Stage
 from gateway.store import Store, StoreLocation
@@ -30,7 +30,7 @@ _FINE = 0
 
 
 def give_tour(store: Path | None, *, fast: bool) -> int:
-    """Returns the exit status: a finding if anything went otherwise than the demo says."""
+    """Return the exit status, which is 1 if a scene did not end as expected."""
     # The story shows what the sandbox refuses, so a warning would only repeat it.
     os.environ.setdefault("GATEWAY_LOG", "error")
     stage = Stage(paced=sys.stdout.isatty() and not fast)
@@ -55,7 +55,7 @@ def _shop(store: Path | None, approver: Approver) -> Iterator[tuple[Gateway, Pat
         try:
             folder = Path(tempfile.mkdtemp(prefix="gateway-demo-")).resolve()
             unless_started.callback(shutil.rmtree, folder, ignore_errors=True)
-            furnish(folder)
+            copy_shop(folder)
         except OSError as error:
             fail(f"The demo can't copy the shop to a temporary folder: {error}")
         try:
@@ -133,7 +133,7 @@ def _point_onwards(stage: Stage, folder: Path, store: StoreLocation) -> None:
 
 
 def _own_command() -> list[str]:
-    """By its whole path, since a launcher such as make may have a PATH that the user has not."""
+    """Return the whole path, since a launcher such as make may have its own PATH."""
     program = Path(os.path.abspath(sys.argv[0]))
     if program.name == "gateway" and program.is_file():
         return [str(program)]

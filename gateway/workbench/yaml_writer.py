@@ -1,4 +1,4 @@
-"""Writing a policy as commented YAML. Whatever a name or a description holds, it stays text."""
+"""Writes a policy as commented YAML. No name or description can break out of its quotes."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _LONGEST_SIMPLE_KEY = 200
 
 
 @dataclass(frozen=True)
-class Noted:
-    """A value with comments. A mapping or list that holds one is written an entry a line."""
+class Commented:
+    """A value with comments. A mapping or list that holds one has a line for each entry."""
 
     value: Any
     beside: str = ""
@@ -31,7 +31,7 @@ class Noted:
 
 
 def render(policy: Mapping[str, Any], heading: tuple[str, ...] = ()) -> str:
-    """`policy` is plain data, in which any member may be `Noted`."""
+    """`policy` is plain data, in which any member may be `Commented`."""
     return "".join(f"{line}\n" for line in (*map(_comment, heading), *_block(policy, 0)))
 
 
@@ -39,7 +39,7 @@ def _block(collection: Any, indent: int) -> Iterator[str]:
     margin = " " * indent
     keyed = isinstance(collection, Mapping)
     for key, member in collection.items() if keyed else enumerate(collection):
-        noted = member if isinstance(member, Noted) else Noted(member)
+        noted = member if isinstance(member, Commented) else Commented(member)
         if noted.gap:
             yield ""
         yield from (margin + _comment(line) for line in noted.above)
@@ -69,7 +69,9 @@ def _one_line(value: Any, room: int) -> str | None:
 def _has_notes(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_has_notes, value.values()))
-    return any(map(_has_notes, value)) if isinstance(value, list | tuple) else type(value) is Noted
+    return (
+        any(map(_has_notes, value)) if isinstance(value, list | tuple) else type(value) is Commented
+    )
 
 
 def _flow(value: Any) -> str:
