@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gateway.policy.compiled import Policy
 
 _SHORTEST_ID = 6
-_NOT_AS_STORED = {"confinement", "verified", "free", "rules", "subject"}
+_NOT_AS_STORED = {"confinement", "verified", "free", "rules", "subject", "shown", "pinned"}
 
 
 class Approvals:
@@ -123,6 +123,7 @@ class Approvals:
         return [
             Grant(
                 **{key: grant[key] for key in grant.keys() - _NOT_AS_STORED},
+                pinned=grant.get("shown", grant["pinned"]),
                 free=tuple(grant["free"]),
                 rules=tuple(grant["rules"]),
             )
@@ -223,6 +224,7 @@ class Approvals:
         ends = None if answer.grant == "session" else self._store.now() + float(answer.grant)
         grant = new_grant(details, answer.free, ends, str(answer.by), answer.verified)
         grant |= {"id": new_id(), "policy": stored.policy}
+        grant["shown"] = {name: request.args[name] for name in grant["pinned"]}
         self._store.grants.add(grant)
         fields = {key: grant[key] for key in ("policy", "session", "tool", "free", "rules", "by")}
         fields |= user_fields(request.user, request.tenant)
@@ -253,7 +255,8 @@ class Approvals:
         else:
             self._store.requests.answer(stored, RequestState.REJECTED, str(answer.by), kept)
         secrets = [stored.details["args"], request.args, answers.get("edit")]
-        masker = Masker(names=stored.details["secret_names"]).knowing({"each": secrets})
+        masker = Masker(stored.details.get("credentials", ()), stored.details["secret_names"])
+        masker = masker.knowing({"each": secrets})
         fields = {
             "approved": answer.approved,
             "by": answer.by,

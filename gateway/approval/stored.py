@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from decimal import Decimal
+from typing import Any
 
 from gateway.approval.request import BudgetUse, Request
+from gateway.base.masking import Masker
 from gateway.core.approval import Answers, Details
 from gateway.core.quorum import Quorum
 from gateway.core.types import StoredRequest
@@ -18,11 +20,20 @@ def quorum_of(details: Details) -> Quorum:
     return Quorum(tuple(details["approvers"]), details["required"])
 
 
+def shown_args(details: Details) -> dict[str, Any]:
+    """Return the arguments as a person sees them. Only bound credentials are masked."""
+    args = details["args"]
+    if credentials := details.get("credentials"):
+        masker = Masker(credentials)
+        return args | {name: masker.for_model(args[name]) for name in details["bound"]}
+    return args
+
+
 def as_request(stored: StoredRequest, quorum: Quorum | None = None) -> Request:
     """`quorum` comes from the policy in force. Without it, the stored quorum applies."""
     details: Details = stored.details
     answers = answers_to(stored)
-    quorum, edit, made = quorum or quorum_of(details), answers.get("edit"), details["args"]
+    quorum, edit, made = quorum or quorum_of(details), answers.get("edit"), shown_args(details)
     args = made if edit is None else edit | {name: made[name] for name in details["bound"]}
     # What was worked out from the arguments does not hold after an edit.
     budgets = details["budgets"] if edit is None else []

@@ -13,6 +13,7 @@ import os
 import string
 import sys
 import weakref
+from collections import deque
 from typing import TYPE_CHECKING, Any, Literal
 
 from gateway.base.masking import Masker
@@ -26,10 +27,16 @@ _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "off": 100}
 _PLAIN = (str, int, float, bool, type(None))
 
 _maskers: weakref.WeakValueDictionary[int, Masker] = weakref.WeakValueDictionary()
+_lingering: deque[Masker] = deque(maxlen=64)
 
 
-def hide_secrets_of(source: Masker) -> None:
-    """Mask this masker's secret values in every event and span, for as long as the masker lives."""
+def hide_secrets_of(source: Masker, *, linger: bool = False) -> None:
+    """Mask this masker's secret values in every event and span, for as long as the masker lives.
+
+    With `linger`, the masker is kept alive for a while, for text that arrives after its call.
+    """
+    if linger:
+        _lingering.append(source)
     _maskers[id(source)] = source
 
 

@@ -16,6 +16,8 @@ from gateway.base.secret_patterns import (
 )
 
 MASK = "[masked]"
+# A shorter value is a setting such as "true" or "8080", unless its name says otherwise.
+MIN_UNNAMED_SECRET_LENGTH = 8
 
 # Each known secret costs a pass over every text. Secret fields are masked beyond this limit too.
 _MAX_COLLECTED_SECRETS = 256
@@ -58,7 +60,7 @@ class Masker:
         """Return a masker that also hides the values of these arguments' secret fields anywhere."""
         found: list[str] = []
         self._collect(arguments, found, False)
-        return self._with_secrets(found) if found else self
+        return self.with_secrets(found) if found else self
 
     def knowing_all(self, calls: Iterable[tuple[Masker, Any]]) -> Masker:
         """Like `knowing`, for many calls. Each call's masker says which fields are secret."""
@@ -67,7 +69,7 @@ class Masker:
             found: list[str] = []
             masker._collect(arguments, found, False)
             secrets.update(found)
-        return self._with_secrets(secrets) if secrets else self
+        return self.with_secrets(secrets) if secrets else self
 
     def naming(self, names: Iterable[str]) -> Masker:
         """Return a masker for which these fields are secret too."""
@@ -144,7 +146,8 @@ class Masker:
     def is_secret(self, name: str) -> bool:
         return name in self.names or is_secret_name(name)
 
-    def _with_secrets(self, secrets: Iterable[str]) -> Masker:
+    def with_secrets(self, secrets: Iterable[str]) -> Masker:
+        """Return a masker that also hides these values anywhere."""
         masker = self.naming(())
         masker._spellings = tuple({*self._spellings, *spellings_of(secrets)})
         return masker

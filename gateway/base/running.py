@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pydantic_core import to_json
 
@@ -15,6 +15,16 @@ if TYPE_CHECKING:
     from gateway.base.caller import Caller
 
 MAX_RESULT_BYTES = 16 * 1024 * 1024
+
+
+class SessionPaths(NamedTuple):
+    """The sandbox paths that were made from a session's values, such as its tenant's folder."""
+
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+
+
+NO_PATHS = SessionPaths()
 
 
 @dataclass(slots=True)
@@ -28,6 +38,7 @@ class CallInfo:
     approver: str | None = None
     question: str = ""  # if asking was left to the client: why it must ask before it runs this
     within: Sequence[str] = ()  # the calls from inside which this one was made
+    paths: SessionPaths = NO_PATHS
     abandoned: bool = False  # it is past its deadline or cancelled, and nobody waits for it
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from gateway.base.jsonvalue import canonical
 from gateway.core.identity import Identity
@@ -49,6 +49,7 @@ class Details(Question):
     diff: str | None
     origins: dict[str, str]
     secret_names: list[str]
+    credentials: NotRequired[list[str]]  # those in the bound arguments, which no person is shown
     approvers: list[str]
     required: int
 

@@ -38,6 +38,7 @@ class Code(StrEnum):
     RULE = auto()
     RULE_ON_MEMORY = auto()  # the same call may pass after the session has done something else
     RULE_ERROR = auto()
+    SANDBOX_PATH = auto()  # the session's values do not make a path that can be granted
     CALL_LIMIT = auto()
     OVER_BUDGET = auto()
     MODEL_BUDGET = auto()  # a client must stop, because its next model request can't be paid for
@@ -79,6 +80,7 @@ _TEMPORARY = frozenset(
         Code.OTHER_TOOL,
         Code.DEFINITION_CHANGED,
         Code.RULE_ERROR,
+        Code.SANDBOX_PATH,
         Code.WITHDRAWN,
         Code.CANCELLED,
         Code.BREAKER_OPEN,

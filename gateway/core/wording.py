@@ -38,6 +38,7 @@ _REASONS = {
     Code.RULE: "{reason}",
     Code.RULE_ON_MEMORY: "{reason}",
     Code.RULE_ERROR: "The rule `{rule}` could not be checked: {detail}.",
+    Code.SANDBOX_PATH: "The sandbox can't grant `{path}` to this session: {detail}.",
     Code.CALL_LIMIT: "The limit of {limit} calls for one user turn is reached. Answer the user.",
     Code.OVER_BUDGET: "It needs {amount} from the budget `{budget}`, which has {left} of {limit} "
     "left {per}.",

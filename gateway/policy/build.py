@@ -23,6 +23,7 @@ from gateway.policy.document import MAX_PROBLEMS, Document
 from gateway.policy.draft import Draft
 from gateway.policy.expressions import Expressions, combined_reads, recalls
 from gateway.policy.library import RuleFunction, library
+from gateway.sandbox.config import ancestors
 from gateway.sandbox.permissions import SandboxPermissions
 from gateway.tooling.shape import ANY, Shape
 from gateway.tooling.tool import Tool
@@ -61,6 +62,13 @@ class _Builder:
         self._secrets = {*secrets, *_own_secrets(draft)}
         self._masker = Masker(self._secrets, frozenset(draft.file.redact))
         diagnostics.hide_secrets_of(self._masker)
+        self._sandboxes = {
+            name: permissions.permissions_for(entry.sandbox, draft.document.folder)
+            for name, entry in draft.entries.items()
+            if entry.sandbox
+        }
+        templates = (one for sandbox in self._sandboxes.values() for one in sandbox.templates)
+        self._made_folders = {template.root for template in templates if template.writable}
         self._aliases = definitions.aliases(draft.entries)
         self._shapes = {
             name: Shape.of(tools[name].schema)
@@ -93,6 +101,7 @@ class _Builder:
                 self._draft.warn(("budgets", name), f"Nothing draws on the budget `{name}`.", fix)
         if self._draft.problems:
             raise PolicyError(*self._draft.problems)
+        named = {path for sandbox in self._sandboxes.values() for path in sandbox.named_paths}
         return Policy(
             name=self._draft.file.name,
             digest=hashlib.sha256(self._draft.document.text.encode()).hexdigest(),
@@ -102,6 +111,7 @@ class _Builder:
             tools=tools,
             by_any_name={tool.alias: tool for tool in tools.values()} | tools,
             counted=self._expressions.counted,
+            fixed_paths=frozenset(step for path in named for step in ancestors(path)),
             follows_data=self._expressions.follows_data,
             model_meters=tuple(model_meters),
             compiler=self._expressions.compiler,
@@ -256,13 +266,13 @@ class _Builder:
             return None
         folder = self._draft.document.folder
         for key, *fault in permissions.permission_problems(
-            entry.sandbox, entry.effect, folder, self._protected
+            entry.sandbox, entry.effect, folder, self._protected, self._made_folders
         ):
             self._draft.problem((*place, key), f"`{name}`: {fault[0]}", fault[1])
         for variable, value in entry.sandbox.env.items():
             if value is None and variable not in os.environ:
                 self._draft.warn((*place, "env"), f"{variable} is granted, but is not set.", None)
-        return permissions.permissions_for(entry.sandbox, folder)
+        return self._sandboxes[name]
 
 
 def _expressions_in(*settings: object) -> list[Expression]:

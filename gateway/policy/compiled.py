@@ -95,6 +95,7 @@ class Policy:
     tools: Mapping[str, ToolPolicy]
     by_any_name: Mapping[str, ToolPolicy]  # by name and by alias
     counted: Mapping[str, frozenset[str]]  # the tools, and their arguments, that `history` reads
+    fixed_paths: frozenset[str]  # every path that a sandbox names, and the folders above it
     follows_data: bool  # whether any rule asks about taint or trust
     model_meters: tuple[Meter, ...]
     compiler: Compiler

@@ -45,6 +45,9 @@ def checker_for(draft: Draft, tool: Tool, shape: Shape) -> ArgumentChecker | Non
             f"`{tool.name}` has no argument `{argument}`.",
             suggest(argument, shape.fields),
         )
+    for argument in set(draft.file.tools[tool.name].reveal) - entry.bind.keys():
+        fix = suggest(argument, entry.bind) if entry.bind else "Remove it."
+        draft.problem((*place, "reveal"), f"`{argument}` is not a bound argument.", fix)
     # A name that is not an argument's may be a field of the result, unless it is a near miss.
     for field in set(draft.file.tools[tool.name].redact) - shape.fields.keys():
         near = nearest(field, shape.fields.keys() - set(entry.redact))

@@ -29,6 +29,7 @@ MAX_PROBLEMS = 100  # each problem may cost a search for a similar name
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?(?:[0-9]++(?:_[0-9]++)*+\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
+AMBIGUOUS_NUMBER = re.compile(r"[1-9][0-9]{0,2}\.[0-9]00")
 _QUOTE_IT = "Put the whole value in quotes."
 _TOO_DEEP = f"Nesting is over the limit of {MAX_DEPTH} levels."
 _SHRINK_IT = "Move long lists into a host function, or split the policy."
@@ -192,7 +193,7 @@ class _Reader:
                 message = f"`{text}` has a leading zero, so it could be octal, decimal or text."
                 raise self._error(event, message, "Drop the zero, or put it in quotes.")
             return int(text)
-        if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]00", text):
+        if AMBIGUOUS_NUMBER.fullmatch(text):
             message = f"In `{text}`, the point could mark decimals or thousands."
             raise self._error(event, message, f"Write {float(text):g} or {text.replace('.', '')}.")
         return float(text) if _FLOAT.fullmatch(text) else text

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from gateway.base.jsonvalue import BadJson, OverLimit, canonical, checked_copy, parse
+from gateway.base.running import SessionPaths
 from gateway.base.text import shorten, suggest
 from gateway.core import wording
 from gateway.core.identity import Identity
@@ -20,9 +22,12 @@ from gateway.policy.arguments import Frozen
 from gateway.policy.cel.compiler import Expression, RuleError, Unmet
 from gateway.policy.compiled import Meter, Policy, Rule, ToolPolicy
 from gateway.policy.expressions import recalls
+from gateway.policy.library.secret_files import has_secret_name
 from gateway.policy.memory import Key, Memory
 from gateway.policy.rules import rule_results
 from gateway.policy.values import Values
+from gateway.policy.variables import fill_path
+from gateway.sandbox.permissions import PathTemplate
 from gateway.tooling.shape import type_of
 
 IRREVERSIBLE = "effect: irreversible"
@@ -137,6 +142,31 @@ def bind(policy: Policy, identity: Identity, memory: Memory, tool: ToolPolicy) -
         except (RuleError, BadJson) as error:
             raise _broken(f"bind.{name}", error) from None
     return bound
+
+
+def session_paths(
+    policy: Policy, identity: Identity, templates: Iterable[PathTemplate]
+) -> SessionPaths:
+    """Return the paths that a sandbox grants to this session alone."""
+    read: list[str] = []
+    write: list[str] = []
+    for root, rest, writable in templates:
+        try:
+            path = os.path.join(root, filled := fill_path(rest, identity))
+            if path in policy.fixed_paths:
+                raise ValueError("the policy uses that folder for another grant")
+            if has_secret_name(f"/{filled}") and not has_secret_name(f"/{rest}"):
+                raise ValueError("it would have the name of a secret file")
+            # The worker checks this again, on the very folder that it is granted.
+            if os.path.realpath(path) != path:
+                raise ValueError("a part of the path is a symbolic link")
+        except ValueError as error:
+            shown = os.path.join(os.path.basename(root), rest)
+            raise PolicyRefusal(
+                Code.SANDBOX_PATH, "sandbox", path=shown, detail=str(error)
+            ) from None
+        (write if writable else read).append(path)
+    return SessionPaths(tuple(read), tuple(write))
 
 
 def freeze(tool: ToolPolicy, sent: dict[str, Any], bound: dict[str, Any]) -> Frozen:

@@ -15,6 +15,7 @@ from gateway.policy.compiled import Memo, Meter, Rule
 from gateway.policy.document import Place
 from gateway.policy.draft import Draft
 from gateway.policy.library import RuleFunction
+from gateway.policy.variables import SESSION_VARIABLE
 from gateway.tooling.shape import ANY, NUMBERS, Shape
 
 _DEFAULT_REASONS = {
@@ -140,6 +141,11 @@ class Expressions:
         shared = place[0] == "defaults"
         testable = self._all_arguments if shared else frozenset()
         try:
+            if variable := SESSION_VARIABLE.search(text):
+                raise ExpressionFault(
+                    f"`{variable[0]}` is not replaced in an expression.",
+                    f'Join the parts, as in "data/" + {variable[1]}.',
+                )
             expression = self.compiler.compile(
                 text, variables, condition=condition, testable=testable
             )

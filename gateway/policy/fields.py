@@ -18,6 +18,8 @@ from pydantic import (
 )
 
 from gateway.base.units import parse_duration, parse_size
+from gateway.policy.document import AMBIGUOUS_NUMBER
+from gateway.policy.variables import expand_path, expand_setting
 from gateway.sandbox.hosts import check_host_grant
 
 
@@ -53,7 +55,25 @@ def _fixed_amount(value: Any) -> Decimal:
 
 
 def _host(text: str) -> str:
-    check_host_grant(text)
+    check_host_grant(text := expand_setting(text))
+    return text
+
+
+def _limit(value: Any) -> Decimal | str:
+    if isinstance(value, str) and "${" in value:
+        value = expand_setting(value)
+        if AMBIGUOUS_NUMBER.fullmatch(value):
+            raise ValueError(
+                f"In `{value}`, the point could mark decimals or thousands. Write it like 1000 "
+                "or 1.5."
+            )
+    return _quantity(value)
+
+
+def _url(text: str) -> str:
+    # The message leaves the URL out, because a variable may hold a secret.
+    if not re.fullmatch(r"https?://\S+", text := expand_setting(text)):
+        raise ValueError("This is not a URL. It must start with https:// or http://.")
     return text
 
 
@@ -107,12 +127,18 @@ def _name(text: str) -> str:
 
 Expression = Annotated[str, PlainValidator(_expression, json_schema_input_type=str | bool | float)]
 Quantity = Annotated[Decimal | str, PlainValidator(_quantity, json_schema_input_type=float | str)]
+Limit = Annotated[Decimal | str, PlainValidator(_limit, json_schema_input_type=float | str)]
+Url = Annotated[str, AfterValidator(_url)]
 Dollars = Annotated[Decimal, PlainValidator(_fixed_amount, json_schema_input_type=float)]
 Duration = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=str | float)]
 Size = Annotated[int, PlainValidator(parse_size, json_schema_input_type=str)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_name)]
 Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
+Paths = Annotated[
+    list[Annotated[Name, AfterValidator(expand_path)]],
+    BeforeValidator(_as_list, json_schema_input_type=list[str] | str),
+]
 
 
 class Section(BaseModel):
@@ -120,8 +146,12 @@ class Section(BaseModel):
 
 
 class Sandbox(Section):
-    read: Names = Field(default=[], description="Files and folders that the tool may read.")
-    write: Names = Field(default=[], description="Files and folders that it may read and change.")
+    read: Paths = Field(
+        default=[],
+        description="Files and folders that the tool may read. A path may hold ${session.tenant}, "
+        "${session.user}, ${context.NAME} and the host's ${NAME}.",
+    )
+    write: Paths = Field(default=[], description="Files and folders that it may read and change.")
     network: Annotated[
         list[Annotated[str, AfterValidator(_host)]],
         BeforeValidator(_as_list, json_schema_input_type=list[str] | str),

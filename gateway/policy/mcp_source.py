@@ -30,7 +30,7 @@ class McpSource(Section):
         ]
         | None
     ) = Field(default=None, description="A local server. It starts in the policy's folder.")
-    url: Annotated[str, Field(pattern=r"^https?://[^\s/]\S*$")] | None = Field(
+    url: Annotated[str, Field(pattern=r"^(https?://[^\s/]|\$\{)\S*$")] | None = Field(
         default=None, description="A Streamable HTTP server."
     )
     headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], str] = Field(

@@ -25,12 +25,14 @@ from gateway.policy.fields import (
     Dollars,
     Duration,
     Expression,
+    Limit,
     Name,
     Names,
     Quantity,
     Sandbox,
     Section,
     Size,
+    Url,
     off,
     zone_name,
 )
@@ -136,6 +138,9 @@ class Defaults(Section):
         description="JSON Schema that applies on top of the tool's own.",
     )
     bind: dict[str, Expression] = Field(default={}, description="Arguments that the host fills in.")
+    reveal: Names = Field(
+        default=[], description="Bound arguments that hold no credential, and so are not masked."
+    )
     spend: dict[
         str, Annotated[Spend, BeforeValidator(_spend, json_schema_input_type=float | str | Spend)]
     ] = Field(default={}, description="What a call takes from each budget.")
@@ -190,7 +195,7 @@ class Limits(Section):
 
 
 class Budget(Section):
-    limit: Quantity
+    limit: Limit
     per: Literal["session", "minute", "hour", "day", "month"]
     by: Expression | None = Field(
         default=None, description="Each value of this has its own budget."
@@ -216,7 +221,7 @@ class Notify(Section):
         default=None,
         description="A program and its arguments. It gets the request as JSON on stdin.",
     )
-    webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = Field(
+    webhook: Url | None = Field(
         default=None, description="A URL that gets the request as JSON in a POST."
     )
 

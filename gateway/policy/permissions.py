@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.base.masking import is_secret_name
+from gateway.base.masking import MIN_UNNAMED_SECRET_LENGTH, is_secret_name
 from gateway.policy.fields import Sandbox
-from gateway.sandbox.permissions import SandboxPermissions
+from gateway.policy.variables import split_path
+from gateway.sandbox.permissions import PathTemplate, SandboxPermissions
 
 _LIMITS = {"memory", "cpu", "file_size", "processes", "output", "workers", "setup"}
 _OWN_VARIABLES = {
@@ -19,8 +20,6 @@ _OWN_VARIABLES = {
     "GATEWAY_MCP_TOKEN": "would let the tool make calls through the proxy",
 }
 _HARMLESS_VARIABLES = {"PATH", "HOME", "USER", "LANG", "LANGUAGE", "LC_ALL", "TZ", "TERM", "SHELL"}
-# A shorter value is a setting such as "true" or "8080", unless its name says otherwise.
-_MIN_UNNAMED_SECRET_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,14 @@ def resolve(folder: Path, path: str) -> Path:
 
 def permissions_for(settings: Sandbox, folder: Path) -> SandboxPermissions:
     values = {n: os.environ.get(n) if text is None else text for n, text in settings.env.items()}
+    read, write = _split(settings.read, folder), _split(settings.write, folder)
     return SandboxPermissions(
-        read=tuple(sorted({str(resolve(folder, path)) for path in settings.read})),
-        write=tuple(sorted({str(resolve(folder, path)) for path in settings.write})),
+        read=tuple(path for path, rest in read if not rest),
+        write=tuple(path for path, rest in write if not rest),
+        templates=(
+            *(PathTemplate(root, rest, writable=False) for root, rest in read if rest),
+            *(PathTemplate(root, rest, writable=True) for root, rest in write if rest),
+        ),
         network=tuple(sorted(set(settings.network))),
         env=tuple(sorted((name, text) for name, text in values.items() if text is not None)),
         mode=settings.mode,
@@ -48,24 +52,32 @@ def permissions_for(settings: Sandbox, folder: Path) -> SandboxPermissions:
     )
 
 
+def _split(paths: Iterable[str], folder: Path) -> list[tuple[str, str]]:
+    return sorted({(str(resolve(folder, start)), rest) for start, rest in map(split_path, paths)})
+
+
 def granted_secrets(settings: Sandbox) -> Iterator[str]:
     """Yield the values of the granted environment variables that must be masked."""
     for name, placeholder in settings.env.items():
         value = os.environ.get(name, "") if placeholder is None else ""
         if name not in _HARMLESS_VARIABLES and (
-            len(value) >= _MIN_UNNAMED_SECRET_LENGTH or is_secret_name(name) or name.endswith("KEY")
+            len(value) >= MIN_UNNAMED_SECRET_LENGTH or is_secret_name(name) or name.endswith("KEY")
         ):
             yield value
 
 
 def permission_problems(
-    settings: Sandbox, effect: str, folder: Path, protected: Protected
+    settings: Sandbox, effect: str, folder: Path, protected: Protected, made: Collection[str] = ()
 ) -> Iterator[tuple[str, str, str]]:
-    """Yield each problem as the setting's key, a message and a fix."""
+    """Yield each problem as the setting's key, a message and a fix.
+
+    A path with a session's variable is checked as the whole folder in which that variable chooses.
+    The folders in `made` need not exist yet.
+    """
     for key, paths in (("read", settings.read), ("write", settings.write)):
         off_limits = {**protected.hidden, **(protected.read_only if key == "write" else {})}
         for text in paths:
-            path = resolve(folder, text)
+            path = resolve(folder, split_path(text)[0])
             covered = [what for file, what in off_limits.items() if _covers(path, file)]
             if covered:
                 fix = (
@@ -73,9 +85,11 @@ def permission_problems(
                     "that; or grant them one by one."
                 )
                 yield key, f"The {key} grant `{text}` covers {covered[0]}.", fix
-            elif not os.path.exists(path):
-                if any(sign in text for sign in "*?$"):
-                    fix = "Patterns and variables are not expanded: name a file or a folder."
+            elif not os.path.exists(path) and str(path) not in made:
+                if any(sign in split_path(text)[0] for sign in "*?$"):
+                    fix = (
+                        "Patterns are not expanded: name a file or a folder. A variable is ${NAME}."
+                    )
                 elif any(_covers(path.parent, file) for file in off_limits):
                     fix = (
                         "Create it. Files that a tool makes belong in a subfolder, such as ./data."

@@ -9,10 +9,12 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gateway.base.jsonvalue import canonical, dump, ordered
+from gateway.base.masking import Masker
+from gateway.base.running import NO_PATHS
 from gateway.core.identity import Identity
-from gateway.core.refusals import Code
+from gateway.core.refusals import Code, Refusal
 from gateway.core.types import Earlier, PolicyResult, StoredCall, StoredRequest
-from gateway.policy import evaluate
+from gateway.policy import credentials, evaluate
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.evaluate import Charge, PolicyRefusal
@@ -32,11 +34,14 @@ class Evaluation:
         "_store",
         "bound",
         "charges",
+        "credentials",
         "frozen",
         "identity",
         "loaded",
+        "masker",
         "memory",
         "name",
+        "paths",
         "policy",
         "raw",
         "result",
@@ -46,6 +51,7 @@ class Evaluation:
     )
     loaded: LoadedPolicy
     policy: Policy
+    masker: Masker  # knows the policy's secrets and `credentials`; all text that leaves needs it
     memory: SessionMemory
     result: PolicyResult
     charges: Sequence[Charge]
@@ -57,6 +63,8 @@ class Evaluation:
         self.tool: ToolPolicy | None = None
         self.frozen: Frozen | None = None
         self.bound: dict[str, Any] = {}
+        self.credentials: frozenset[str] = frozenset()  # those in the bound arguments
+        self.paths = NO_PATHS
         self._digest = ""
 
     def evaluate_policy(self, loaded: LoadedPolicy, running: Sequence[StoredCall] = ()) -> None:
@@ -73,13 +81,20 @@ class Evaluation:
             traits = loaded.traits[tool.name]
             if self.frozen is None or tool is not self.tool or (tool.recalls and tool.bind):
                 self.tool, self.frozen, self._digest = tool, None, ""
-                self.bound = evaluate.bind(policy, who, memory, tool) if tool.bind else {}
-                self.frozen = evaluate.freeze(tool, self.sent, self.bound)
+                self.masker = self._masker_for(tool)
+                self.frozen = self._freeze(tool, self.sent)
+            if tool.grants and tool.grants.templates:
+                self.paths = evaluate.session_paths(policy, who, tool.grants.templates)
+                # An approval or a grant is for these paths, and not for the policy's pattern.
+                whole = canonical([traits.confinement, *map(list, self.paths)])
+                traits = traits._replace(confinement=self._store.keys.digest(whole))
             args, limit = self.frozen.json, policy.file.limits.calls
             asks, allowed_by, self.charges = evaluate.apply_rules(policy, who, memory, tool, args)
+            if self.credentials:
+                asks = {rule: self.masker.for_model(reason) for rule, reason in asks.items()}
             self.result = PolicyResult(traits, args, None, asks, allowed_by, limit)
         except PolicyRefusal as error:
-            self.result = PolicyResult(traits, refusal=error.refusal)
+            self.result = PolicyResult(traits, refusal=self._masked(error.refusal))
 
     def evaluate_replay(self, loaded: LoadedPolicy, earlier: Earlier, *, is_resumed: bool) -> None:
         """Set `result` to whether this session may see the stored result of an earlier call.
@@ -101,9 +116,10 @@ class Evaluation:
         try:
             tool = evaluate.find_tool(policy, who, earlier.call.tool)
             if args is not None:
+                self._hide(tool, credentials.bound_credentials(tool, who, args))
                 evaluate.check_stored(policy, who, self.memory, tool, args, value, skips_memory)
         except PolicyRefusal as error:
-            refusal = error.refusal
+            refusal = self._masked(error.refusal)
         self.result = self.result._replace(refusal=refusal)
 
     def for_request(
@@ -173,7 +189,8 @@ class Evaluation:
         names = [self.policy.name, who.principal, key.scope, key.call_id]
         call = [self.tool_name, self.as_sent, self.bound]
         tenant = [] if who.tenant is None else [who.tenant]
-        return self._store.keys.digest(canonical([*names, *call, *tenant]))
+        paths = [*self.paths.read, *self.paths.write]
+        return self._store.keys.digest(canonical([*names, *call, *tenant, *paths]))
 
     def joining_key(self) -> str:
         """Return a digest that two calls share only if neither can learn or do more by joining."""
@@ -185,6 +202,37 @@ class Evaluation:
     def use_policy(self, loaded: LoadedPolicy, running: Sequence[StoredCall]) -> None:
         self.loaded, self.policy, self.charges = loaded, loaded.policy, ()
         self.memory = SessionMemory(self._store, self.policy.name, self.identity.root, running)
+        self.masker, self.paths = self._masker_for(self.tool or self.policy), NO_PATHS
+
+    def _freeze(self, tool: ToolPolicy, sent: dict[str, Any]) -> Frozen:
+        if not tool.bind:
+            self.bound = {}
+            return evaluate.freeze(tool, sent, self.bound)
+        who = self.identity
+        try:
+            self.bound = evaluate.bind(self.policy, who, self.memory, tool)
+        except PolicyRefusal:
+            self._hide(tool, credentials.source_credentials(tool, who))
+            raise
+        self._hide(tool, credentials.bound_credentials(tool, who, self.bound))
+        frozen = evaluate.freeze(tool, sent, self.bound)
+        # Validation may give a value another form, as when it parses JSON text or a URL.
+        if any(frozen.json.get(name) != value for name, value in self.bound.items()):
+            self._hide(tool, credentials.bound_credentials(tool, who, frozen.json))
+        return frozen
+
+    def _hide(self, tool: ToolPolicy, found: set[str]) -> None:
+        if not found <= self.credentials:
+            self.credentials |= found
+            self.masker = self._masker_for(tool)
+
+    def _masker_for(self, owner: ToolPolicy | Policy) -> Masker:
+        return owner.masker.with_secrets(self.credentials) if self.credentials else owner.masker
+
+    def _masked(self, refusal: Refusal) -> Refusal:
+        """Mask a refusal where it is made, because `check` and the adapters pass it on."""
+        fields = {name: self.masker.for_model(value) for name, value in refusal.fields.items()}
+        return refusal._replace(fields=fields)
 
     def _is_shown_by(self, request: StoredRequest) -> bool:
         shown = request.details["args"]

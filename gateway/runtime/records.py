@@ -44,7 +44,7 @@ def admitted(
     client: str | None,
 ) -> Fields:
     assert call.tool is not None
-    masker = call.tool.masker.knowing(call.result.args) if key else call.tool.masker
+    masker = call.masker.knowing(call.result.args) if key else call.masker
     fields = _decision(call, key, masker, "allow", admit.rule, admit.request is not None)
     fields["isolation"], fields["owner"] = isolation, process
     if admit.budgets:
@@ -86,7 +86,7 @@ def _decision(
     """`masker` knows the values of the call's secret fields."""
     frozen, sent, who = call.frozen, call.as_sent, call.identity
     # The arguments get a masker that does not, or a model could hide one by sending it twice.
-    own = call.tool.masker if call.tool and frozen else _cautious(call)
+    own = call.masker if call.tool and frozen else _cautious(call)
     if frozen:
         args = own.for_arguments(frozen.json)
     elif not isinstance(sent, str):
@@ -242,7 +242,7 @@ def _start_of(value: Any) -> Any:
 
 def _masker(call: Evaluation) -> Masker:
     if call.tool and call.frozen:
-        return call.tool.masker.knowing([call.sent, call.frozen.json])
+        return call.masker.knowing([call.sent, call.frozen.json])
     return _cautious(call).knowing(call.sent)
 
 
@@ -253,9 +253,10 @@ def _cautious(call: Evaluation) -> Masker:
         names = (name for tool in call.policy.tools.values() for name in tool.masker.names)
         return call.policy.masker.naming(names)
     if not _has_secret_fields(call):
-        return named.masker
+        return named.masker.with_secrets(call.credentials)
     sent = {key for fields in _objects(call.sent) for key in fields}
-    return named.masker.naming(sent - set(_declared(named.tool.schema)))
+    undeclared = sent - set(_declared(named.tool.schema))
+    return named.masker.with_secrets(call.credentials).naming(undeclared)
 
 
 def _has_secret_fields(call: Evaluation) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gateway.approval.request import BudgetUse
 from gateway.approval.stored import as_request
+from gateway.base.masking import Masker
 from gateway.base.units import amount_text
 from gateway.core import approval, wording
 from gateway.core.budgets import left_of
@@ -49,6 +50,7 @@ def open_request(store: Store, id: str, call: Evaluation, write: OpenRequest) ->
         "origins": provenance(call, args),
         "diff": diff(call),
         "secret_names": sorted(tool.masker.names),
+        "credentials": sorted(call.credentials),
         "approvers": list(tool.quorum.approvers),
         "required": tool.quorum.required,
     }
@@ -81,7 +83,11 @@ def diff(call: Evaluation) -> str | None:
         return None
     from gateway.builtin import preview
 
-    return preview(handler, call.frozen.json, (*grants.read, *grants.write) if grants else ("/",))
+    own = (*call.paths.read, *call.paths.write)
+    text = preview(
+        handler, call.frozen.json, (*grants.read, *grants.write, *own) if grants else ("/",)
+    )
+    return text and Masker(call.credentials).for_model(text)
 
 
 def announce(stored: StoredRequest, call: Evaluation) -> None:
@@ -99,7 +105,7 @@ def announce(stored: StoredRequest, call: Evaluation) -> None:
         **call.identity.user_fields(),
         "session": request.session,
         "tool": request.tool,
-        "args": call.tool.masker.for_arguments(request.args),
+        "args": call.masker.for_arguments(request.args),
         "reason": request.reason,
         "expires": timestamp(request.expires),
     }

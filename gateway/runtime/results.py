@@ -57,7 +57,7 @@ def conclude(
     tool, traits, who, policy = call.tool, call.result.tool, call.identity, call.policy
     assert tool is not None and traits is not None and call.frozen is not None
     last, args = attempts[-1], call.frozen.json
-    masker = tool.masker.knowing(args)
+    masker = call.masker.knowing(args)
     values = Values(
         policy, who, call.memory, tool.reads_afterwards, args, last.result, tool.arguments.shape
     )
@@ -168,7 +168,7 @@ def _as_judged(outcome: Outcome) -> Outcome:
 
 def _shown(call: Evaluation, outcome: Outcome) -> tuple[str, Any, Any]:
     """Return the text for the model, the value for the host, and the one of them to record."""
-    masker = call.policy.masker
+    masker = call.masker
     value = masker.for_model(outcome.value)
     if outcome.reply:  # the value is a protocol's envelope
         text = masker.for_model(outcome.reply.text) or wording.NO_OUTPUT
@@ -207,7 +207,7 @@ def _result(
     shown: tuple[str, Any],
     rule: Rule | None,
 ) -> Result:
-    (content, value), masker, status = shown, call.policy.masker, outcome.status
+    (content, value), masker, status = shown, call.masker, outcome.status
     if rule:
         content, value = wording.withheld(status, rule.reason), None
     elif outcome.withheld and last.failure:

@@ -87,7 +87,7 @@ def load_snapshot(
         grants = store.grants.for_call(policy, tool.name, who)
     drawn_on: Sequence[Budget] = ()
     if call.charges:
-        masker = tool.masker.knowing(result.args)
+        masker = call.masker.knowing(result.args)
         drawn_on = budgets.look_up(store, call.policy, who, call.charges, now, masker)
     return Snapshot(*known, marks, joinable, drawn_on, grants)
 

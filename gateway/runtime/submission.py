@@ -230,7 +230,7 @@ class Submission:
         told = "\n".join(
             filter(None, (requests.edit_notice(call, request), wording.refused(refusal)))
         )
-        approver, content = request and request.answered_by, call.policy.masker.for_model(told)
+        approver, content = request and request.answered_by, call.masker.for_model(told)
         result = Result(
             deny.id, call.tool_name, refusal.status, content, None, refusal.rule, approver
         )
@@ -255,7 +255,7 @@ class Submission:
         self.store.log.append("repeat", result.id, records.repeat(self.sender, "replayed", refusal))
         if refusal:
             content = wording.withheld(result.status, wording.reason(refusal))
-            content = self.own.policy.masker.for_model(content)
+            content = self.own.masker.for_model(content)
             result = result._replace(content=content, value=None, rule=refusal.rule)
         return Receipt(result, None, True)
 

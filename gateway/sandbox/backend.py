@@ -50,6 +50,9 @@ def choose_backend(permissions: SandboxPermissions, settings: Settings) -> Backe
     if not permissions.confine:
         return Backend("none")
     if settings.backend == "nono" or sys.platform == "darwin":
+        if permissions.templates:
+            cause = f"a grant for each session, such as `{permissions.templates[0].rest}`, needs"
+            raise cannot_confine(f"{cause} Landlock", "Use Linux, or grant a fixed path.")
         return _nono()
     if sys.platform != "linux":
         cause = f"{platform.system()} has neither Landlock nor Seatbelt"

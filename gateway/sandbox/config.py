@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gateway.base.running import SessionPaths
 from gateway.sandbox.permissions import SandboxPermissions
 
 Method = Literal["landlock", "nono", "none"]
@@ -31,6 +32,9 @@ class Access:
     read: frozenset[str]
     write: frozenset[str]
     listed: frozenset[str]  # folders that may be listed, although their files may not be read
+
+    def adding(self, paths: SessionPaths) -> Access:
+        return Access(self.read.union(paths.read), self.write.union(paths.write), self.listed)
 
     def allows(self, action: str, path: str) -> bool:
         return (
@@ -90,6 +94,7 @@ class SandboxConfig:
     # Whether each worker imports the tools itself, because threads and connections do not survive a
     # fork.
     import_in_worker: bool
+    idle_workers: int
     command: tuple[str, ...] = ()  # if set, the worker executes this program and serves no tools
 
 
@@ -102,6 +107,7 @@ class Settings:
     idle_fresh: float = 60.0  # seconds until unused processes are ended
     idle_warm: float = 900.0
     idle_pools: int = 12  # how many idle pools may keep their processes
+    idle_workers: int = 16  # how many a warm pool keeps for different sessions' paths
     import_timeout: float = 120.0
 
 

@@ -35,6 +35,7 @@ class DenialExplainer:
     hidden: Sequence[str]
     read_only: Sequence[str]
     working_folder: str
+    session_roots: Sequence[str] = ()  # they hold other sessions' files, so no grant is suggested
     since: float = field(default_factory=time.time)
 
     def denial(self, action: str, path: str) -> Blocked | None:
@@ -60,8 +61,10 @@ class DenialExplainer:
         return Blocked(tried, None if is_hidden(path, self.hidden) else line)
 
     def _line(self, key: str, target: str) -> str | None:
-        protected = (*self.hidden, *(self.read_only if key == "write" else ()))
-        if is_within(target, {"/proc"}) or any(is_within(file, {target}) for file in protected):
+        protected = (*self.hidden, *self.session_roots, *(self.read_only if key == "write" else ()))
+        if is_within(target, {"/proc", *self.session_roots}):
+            return None
+        if any(is_within(file, {target}) for file in protected):
             return None
         return f"{key}: [{_as_yaml(target)}]"
 

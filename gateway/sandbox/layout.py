@@ -183,9 +183,12 @@ class Layout:
         self._listed = frozenset(path for path in code.packages if not is_within(path, system))
 
     def access(self, permissions: SandboxPermissions) -> Access:
+        """Return what every worker may use. A template is checked as its whole root folder."""
+        roots = [template.root for template in permissions.templates]
+        writable = (*permissions.write, *(t.root for t in permissions.templates if t.writable))
         for paths, protected, verb in (
-            (permissions.read, self._hidden, "read"),
-            (permissions.write, (*self._hidden, *self._read_only), "write"),
+            ((*permissions.read, *roots), self._hidden, "read"),
+            (writable, (*self._hidden, *self._read_only), "write"),
         ):
             for path in paths:
                 if not os.path.exists(path):
@@ -205,7 +208,13 @@ class Layout:
                         f"The {verb} grant {path} covers {covered[0]}, which no tool may {verb}. "
                         "Grant a narrower folder, or move that file."
                     )
-        for path in permissions.write:
+        for root in roots:
+            if is_within(root, self._implicit | self._listed):
+                raise SandboxError(
+                    f"{root} is inside a Python package or a system folder, which every tool may "
+                    "list, so one session could see another's files. Move it."
+                )
+        for path in writable:
             if searched := next((one for one in self.searched if is_within(one, {path})), None):
                 raise SandboxError(
                     f"The write grant {path} covers {searched}, from which this program imports "

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 MIB = 1024 * 1024
+
+
+class PathTemplate(NamedTuple):
+    """A grant such as `data/${session.tenant}`. Each call brings the path that it stands for."""
+
+    root: str  # the absolute, resolved folder that holds every session's path
+    rest: str
+    writable: bool
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class SandboxPermissions:
 
     read: tuple[str, ...] = ()  # absolute, resolved paths
     write: tuple[str, ...] = ()
+    templates: tuple[PathTemplate, ...] = ()
     network: tuple[str, ...] = ()  # "api.example.com", "*.example.org", "db.internal:5432"
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and values
     memory: int = 2048 * MIB
@@ -26,6 +35,15 @@ class SandboxPermissions:
     workers: int = 1
     setup: str | None = None  # "module:function", run once in each worker
     confine: bool = True
+
+    @property
+    def named_paths(self) -> tuple[str, ...]:
+        return (*self.read, *self.write, *(template.root for template in self.templates))
+
+    @property
+    def shares_scratch(self) -> bool:
+        """Whether workers may write in the fork server's scratch folder, which they all see."""
+        return self.mode == "warm" and not self.templates
 
 
 @dataclass(frozen=True)

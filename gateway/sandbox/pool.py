@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -13,9 +12,11 @@ from typing import Any
 from gateway.base import threads
 from gateway.base.caller import Caller, run_blocking
 from gateway.base.forks import on_fork
+from gateway.base.running import NO_PATHS, SessionPaths
 from gateway.sandbox import wire
 from gateway.sandbox.config import SandboxConfig
 from gateway.sandbox.denials import DenialExplainer
+from gateway.sandbox.folders import inodes_of, make_private_folder
 from gateway.sandbox.semaphore import Semaphore
 from gateway.sandbox.startup import GAVE_UP, DiedWhileLoading, NotReady, wait_until_ready
 from gateway.sandbox.supervisor_client import SupervisorClient
@@ -49,7 +50,7 @@ class WorkerPool:
     """Lends workers to calls. Any number of threads and event loops may use one pool.
 
     The pool starts its processes when a call needs them, and then calls `on_start`. If `on_start`
-    returns False, the next call tries it again.
+    returns False, the next call tries it again. A worker serves one set of session paths for life.
     """
 
     def __init__(
@@ -77,16 +78,17 @@ class WorkerPool:
         self._supervisor: SupervisorClient | None = None  # the one that new workers come from
         self._supervisors: list[SupervisorClient] = []  # all that have not been stopped
         self._start_is_unreported = False
-        self._idle: list[WorkerClient] = []
+        self._idle: list[WorkerClient] = []  # the one that was used last is at the end
+        self._lent: set[WorkerClient] = set()
         self._must_keep_memory = False  # `reap` found changed memory, and no call has run since
         self.last_used = time.monotonic()
-        self.lost_memory = ""  # why a warm worker ended, until a call's result has reported it
+        # Why a warm worker ended, until the result of a call with its paths has reported that.
+        self.lost_memory: dict[SessionPaths, str] = {}
 
     def _reset_after_fork(self) -> None:
-        had_memory = self.has_memory
+        lost = self.paths_with_memory()
         self._reset()
-        if had_memory:
-            self.lost_memory = "the host process was forked"
+        self.lost_memory = dict.fromkeys(lost, "the host process was forked")
 
     @property
     def is_running(self) -> bool:
@@ -97,6 +99,10 @@ class WorkerPool:
         """Whether a warm worker may hold variables from earlier calls."""
         return self._warm and bool(self._slots.in_use or any(idle.calls for idle in self._idle))
 
+    def paths_with_memory(self) -> set[SessionPaths]:
+        workers = (*self._lent, *(idle for idle in self._idle[:] if idle.calls))
+        return {worker.paths for worker in workers} if self._warm else set()
+
     def test_load(self, timeout: float) -> None:
         """Load the tools in a real worker, and block until that is done. Raises NotReady."""
         began = time.monotonic()
@@ -105,7 +111,9 @@ class WorkerPool:
         self._start_timeout = max(_MIN_START_TIMEOUT, 5 * (time.monotonic() - began))
         self.release(worker, reusable=self._warm)
 
-    async def acquire(self, deadline: float, caller: Caller) -> tuple[WorkerClient, float]:
+    async def acquire(
+        self, deadline: float, caller: Caller, paths: SessionPaths = NO_PATHS
+    ) -> tuple[WorkerClient, float]:
         """Return a ready worker, and the seconds that starting it took. Raises NotReady.
 
         The wait for a free slot counts against `deadline`, but the time to start a worker does not.
@@ -117,13 +125,11 @@ class WorkerPool:
                     held.append(limit)
                 self._check_still_wanted(deadline, caller)
             began = time.monotonic()
-            with self._lock:
-                self._must_keep_memory = False
-                worker = self._idle.pop() if self._idle else None
-            if worker and worker.is_gone():
-                await self._discard_dead(worker, caller)
-                worker = None
-            worker = worker or await self._new_worker(deadline, caller)
+            for path in paths.write:
+                make_private_folder(path)
+            worker = await self._idle_worker(paths, caller)
+            worker = worker or await self._new_worker(deadline, caller, paths)
+            self._lent.add(worker)
         except BaseException as error:
             self._release_slots(held)
             if isinstance(error, OSError):
@@ -134,9 +140,12 @@ class WorkerPool:
     def release(self, worker: WorkerClient, *, reusable: bool, why: str = "") -> None:
         """Take a worker back. If it is not reusable, `why` explains the loss of its memory."""
         with self._lock:
+            self._lent.discard(worker)
             if reusable and not self._closed:
                 worker.reset()
                 self._idle.append(worker)
+                if len(self._idle) > max(self._slots.size, self.config.idle_workers):
+                    self._discard(self._idle.pop(0), "other sessions needed workers")
             else:
                 self._discard(worker, why)
         if not self._warm and (supervisor := self._supervisor):
@@ -178,23 +187,37 @@ class WorkerPool:
         worker.kill()
         worker.close()
         if self._warm and worker.calls:
-            self.lost_memory = why
+            self.lost_memory[worker.paths] = why
 
-    async def _discard_dead(self, worker: WorkerClient, caller: Caller) -> None:
+    async def _idle_worker(self, paths: SessionPaths, caller: Caller) -> WorkerClient | None:
+        with self._lock:
+            self._must_keep_memory = False
+            worker = next((idle for idle in reversed(self._idle) if idle.paths == paths), None)
+            if worker is None:
+                return None
+            self._idle.remove(worker)
+        is_gone = worker.is_gone()
+        if not is_gone and worker.inodes == inodes_of((*paths.read, *paths.write)):
+            return worker
         try:
             await worker.end(caller)
         finally:
-            self._discard(worker, worker.cause_of_death())
+            self._discard(worker, worker.cause_of_death() if is_gone else "its folder was replaced")
+        return None
 
-    async def _new_worker(self, deadline: float, caller: Caller) -> WorkerClient:
+    async def _new_worker(
+        self, deadline: float, caller: Caller, paths: SessionPaths
+    ) -> WorkerClient:
         if not await self._loading.acquire(deadline + self._start_timeout, caller):
             raise NotReady(GAVE_UP if caller.cancelled else "too many workers were starting")
         try:
-            return await self._load_worker(time.monotonic() + self._start_timeout, caller)
+            return await self._load_worker(time.monotonic() + self._start_timeout, caller, paths)
         finally:
             self._loading.release()
 
-    async def _load_worker(self, deadline: float, caller: Caller) -> WorkerClient:
+    async def _load_worker(
+        self, deadline: float, caller: Caller, paths: SessionPaths
+    ) -> WorkerClient:
         # A spare worker or its supervisor may have died. No tool has run yet, so a retry is safe.
         failure = NotReady(_DID_NOT_START)
         for _ in range(_SPARES + 2):
@@ -204,6 +227,8 @@ class WorkerPool:
                 if supervisor.alive:
                     break
                 continue
+            if self.config.permissions.templates:
+                worker.confine_to(paths, inodes_of((*paths.read, *paths.write)))
             try:
                 self._note_values(await wait_until_ready(worker, deadline, caller))
             except DiedWhileLoading as error:
@@ -219,16 +244,10 @@ class WorkerPool:
             self.imported_values = values
 
     def _granted_inodes(self) -> list[int | None]:
-        """Landlock ties a rule to an inode, so a file that was replaced needs a new supervisor."""
-        if self._warm:
-            return []
-        found: list[int | None] = []
-        for path in (*self.config.permissions.read, *self.config.permissions.write):
-            try:
-                found.append(os.stat(path).st_ino)
-            except OSError:
-                found.append(None)
-        return found
+        """A granted file that was replaced needs a new supervisor, unless memory would be lost."""
+        permissions = self.config.permissions
+        roots = (template.root for template in permissions.templates)
+        return inodes_of(roots if self._warm else permissions.named_paths)
 
     def _usable_supervisor(self) -> SupervisorClient | None:
         current = self._supervisor

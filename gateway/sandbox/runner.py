@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from gateway.base import diagnostics
 from gateway.base.caller import Caller, run_blocking
 from gateway.base.failure import Failure
-from gateway.base.running import Blocked, CallInfo, Outcome, encode_result
+from gateway.base.running import NO_PATHS, Blocked, CallInfo, Outcome, encode_result
 from gateway.base.text import shorten
 from gateway.sandbox import staleness, wire
 from gateway.sandbox.denials import DENIED
@@ -82,9 +82,12 @@ class SandboxRunner:
         header = pickle.dumps((self.index, identity, rich, self._compare))
         request = wire.frame(wire.CALL, header + packed)
         try:
-            worker, start_up = await self.pool.acquire(deadline, caller)
+            worker, start_up = await self.pool.acquire(deadline, caller, call.paths)
         except NotReady as error:
             return Outcome("not_started", detail=str(error))
+        if worker.calls and worker.session != call.session:
+            worker.reset()  # what the last call's threads have printed or tried since is not ours
+        worker.session = call.session
         reusable, why = False, "a call was interrupted"
         try:
             outcome = await self._attempt(worker, request, rich, deadline + start_up, caller)
@@ -151,7 +154,7 @@ class SandboxRunner:
         seen = tuple(worker.blocked)
         for text in texts:
             if permissions.confine and DENIED in text:
-                for blocked in self.pool.explainer.mentioned_in(text, seen):
+                for blocked in worker.explainer.mentioned_in(text, seen):
                     worker.add_blocked(blocked)
         outcome.blocked = tuple(worker.blocked)
         for name in worker.missed_variables:
@@ -175,9 +178,8 @@ class SandboxRunner:
         notes: list[str] = []
         if outcome.kind == "not_started":
             return notes
-        if pool.lost_memory:
-            notes.append(staleness.restarted(pool.lost_memory))
-            pool.lost_memory = ""
+        if why := pool.lost_memory.pop(call.paths, "") or pool.lost_memory.pop(NO_PATHS, ""):
+            notes.append(staleness.restarted(why))
         if self._warm and worker.ended and worker.calls > 1:
             notes.append(staleness.LOST_NOW)
         if stale := self.host_variables.changed():

@@ -16,6 +16,7 @@ from gateway.sandbox import layout
 from gateway.sandbox.backend import CHOICES, Backend, choose_backend
 from gateway.sandbox.config import SandboxConfig
 from gateway.sandbox.denials import DenialExplainer
+from gateway.sandbox.folders import make_private_folder
 from gateway.sandbox.permissions import ConfinedTool, SandboxPermissions
 from gateway.sandbox.pool import WorkerPool
 from gateway.sandbox.program import Program
@@ -107,7 +108,7 @@ class Sandbox:
         permissions = dataclasses.replace(_resolved(permissions), mode="warm")
         backend = choose_backend(permissions, self._settings)
         files = layout.Layout(self._hidden, self._read_only, folder, project_code=False)
-        scratch_parent = layout.scratch_parent({*permissions.read, *permissions.write})
+        scratch_parent = layout.scratch_parent(permissions.named_paths)
         config = self._config(permissions, backend, b"", files, scratch_parent)
         env = {**config.env, "PATH": os.pathsep.join([*search_first, config.env["PATH"]])}
         config = dataclasses.replace(config, command=tuple(command), working_folder=folder, env=env)
@@ -127,13 +128,12 @@ class Sandbox:
         if not groups:
             return []
         backends = [choose_backend(tools[0].permissions, self._settings) for tools in groups]
+        _make_template_roots(all_tools)
         scripts = unimportable(layout.users_modules())
         snapshots = [take_snapshot(tools, tools[0].permissions, scripts) for tools in groups]
         late = {name for snapshot in snapshots for name in snapshot.late_imports}
         files = layout.Layout(self._hidden, self._read_only, self._working_folder, late)
-        granted = {
-            path for tool in all_tools for path in (*tool.permissions.read, *tool.permissions.write)
-        }
+        granted = {path for tool in all_tools for path in tool.permissions.named_paths}
         scratch_parent = layout.scratch_parent(granted)
         created = [
             self._entry(tools, backend, snapshot, files, scratch_parent)
@@ -177,7 +177,10 @@ class Sandbox:
     ) -> PoolEntry:
         config = self._config(tools[0].permissions, backend, snapshot.data, files, scratch_parent)
         unwritable = (*self._read_only, *files.searched)
-        explainer = DenialExplainer(config.access, self._hidden, unwritable, self._working_folder)
+        roots = [template.root for template in config.permissions.templates]
+        explainer = DenialExplainer(
+            config.access, self._hidden, unwritable, self._working_folder, roots
+        )
         pool = WorkerPool(config, explainer, self._registry.wake_reaper)
         return PoolEntry(tools, backend, snapshot, pool, [*map(HostVariables, snapshot.bindings)])
 
@@ -202,6 +205,7 @@ class Sandbox:
             scratch_parent=scratch_parent,
             working_folder=self._working_folder,
             addresses=self._settings.addresses,
+            idle_workers=self._settings.idle_workers,
             import_in_worker=permissions.mode == "warm",
         )
 
@@ -220,11 +224,13 @@ class Sandbox:
 
     def _note_replaced(self, created: Sequence[PoolEntry]) -> None:
         with_memory = {
-            tool.name for entry in self._current if entry.pool.has_memory for tool in entry.tools
+            tool.name: entry.pool.paths_with_memory()
+            for entry in self._current
+            for tool in entry.tools
         }
         for entry in created:
-            if any(tool.name in with_memory for tool in entry.tools):
-                entry.pool.lost_memory = "its code or its grants were changed"
+            lost = (paths for tool in entry.tools for paths in with_memory.get(tool.name, ()))
+            entry.pool.lost_memory = dict.fromkeys(lost, "its code or its grants were changed")
 
     def _find_shared_variables(self) -> None:
         """Find the variables of warm pools that another pool has its own copy of."""
@@ -259,6 +265,14 @@ class Sandbox:
         )
         entry.runners.add(runner)
         return runner
+
+
+def _make_template_roots(tools: Sequence[ConfinedTool]) -> None:
+    for root in {t.root for tool in tools for t in tool.permissions.templates if t.writable}:
+        try:
+            make_private_folder(root)
+        except OSError as error:
+            raise SandboxError(f"The folder {root} can't be made: {error.strerror}.") from None
 
 
 def _resolved(permissions: SandboxPermissions) -> SandboxPermissions:

@@ -9,6 +9,7 @@ _HEADER = struct.Struct("!cQ")
 
 # Host to worker.
 CALL = b"c"
+PATHS = b"p"  # the session's paths; a new worker waits for them, and its supervisor gets them too
 IS_UNCHANGED = b"q"  # asks whether the worker's variables are unchanged; also the answer's kind
 
 # Worker to host.
@@ -25,7 +26,7 @@ RAISED = b"E"
 UNRETURNABLE = b"U"
 BAD_ARGUMENTS = b"N"
 
-# Host to supervisor, one byte each.
+# Host to supervisor. NEW_WORKER is a single byte, and the others are frames about one worker.
 NEW_WORKER = b"+"
 WATCH = b"w"
 UNWATCH = b"u"

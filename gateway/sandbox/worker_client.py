@@ -8,6 +8,7 @@ supervisor, and no tool can reach it.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import select
@@ -18,7 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.base.caller import Caller
-from gateway.base.running import MAX_RESULT_BYTES, Blocked
+from gateway.base.running import MAX_RESULT_BYTES, NO_PATHS, Blocked, SessionPaths
 from gateway.base.text import shorten, visible
 from gateway.base.threads import BoundedPool
 from gateway.sandbox import processes, wire
@@ -58,7 +59,7 @@ class WorkerClient:
         self._control = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, control)
         self._channel.setblocking(False)
         self._control.setblocking(False)
-        self._explainer = explainer
+        self.explainer = explainer
         self._output_limit = output_limit
         self._poll = select.poll()
         self._events: dict[int, int] = {}  # what `_poll` listens for, by descriptor
@@ -80,7 +81,19 @@ class WorkerClient:
         self.status: int | None = None
         self.fault = ""  # why the supervisor or the host ended the worker
         self.calls = 0
+        self.session = ""  # that of its last call
+        self.paths = NO_PATHS
+        self.inodes: list[int | None] = []  # those of `paths`, when the worker was confined
         self.reset()
+
+    def confine_to(self, paths: SessionPaths, inodes: list[int | None]) -> None:
+        """Give a new worker its session's paths. It loads no tool until it has them."""
+        self.paths, self.inodes = paths, inodes
+        access = self.explainer.access.adding(paths)
+        self.explainer = dataclasses.replace(self.explainer, access=access)
+        body = json.dumps(paths).encode()
+        self._command(wire.PATHS, body)
+        self.send(wire.frame(wire.PATHS, body))
 
     def reset(self) -> None:
         """Clear what was collected during the last call."""
@@ -202,9 +215,9 @@ class WorkerClient:
         if blocked and blocked not in self.blocked and len(self.blocked) < _MAX_BLOCKED:
             self.blocked.append(blocked)
 
-    def _command(self, command: bytes) -> None:
+    def _command(self, kind: bytes, body: bytes = b"") -> None:
         with contextlib.suppress(OSError):
-            self._control.send(command, NO_SIGPIPE)
+            self._control.send(wire.frame(kind, body), NO_SIGPIPE)
 
     def _listen(self, descriptor: int, events: int) -> None:
         self._events[descriptor] = events
@@ -289,7 +302,7 @@ class WorkerClient:
         elif kind == wire.MISSED_VARIABLE:
             self.missed_variables.append(body.decode())
         else:
-            self.add_blocked(self._explainer.denial(*strings(json.loads(body))))
+            self.add_blocked(self.explainer.denial(*strings(json.loads(body))))
 
     def _read_control(self) -> None:
         data = _receive(self._control)
@@ -307,7 +320,7 @@ class WorkerClient:
         elif kind == wire.FORKED:
             self.forked = True
         elif kind == wire.DENIED_PATH:
-            self.add_blocked(self._explainer.denial(*value))
+            self.add_blocked(self.explainer.denial(*value))
         elif kind == wire.ENDED:
             self.status, self.survivors = value
             self.ended = True

@@ -59,7 +59,7 @@ class Explanation:
 
 def explain(trace: CallTrace, is_hook: bool) -> Explanation:
     call, (verdict, rule, reason) = trace.call, trace.decision
-    reason, steps = (call.tool or call.policy).masker.knowing(call.sent).text(reason), []
+    reason, steps = call.masker.knowing(call.sent).text(reason), []
     stops_at = _STOPS_AT.get(str(rule), "schema") if trace.refusal and not call.frozen else None
     for step in _steps(trace, reason, is_hook):
         steps.append(
@@ -113,7 +113,7 @@ def _arguments(call: Evaluation) -> str:
     if call.frozen is None or call.tool is None:
         return ""
     final, sent = call.frozen.json, call.sent or {}
-    masked = call.tool.masker.for_record(final)
+    masked = call.masker.for_record(final)
     groups = {
         "Bound by the host": [name for name in final if name in call.tool.bind],
         "By default": [name for name in final if name not in sent and name not in call.tool.bind],
@@ -135,7 +135,7 @@ def _rule_report(
     else:
         outcome, reason = _EFFECTS[rule.kind], rule.reason
     text = " ".join(rule.expression.text.split())
-    reason = call.tool.masker.knowing(call.frozen.json).text(reason)
+    reason = call.masker.knowing(call.frozen.json).text(reason)
     return RuleReport(rule.id, rule.kind, text, line, outcome, reason, *term_values(call, rule))
 
 

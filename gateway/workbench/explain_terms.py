@@ -30,7 +30,7 @@ def term_values(call: Evaluation, rule: Rule) -> tuple[dict[str, Any], dict[str,
     tool, policy = call.tool, call.policy
     assert tool is not None and call.frozen is not None
     args = call.frozen.json
-    masker = tool.masker
+    masker = call.masker
     values, missing = {}, {}
     for term in dict.fromkeys(_terms(rule.expression.text, policy.compiler.is_host_function)):
         try:

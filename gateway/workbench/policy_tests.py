@@ -155,7 +155,7 @@ def _run(dry: DryRuntime, index: int, case: Case, reached: set[tuple[str, str]])
             call = trace.call
             if failure := _failure(step, trace, result):
                 line = policy.document.problem(("tests", index, "steps", number - 1), "").line
-                failure = (call.tool or policy).masker.knowing(call.sent).text(failure)
+                failure = call.masker.knowing(call.sent).text(failure)
                 return CaseResult(name, line, failure, warnings, rule_reports(trace))
             warnings += _warnings(step, trace, session)
             withholds = call.tool.withholds if call.tool else ()

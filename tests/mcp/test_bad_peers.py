@@ -134,6 +134,18 @@ def test_numbers_that_json_lacks_are_never_written(toy, tmp_path, stack):
     assert client.told("notifications/message")[0]["params"]["data"] == ["NaN", "Infinity"]
 
 
+def test_a_bound_credential_stays_out_of_a_servers_notices_and_log(toy, proxied, capsys):
+    schema = {"type": "object", "properties": {"noise": {}, "before": {}, "body": {}}}
+    (toy.folder / "reply.json").write_text(json.dumps({"inputSchema": schema}))
+    entry = {"effect": "read", "bind": {"noise": '"plum-and-pear"'}}
+    client = proxied(policy_for(toy.source(), tools={"reply": entry}))
+    notice = ["notifications/message", {"level": "error", "data": "got plum-and-pear"}]
+    client.call("reply", body={"result": DONE}, before=[notice])
+    assert client.told("notifications/message")[0]["params"]["data"] == "got [masked]"
+    said = capsys.readouterr().err
+    assert "[masked]" in said and "plum" not in said
+
+
 def test_a_secret_of_several_lines_stays_off_stderr(toy, proxied, capsys, monkeypatch):
     monkeypatch.setenv("TOY_KEY", "first-half-of-it\nsecond-half-of-it")
     client = proxied(policy_for(toy.confined(env=["TOY_KEY"])))

@@ -120,6 +120,7 @@ def result_of(method, params):
         tools = [
             {"name": name, "description": setting(name + ".txt", name), "inputSchema": ANYTHING}
             | {"x-future": {"kept": True}}
+            | json.loads(setting(name + ".json", "{}"))
             for name in TOOLS
         ]
         return (

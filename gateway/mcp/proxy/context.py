@@ -7,7 +7,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
+from gateway.base import diagnostics
 from gateway.base.caller import Caller
+from gateway.base.masking import Masker
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message, RpcError, member
 from gateway.mcp.proxy.peer import Request, check_capabilities, meets_log_level
@@ -137,8 +139,9 @@ def masked(policy: Policy, message: Message) -> Message:
     Only the method and the parameters are kept. With an `id` or a `result`, the message could pose
     as a response.
     """
+    masker = Masker.union((policy.masker, diagnostics.masker()))  # the second knows bound secrets
     return {
-        key: policy.masker.for_model(message[key]) if key == "params" else message[key]
+        key: masker.for_model(message[key]) if key == "params" else message[key]
         for key in ("method", "params")
         if key in message
     }

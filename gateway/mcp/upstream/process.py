@@ -51,7 +51,8 @@ class ServerLog:
     def line(self, line: bytes) -> None:
         if not (text := line[:_LONGEST_LINE].decode(errors="replace").rstrip()):
             return
-        text = visible(shorten(self._masker.text(text), 2000), keep="\t")
+        text = self._masker.text(diagnostics.masker().for_model(text))
+        text = visible(shorten(text, 2000), keep="\t")
         self.last_lines.append(text)
         if not self._shown:
             diagnostics.info("mcp_server_output", "{server}: {line}", server=self._name, line=text)

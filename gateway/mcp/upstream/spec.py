@@ -29,9 +29,9 @@ from gateway.policy.permissions import (
     permission_problems,
     permissions_for,
 )
+from gateway.policy.variables import SESSION_VARIABLE, expand
 from gateway.sandbox.permissions import SandboxPermissions
 
-_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _SCRIPTS = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".jar", ".sh", ".rb")
 _RUNTIME_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 
@@ -111,7 +111,16 @@ def _check_grants(
     protected = Protected(protected.hidden, read_only)
     # A server keeps its memory between calls, so its grants are checked as a warm worker's are.
     warm = settings.model_copy(update={"mode": "warm"})
-    faults = list(permission_problems(warm, "write", document.folder, protected))
+    faults = [
+        (
+            key,
+            f"All sessions share an MCP server, so `{path}` can't be enforced.",
+            "Give the source a `sandbox` with fixed paths, and check each call with `inside`.",
+        )
+        for key in ("read", "write")
+        for path in getattr(settings, key)
+        if SESSION_VARIABLE.search(path)
+    ] or list(permission_problems(warm, "write", document.folder, protected))
     faults += [
         (key, f"`{key}` does not apply to an MCP server.", "Remove it.")
         for key in ("workers", "setup", "cpu")
@@ -127,23 +136,17 @@ def _check_grants(
 
 def _remote(spec: ServerSpec, source: McpSource) -> ServerSpec:
     secrets: list[str] = []
-
-    def variable(match: re.Match[str]) -> str:
-        if not (value := os.environ.get(match[1], "").strip()):
-            raise ValueError(f"The variable {match[1]} is not set. Set it where the gateway runs.")
-        secrets.append(value)
-        return value
-
-    url = _VARIABLE.sub(variable, str(source.url))
+    url = expand(str(source.url), secrets)
     try:
         parts = urlsplit(url)
         valid = bool(parts.hostname) and parts.port != 0 and url.isprintable()
+        valid &= parts.scheme in ("http", "https")
     except ValueError:
         valid = False
     if not valid:
         raise ValueError("The server's `url` is malformed. Check its host and port.")
     secrets += [unquote(parts.password)] if parts.password else []
-    headers = {name: _VARIABLE.sub(variable, text).strip() for name, text in source.headers.items()}
+    headers = {name: expand(text, secrets).strip() for name, text in source.headers.items()}
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):
             raise ValueError(f"The header {name} is not one line of ASCII. Retype its value.")

@@ -10,8 +10,9 @@ import stat
 import struct
 import sys
 
+from gateway.base.running import SessionPaths
 from gateway.sandbox import linux
-from gateway.sandbox.config import Filters, SandboxConfig, ancestors
+from gateway.sandbox.config import Filters, SandboxConfig, ancestors, is_within
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _PATH_BENEATH = 1
@@ -37,7 +38,9 @@ class Landlock:
     """Applies two layers of Landlock rules.
 
     The constructor applies the first layer, which enforces the permissions, to the fork server.
-    `narrow` applies the second layer to a worker, to keep it away from the other workers.
+    `narrow` applies the second layer to a worker, to keep it away from the other workers. For a
+    grant such as `data/${session.tenant}`, the first layer allows `data` and the second allows only
+    the session's own folder.
     """
 
     def __init__(self, config: SandboxConfig, scratch_root: str, fork_server_scratch: str) -> None:
@@ -51,17 +54,25 @@ class Landlock:
             *((path, self._write) for path in access.write),
         ]
         self._worker_attributes = struct.pack("QQQ", rights.files, 0, rights.scopes)
+        templates = config.permissions.templates
+        roots = {template.root for template in templates}
+        above_roots = {step for root in roots for step in ancestors(root)}
+        # Away from the roots, the first layer is exact, so the second can use a few wide rules.
+        exact = [rule for rule in rules if rule[0] in above_roots or is_within(rule[0], roots)]
+        barred = {"/proc", *ancestors(scratch_root), *above_roots}
+        wide = _outermost({path for path, _ in rules} - {path for path, _ in exact}, barred)
         self._worker_rules = [
             rule
-            for path in _outermost([path for path, _ in rules], scratch_root)
-            if (rule := self._open_rule(path, self._write))
+            for path, allowed in (*exact, *((path, self._write) for path in wide))
+            if (rule := self._open_rule(path, allowed))
         ]
-        shared = self._write if config.permissions.mode == "warm" else self._read
+        shared = self._write if config.permissions.shares_scratch else self._read
         if rule := self._open_rule(fork_server_scratch, shared):
             self._worker_rules.append(rule)
 
         # The first layer allows /proc only so that the second can allow a worker's own part.
         rules += [(scratch_root, self._write), ("/proc", self._read)]
+        rules += [(one.root, self._write if one.writable else self._read) for one in templates]
         attributes = struct.pack("QQQ", rights.files, rights.network, rights.scopes)
         ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
         for path, allowed in rules:
@@ -69,13 +80,16 @@ class Landlock:
         linux.syscall(_RESTRICT_SELF, ruleset, 0)
         os.close(ruleset)
 
-    def narrow(self, scratch: str) -> None:
+    def narrow(self, scratch: str, paths: SessionPaths) -> None:
         """Apply a worker's layer. This runs for every call, so the rules were opened in advance."""
         attributes = self._worker_attributes
         ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
         for descriptor, rule in self._worker_rules:
             linux.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(descriptor)
+        for group, rights in ((paths.read, self._read), (paths.write, self._write)):
+            for path in group:
+                self._allow(ruleset, path, rights)
         # A rule is tied to an inode. /proc makes a new inode unless the old one is held open.
         for path, rights, keep in ((scratch, self._write, False), ("/proc/self", self._read, True)):
             descriptor = os.open(path, os.O_PATH)
@@ -102,9 +116,8 @@ class Landlock:
         return descriptor, _RULE.pack(rights, descriptor)
 
 
-def _outermost(paths: list[str], scratch_root: str) -> set[str]:
-    """Return a small set of paths that covers `paths`, but not /proc or the scratch folders."""
-    barred = {"/proc", *ancestors(scratch_root)}
+def _outermost(paths: set[str], barred: set[str]) -> set[str]:
+    """Return a small set of paths that covers `paths`, and adds none of the `barred` folders."""
     return {
         next((step for step in reversed(list(ancestors(path))) if step not in barred), path)
         for path in paths

@@ -34,14 +34,14 @@ _EVENTS: dict[str, tuple[tuple[str, int, int | None], ...]] = {
 
 class DenialReporter:
     def __init__(self, access: Access, own_folders: set[str]) -> None:
-        self._access = access
+        self.access = access
         self.own_folders = own_folders
         self.report: Callable[[str, str], None] | None = None
         self.seen: set[tuple[str, str]] = set()
         self._databases: set[str] = set()  # readable files whose journal can't be written
 
     def allows(self, action: str, path: str) -> bool:
-        return is_within(path, self.own_folders) or self._access.allows(action, path)
+        return is_within(path, self.own_folders) or self.access.allows(action, path)
 
     def may_read(self, path: str) -> bool:
         return self.allows("read", os.path.realpath(path))

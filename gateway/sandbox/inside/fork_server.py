@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import gc
+import json
 import math
 import os
 import resource
@@ -16,6 +17,7 @@ import time
 import traceback
 from typing import NoReturn
 
+from gateway.base.running import NO_PATHS, SessionPaths
 from gateway.sandbox import linux, wire
 from gateway.sandbox.config import SandboxConfig, scratch_folder
 from gateway.sandbox.inside import confine, patches, unfinished
@@ -148,8 +150,12 @@ class ForkServer:
             os.register_at_fork(after_in_child=lambda: self._close_channel(channel))
             scratch = scratch_folder(self._scratch_root, worker)
             self._use_scratch(scratch)
+            # Landlock confines only this thread, so no tool code may run before this point.
+            paths = _receive_paths(channel) if config.permissions.templates else NO_PATHS
             if self._landlock:
-                self._landlock.narrow(scratch)
+                self._landlock.narrow(scratch, paths)
+            if self._reporter and paths != NO_PATHS:
+                self._reporter.access = config.access.adding(paths)
             if self._reporter:
                 self._reporter.own_folders = {scratch, self._scratch, f"/proc/{os.getpid()}"}
             if not self._brokered:
@@ -173,6 +179,12 @@ class ForkServer:
         channel.descriptor = -1
         if self._reporter:
             self._reporter.report = None
+
+
+def _receive_paths(channel: Channel) -> SessionPaths:
+    if (message := channel.receive()) is None:
+        os._exit(0)
+    return SessionPaths(*map(tuple, json.loads(message[1])))
 
 
 def _send_output_to(descriptor: int) -> None:

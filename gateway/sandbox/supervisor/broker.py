@@ -99,8 +99,8 @@ class Broker:
             notification.succeed(notification.pid)
 
     def _change_metadata(self, notification: Notification, call: str, worker: WorkerState) -> None:
-        writable = {*self._permissions.write, worker.scratch}
-        if self._permissions.mode == "warm":
+        writable = {*self._permissions.write, *worker.writable, worker.scratch}
+        if self._permissions.shares_scratch:
             writable.add(self._fork_server.scratch)
         try:
             change_metadata(notification, call, writable)

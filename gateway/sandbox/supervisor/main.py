@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
 import os
 import pickle
 import select
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from gateway.base.running import SessionPaths
 from gateway.sandbox import linux, processes, wire
 from gateway.sandbox.config import SandboxConfig, scratch_folder
 from gateway.sandbox.inside.fork_server import ForkServer
@@ -128,7 +130,8 @@ class Supervisor:
                 self._read_fork_server()
             if listener in ready and not ready[listener] & select.POLLIN:
                 raise _Stop
-            for descriptor in ready:
+            # The broker goes last, since it must know a worker's paths before it answers.
+            for descriptor in sorted(ready, key=lambda descriptor: descriptor == listener):
                 if handler := self._handlers.get(descriptor):
                     handler()
             self._flush_to_fork_server()
@@ -189,18 +192,21 @@ class Supervisor:
 
     def _read_control(self, worker: WorkerState) -> None:
         try:
-            commands = worker.control.recv(256, socket.MSG_DONTWAIT)
+            data = worker.control.recv(65536, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except ConnectionError:
-            commands = b""
-        if not commands or wire.END in commands:
-            self._end(worker)
-        elif commands.endswith(wire.UNWATCH):
-            worker.cpu_before_call = None
-        else:
-            members = worker.measure().values() if worker.pid else ()
-            worker.cpu_before_call = sum(process.cpu for process in members)
+            data = b""
+        for kind, body in worker.commands.feed(data) if data else [(wire.END, b"")]:
+            if kind == wire.END:
+                self._end(worker)
+            elif kind == wire.PATHS:
+                worker.writable = SessionPaths(*json.loads(body)).write
+            elif kind == wire.UNWATCH:
+                worker.cpu_before_call = None
+            else:
+                members = worker.measure().values() if worker.pid else ()
+                worker.cpu_before_call = sum(process.cpu for process in members)
 
     def _read_fork_server(self) -> None:
         data = self._link.recv(65536)

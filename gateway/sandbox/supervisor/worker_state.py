@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ class WorkerState:
     control: socket.socket  # to the host; no tool can reach it
     scratch: str
     pid: int = 0  # the worker's pid, which is also the id of its session
+    writable: Sequence[str] = ()  # the paths that are granted to its session alone
+    commands: wire.Frames = field(default_factory=lambda: wire.Frames(MIB))
     brokered: bool = False
     forked: bool = False
     process_bound: int = 1  # at least the number of its processes, so most forks need no count

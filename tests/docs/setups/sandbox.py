@@ -12,9 +12,15 @@ policy = {{"version": 1, "name": "sales", "tools": {{"report": {{"effect": "read
 with Gateway(policy, tools=[report]) as gateway:
     gateway.session().call("report", {{}})
 """
+SAVE_REPORT = """
+
+def save_report(path: str, text: str) -> None:
+    Path(path).write_text(text)
+"""
 
 
 def prepare(reader):
+    reader.write("shop.py", (reader.folder / "shop.py").read_text() + SAVE_REPORT)
     (reader.folder / "catalog").mkdir()
     reader.write("orders.py", "def connect():\n    pass\n")
     os.environ["PAYMENTS_KEY"] = "a-test-key"
