@@ -102,10 +102,10 @@ def serve_command(
 
 
 def _public_url(url: str | None, host: str) -> str | None:
-    from gateway.server.address import host_name, is_loopback, public_url
+    from gateway.server.middleware import host_name, is_local, public_url
 
     if url is None:
-        if not is_loopback(host):
+        if not is_local(host):
             fail(
                 "Other machines could connect, so say what address they use: "
                 "--url https://gateway.example.com, with TLS at a reverse proxy."
@@ -116,7 +116,7 @@ def _public_url(url: str | None, host: str) -> str | None:
     except ValueError as error:
         fail(f"--url: {error}.")
     scheme, _, authority = public.partition("://")
-    if scheme == "http" and not is_loopback(host_name(authority) or ""):
+    if scheme == "http" and not is_local(host_name(authority) or ""):
         _say("Warning: tokens will cross the network unencrypted. Put TLS in front.")
     return public
 

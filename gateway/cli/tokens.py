@@ -54,9 +54,11 @@ def create(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Fixed `context` for rules. KEY:=JSON for data."),
     ] = None,
+    user: Annotated[str | None, _name_option("The end user of all its sessions.")] = None,
+    tenant: Annotated[str | None, _name_option("The tenant of all its sessions.")] = None,
     may: Annotated[
         list[str] | None,
-        typer.Option(metavar="WHAT", help="Any of sessions, context, trust and turns."),
+        typer.Option(metavar="WHAT", help="Any of sessions, context, trust, turns and users."),
     ] = None,
     expires: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 12h or 90d. Default: never.")
@@ -67,9 +69,9 @@ def create(
     """Make a token, and print it. It is never shown again."""
     from gateway.approval.prompt.user import os_user
     from gateway.store import Store
-    from gateway.store.tokens import Role, Tokens
+    from gateway.store.tokens import ROLES, Tokens
 
-    given = zip(get_args(Role), (agent, approver, auditor), strict=True)
+    given = zip(ROLES, (agent, approver, auditor), strict=True)
     named = [(role, name.strip()) for role, name in given if name is not None]
     if len(named) != 1:
         fail("Say whose it is, with one of --agent NAME, --approver NAME and --auditor NAME.")
@@ -79,8 +81,12 @@ def create(
     file, terms = read_policy_file(policy), {}
     if role == "agent":
         terms = _agent_terms(file, name, principal, scope, context or [], may or [])
-    elif principal or scope or context or may:
-        fail("--as, --scope, --context and --may are for agents' tokens.")
+        for option, value in (("user", user), ("tenant", tenant)):
+            if value is not None and not (0 < len(value) <= 200 and value.isprintable()):
+                fail(f"--{option} must be printable text of 1 to 200 characters.")
+            terms[option] = value
+    elif principal or scope or context or may or user or tenant:
+        fail("--as, --scope, --context, --user, --tenant and --may are for agents' tokens.")
     lifetime = None if expires is None else _lifetime(expires)
     with contextlib.closing(Store(store)) as opened:
         tokens = Tokens(opened, file.name)
@@ -171,6 +177,8 @@ def _expiry(token: Token, now: float) -> str:
 def _terms(token: Token) -> str:
     terms = {
         "as": [token.principal] if token.principal else (),
+        "user": [token.user] if token.user else (),
+        "tenant": [token.tenant] if token.tenant else (),
         "scopes": token.scopes,
         "context": token.context,
         "may": token.may,
@@ -204,6 +212,6 @@ def revoke(
             fail(f"That could be {', '.join(token.id for token in found)}. Give one id.")
         tokens.revoke(token := found[0], by=os_user())
         print(visible(f"Revoked {token.id}, of the {token.role} {token.name}."))
-        desk = Approvals(opened, token.policy)
-        if token.role == "approver" and (count := desk.withdraw(token.name, by=os_user())):
+        approvals = Approvals(opened, token.policy)
+        if token.role == "approver" and (count := approvals.withdraw(token.name, by=os_user())):
             print(f"Their grants and unused approvals are void too: {count:,} in all.")

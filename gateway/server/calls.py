@@ -97,9 +97,8 @@ def cancel_on_disconnect(slot: Slot, request: Request, is_read: bool) -> Iterato
     """Keep a call from starting once its client has left. A call that has started finishes."""
 
     async def listen() -> None:
-        with contextlib.suppress(HttpError):
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
         slot.client_has_left = True
         if slot.is_waiting or not is_read:  # the runtime would stop a read that is running
             slot.caller.cancel()

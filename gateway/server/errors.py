@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from starlette.responses import Response
 
@@ -12,11 +13,15 @@ from gateway.base.jsonvalue import dump
 class HttpError(Exception):
     """Raise it anywhere in a request. `code` is for programs, and comes from a short fixed list."""
 
-    def __init__(self, status: int, code: str, message: str, *, retry_after: float = 0) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, retry_after: float = 0, headers: Any = None
+    ) -> None:
         super().__init__(message)
         self.status, self.code = status, code
         self.message = message.encode(errors="backslashreplace").decode()
-        self.headers = {"retry-after": str(math.ceil(retry_after))} if retry_after else {}
+        self.headers = (
+            {"retry-after": str(math.ceil(retry_after))} if retry_after else dict(headers or {})
+        )
         if status == 401:
             self.headers["www-authenticate"] = "Bearer"
 

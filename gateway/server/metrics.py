@@ -22,7 +22,7 @@ class Metrics:
         self._runtime = runtime
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._requests = Histogram(
+        self.requests = Histogram(
             "gateway_http_request_seconds",
             "Time until a response began, any long poll included.",
             ("route", "status"),
@@ -38,9 +38,6 @@ class Metrics:
             ("pending_approvals", "Calls that wait for a person, on all nodes.", pending),
         ):
             Gauge(f"gateway_{name}", meaning, registry=registry).set_function(read)
-
-    def count_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(route, status).observe(seconds)
 
     def count_result(self, result: Result) -> None:
         listed = result.tool in self._runtime.policy.tools

@@ -1,11 +1,15 @@
-"""The checks before every route (Host, Origin and the body's limits), and error responses."""
+"""Checks `Host` and `Origin` before every route, and turns exceptions into error responses.
+
+Any web page can reach loopback under a name of its own, so the service answers only to known names.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
+import ipaddress
+import re
 import time
 import traceback
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -15,7 +19,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.base import diagnostics
 from gateway.base.errors import StoreError
-from gateway.server.address import Address
 from gateway.server.errors import HttpError, store_unavailable
 from gateway.server.service import Service
 
@@ -23,14 +26,13 @@ from gateway.server.service import Service
 HEALTH_PATHS = ("/healthz", "/readyz")
 _DEFAULT_HEADERS = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
 _REPORT_EVERY = 5.0
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 class Middleware:
     def __init__(self, service: Service, router: Router) -> None:
-        self.router = router
-        self._service, self._limits = service, service.limits
-        self._address = Address(service.url)
-        self._quiet_until = 0.0
+        self.router, self._service, self._quiet_until = router, service, 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, answered = time.monotonic(), False
@@ -45,12 +47,15 @@ class Middleware:
                 message["headers"] = [*message["headers"], *added]
                 route = getattr(scope.get("route"), "path", "(none)")
                 seconds = time.monotonic() - began
-                self._service.metrics.count_request(route, message["status"], seconds)
+                self._service.metrics.requests.labels(route, message["status"]).observe(seconds)
             await send(message)
 
         try:
-            self._check(scope)
-            await self.router(scope, self._bounded(receive), answer)
+            if scope["path"] not in HEALTH_PATHS:
+                headers = Headers(scope=scope)
+                host, origin = headers.get("host", ""), headers.get("origin")
+                check_names(self._service.url, scope["server"][0], host, origin)
+            await self.router(scope, receive, answer)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -58,54 +63,13 @@ class Middleware:
             if not answered:
                 await response(scope, receive, answer)
 
-    def _check(self, scope: Scope) -> None:
-        if scope["path"] in HEALTH_PATHS:
-            return
-        headers = Headers(scope=scope)
-        host, origin = headers.get("host", ""), headers.get("origin")
-        if not self._address.admits_host(host, scope["server"][0]):
-            message = "The gateway does not answer to that Host. Start it with `--url` to name it."
-            raise HttpError(421, "wrong_host", message)
-        if origin is not None and not self._address.admits_origin(origin, host):
-            message = "Pages from other sites may not use the gateway. Behind a proxy, set `--url`."
-            raise HttpError(403, "wrong_origin", message)
-        if int(headers.get("content-length", 0)) > self._limits.body:
-            raise self._too_large()
-
-    def _bounded(self, receive: Receive) -> Receive:
-        limits, whole = self._limits, False
-        room, deadline = limits.body, time.monotonic() + limits.body_seconds
-
-        async def bounded() -> Message:
-            nonlocal room, whole
-            if whole:
-                return await receive()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(deadline - time.monotonic()):
-                    message = await receive()
-                room -= len(message.get("body", b""))
-                if room < 0:
-                    raise self._too_large()
-                whole = not message.get("more_body")
-                return message
-            http_error = HttpError(408, "too_slow", f"Send the body in {limits.body_seconds:g} s.")
-            http_error.headers["connection"] = "close"
-            raise http_error
-
-        return bounded
-
-    def _too_large(self) -> HttpError:
-        return HttpError(413, "too_large", f"A body may have {self._limits.body:,} bytes at most.")
-
     def _as_http_error(self, error: Exception) -> HttpError:
         if isinstance(error, HttpError):
             return error
         if isinstance(error, HTTPException):
             message = f"{error.detail}. The routes are listed at /openapi.json."
             code = "not_found" if error.status_code == 404 else "bad_request"
-            http_error = HttpError(error.status_code, code, message)
-            http_error.headers |= error.headers or {}
-            return http_error
+            return HttpError(error.status_code, code, message, headers=error.headers)
         if isinstance(error, StoreError):
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + _REPORT_EVERY
@@ -117,3 +81,37 @@ class Middleware:
         fields = {"error": type(error).__name__, "place": f"{frame.filename}:{frame.lineno}"}
         diagnostics.error("request_failed", "A request failed: {error} at {place}", **fields)
         return HttpError(500, "internal", "The gateway failed. Its operator can see where.")
+
+
+def check_names(url: str, own_address: str, host: str, origin: str | None) -> None:
+    """`own_address` is where the connection arrived. A monitor uses it to name one node."""
+    name = host_name(host)
+    if not (name and (name in (host_name(url.partition("://")[2]), own_address) or is_local(name))):
+        message = "The gateway does not answer to that Host. Start it with `--url` to name it."
+        raise HttpError(421, "wrong_host", message)
+    # A page on another port of this machine is another site.
+    if origin not in (None, url) and not (origin == f"http://{host.lower()}" and is_local(name)):
+        message = "Pages from other sites may not use the gateway. Behind a proxy, set `--url`."
+        raise HttpError(403, "wrong_origin", message)
+
+
+def public_url(text: str) -> str:
+    """Return the URL as a browser would send it in `Origin`. Raises ValueError."""
+    parts = urlsplit(text.strip().lower())
+    if parts.scheme not in _USUAL_PORTS or not _AUTHORITY.fullmatch(parts.netloc):
+        raise ValueError("write the address that clients use, such as https://gateway.example.com")
+    if parts.path.strip("/") or parts.query or parts.fragment:
+        raise ValueError("the service needs a host name of its own, with no path after it")
+    return f"{parts.scheme}://{parts.netloc.removesuffix(_USUAL_PORTS[parts.scheme])}"
+
+
+def host_name(authority: str) -> str | None:
+    parts = _AUTHORITY.fullmatch(authority.lower())
+    return parts and (parts[1] or parts[2])
+
+
+def is_local(name: str) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

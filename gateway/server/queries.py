@@ -94,10 +94,8 @@ def matches(
     if not _searches.acquire(blocking=False):
         raise HttpError(429, "queue_full", "Too many searches are running.", retry_after=1)
     try:
-        found = calls_with_records(runtime.store, only, newest_first=True, others=others)
-        for call, records in found:
-            if (call or records[0]).get("policy") == runtime.name:
-                yield call, records
+        only = dataclasses.replace(only, policy=runtime.name)
+        yield from calls_with_records(runtime.store, only, newest_first=True, others=others)
     finally:
         _searches.release()
 

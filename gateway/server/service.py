@@ -5,8 +5,10 @@ A node keeps nothing here that another node would need.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Self
 
@@ -65,10 +67,13 @@ class Service:
         self, request: Request, roles: tuple[Role, ...], caller: Caller, secret: str | None = None
     ) -> Token:
         """Return the token with this secret, or the request's bearer token. Raises HttpError."""
+        is_bearer = secret is None
         if secret is None:
             scheme, _, rest = request.headers.get("authorization", "").partition(" ")
             secret = rest.strip() if scheme.lower() == "bearer" else ""
         token = await self.find_token(secret, caller)
+        if token and token.parent and not is_bearer:
+            raise HttpError(403, "forbidden", "That is a browser's sign-in, and not a token.")
         if token is None or token.parent:
             self._failures.take(request.client.host if request.client else "")
             why = _INVALID_TOKEN if secret else "Send a token, as `Authorization: Bearer TOKEN`."
@@ -87,6 +92,28 @@ def require_role(token: Token, roles: tuple[Role, ...]) -> None:
     if token.role not in roles:
         wanted = " or ".join(f"an {role}'s" for role in roles)
         raise HttpError(403, "forbidden", f"This needs {wanted} token, not an {token.role}'s.")
+
+
+async def read_body(
+    request: Request, most: int, seconds: float, on_size: Callable[[int], None] = lambda _: None
+) -> bytes:
+    """Read a body of at most so many bytes within so many seconds. Raises HttpError."""
+
+    def check_size(size: int) -> None:
+        if size > most:
+            raise HttpError(413, "too_large", f"A body may have {most:,} bytes at most.")
+
+    check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            async for piece in request.stream():
+                body += piece
+                check_size(len(body))
+                on_size(len(body))
+        return bytes(body)
+    message = f"Send the body in {seconds:g} s."
+    raise HttpError(408, "too_slow", message, headers={"connection": "close"})
 
 
 class Slot:
@@ -118,15 +145,17 @@ class Slot:
 
     async def read_body(self, request: Request) -> bytes:
         """Read the request's body. A large body counts against a quota until the slot is left."""
-        body, began = bytearray(), time.monotonic()
-        async for piece in request.stream():
-            body += piece
-            if (more := len(body) - _SMALL_BODY - self._body_bytes) > 0:
+
+        def take_room(size: int) -> None:
+            if (more := size - _SMALL_BODY - self._body_bytes) > 0:
                 self._quotas.bodies.take(self._holder, more)
                 self._body_bytes += more
+
+        limits, began = self.service.limits, time.monotonic()
+        body = await read_body(request, limits.body, limits.body_seconds, take_room)
         if time.monotonic() > began + _SLOW_BODY_SECONDS:
             await self.check_token()  # or a client could hold a request back past a revocation
-        return bytes(body)
+        return body
 
     async def check_token(self) -> None:
         """Raise HttpError if the token has been revoked or has expired since the request began."""

@@ -17,7 +17,7 @@ Role = Literal["agent", "approver", "auditor"]
 ROLES: tuple[Role, ...] = get_args(Role)
 PEOPLE: tuple[Role, ...] = ("approver", "auditor")
 # What an agent's token may do besides making calls in its one session.
-Permission = Literal["sessions", "users", "context", "trust", "turns"]
+Permission = Literal["sessions", "context", "trust", "turns", "users"]
 
 _SECRET = re.compile(r"(gwt_[0-9a-f]{40})([0-9a-f]{16})")
 _MOST_SIGN_INS = 20

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from gateway.base.errors import StoreError
 from gateway.server import limits
-from gateway.server.address import Address, public_url
 from gateway.server.errors import HttpError
+from gateway.server.middleware import check_names, public_url
 from tests.server.harness import raw, reply_on
 from tests.server.mcp_client import begun
 from tests.server.office import answer, ask_to_pay, call, refusal
@@ -212,6 +212,7 @@ def test_an_agent_cannot_bury_the_approvers(start):
 def test_a_thousand_waiting_approvals_hold_no_thread_and_ask_the_store_nothing(start, monkeypatch):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    monkeypatch.setattr("gateway.runtime.approval_wait._LONGEST_REST", 1000)
     node = start(rate=1e6)
     service, secret = node.service, node.token(principal="clerk")
     announced, looks, is_open = set(), [], service.store.requests.is_open
@@ -289,7 +290,13 @@ def test_other_sites_are_turned_away(start):
 
 
 def test_the_rules_for_names():
-    address = Address(public_url(" HTTPS://Gateway.example.com:443/ "))
+    url = public_url(" HTTPS://Gateway.example.com:443/ ")
+
+    def admits(host, origin=None):
+        with contextlib.suppress(HttpError):
+            check_names(url, "192.0.2.1", host, origin)
+            return True
+
     good = ["gateway.example.com", "GATEWAY.example.com:443", "localhost:1", "[::1]:8", "192.0.2.1"]
     bad = [
         "",
@@ -299,11 +306,11 @@ def test_the_rules_for_names():
         "192.0.2.2",
         "::1",
     ]
-    assert [host for host in good + bad if address.admits_host(host, "192.0.2.1")] == good
+    assert [host for host in good + bad if admits(host)] == good
     good = ["https://gateway.example.com", "http://localhost:1"]
     bad = ["null", "http://gateway.example.com", "http://localhost:2", "http://localhost:1.example"]
-    assert [origin for origin in good + bad if address.admits_origin(origin, "localhost:1")] == good
-    assert not address.admits_origin("http://gateway.example.com", "gateway.example.com")
+    assert [origin for origin in good + bad if admits("localhost:1", origin)] == good
+    assert not admits("gateway.example.com", "http://gateway.example.com")
     for text in ("gateway.example.com", "https://a.example/gateway", "https://u:p@a.example"):
         with pytest.raises(ValueError):
             public_url(text)

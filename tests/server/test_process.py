@@ -48,6 +48,7 @@ def is_refused(url):
         return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) != 0
 
 
+@pytest.mark.slow
 def test_sigterm_lets_running_calls_finish_and_ends_all_waiting(policy_file, tmp_path):
     data = tmp_path / "data"
     with (
@@ -98,6 +99,7 @@ def test_a_misuse_is_told_the_cause(policy_file, options, cause):
     assert done.exit_code == 2 and cause in done.stderr
 
 
+@pytest.mark.slow
 def test_without_the_extra_it_says_how_to_install_it(policy_file):
     code = "import sys; sys.modules['uvicorn'] = None; from gateway.cli import main; main()"
     command = [sys.executable, "-c", code, "serve", policy_file]

@@ -1,3 +1,4 @@
+import pytest
 import schemathesis
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_5xx_and_no_answer_outside_the_document(start):
     node = start(rate=1e6)
     may = ["sessions", "context", "trust", "turns"]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SkipValidation, create_model
 
+from gateway.approval import request
+from gateway.core import types
 from gateway.core.refusals import Status
 from gateway.server.sessions import NAME
-from gateway.store.tokens import Permission, Role
+from gateway.store.tokens import Token
 
 LONGEST_WAIT = 120
 ID = "[0-9a-f]{21}"
@@ -35,19 +37,30 @@ class Problem(BaseModel):
     message: str
 
 
-class Me(BaseModel):
-    id: str = Field(description="For an agent, also the id of its own session.")
-    policy: str
-    role: Role
-    name: str
-    created: datetime
-    expires: datetime | None
-    principal: str | None
-    scopes: list[str] | None = Field(description="Null: all of the principal's.")
-    context: list[str] = Field(description="The keys of `context` that the token fixes.")
-    may: list[Permission]
-    user: str | None
-    tenant: str | None
+def _reply(source: type, title: str = "", without: str = "", **overrides: Any) -> Any:
+    """Make the model of a reply that has the fields of one of the gateway's own types."""
+    fields = {name: hint for name, hint in get_type_hints(source).items() if name != without}
+    return create_model(title or source.__name__, **fields | overrides)
+
+
+Decision = _reply(types.Decision)
+Result = _reply(
+    types.Result,
+    content=(str, Field(description="Text for the model.")),
+    value=(Any, Field(description="What the tool returned.")),
+)
+Me = _reply(
+    Token,
+    "Me",
+    without="parent",
+    id=(str, Field(description="For an agent, also the id of its own session.")),
+    created=datetime,
+    expires=datetime | None,
+    scopes=(list[str] | None, Field(description="Null: all of the principal's.")),
+    context=(list[str], Field(description="The keys of `context` that the token fixes.")),
+)
+BudgetUse = _reply(request.BudgetUse, amount=str, left=str, limit=str)
+Grant = _reply(request.Grant, expires=datetime | None)
 
 
 class NewSession(Input):
@@ -107,30 +120,6 @@ class ResultQuery(Wait):
     session: SessionId = Field(None, description="Needed if the token passed a user or tenant.")
 
 
-class Decision(BaseModel):
-    verdict: Literal["allow", "ask", "deny"]
-    rule: str | None
-    reason: str
-
-
-class Result(BaseModel):
-    id: str
-    tool: str
-    status: Status
-    content: str = Field(description="Text for the model.")
-    value: Any = Field(description="What the tool returned.")
-    rule: str | None
-    approver: str | None
-
-
-class BudgetUse(BaseModel):
-    name: str
-    amount: str
-    left: str
-    limit: str
-    per: str
-
-
 class Request(BaseModel):
     id: str
     version: str = Field(description="Changes whenever the question does.")
@@ -146,7 +135,7 @@ class Request(BaseModel):
     description: str
     created: datetime
     expires: datetime
-    budgets: list[BudgetUse]
+    budgets: list[BudgetUse]  # type: ignore[valid-type]
     bound: list[str] = Field(description="Arguments that can't be edited.")
     grantable: bool
     diff: str | None
@@ -187,22 +176,8 @@ class Answered(BaseModel):
     needed: int = Field(description="How many more people must approve. 0: it is settled.")
 
 
-class Grant(BaseModel):
-    id: str
-    principal: str | None
-    session: str | None
-    tool: str
-    pinned: Json
-    free: list[str]
-    rules: list[str]
-    expires: datetime | None
-    by: str
-    user: str | None
-    tenant: str | None
-
-
 class Grants(BaseModel):
-    grants: list[Grant]
+    grants: list[Grant]  # type: ignore[valid-type]
 
 
 class Balance(BaseModel):
@@ -229,6 +204,8 @@ class LogQuery(Input):
     tool: Word = None
     status: Literal[Status, "running"] | None = None
     rule: Word = None
+    user: Word = None
+    tenant: Word = None
     text: Word = Field(None, description="Anywhere in the call, in either case.")
     limit: PageSize = 50
     cursor: str | None = Field(

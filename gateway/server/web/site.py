@@ -15,7 +15,7 @@ from gateway.base.async_caller import AsyncCaller
 from gateway.base.caller import Caller, Event
 from gateway.base.errors import StoreError
 from gateway.server.errors import HttpError, store_unavailable
-from gateway.server.service import Service, Slot, require_role
+from gateway.server.service import Service, Slot, read_body, require_role
 from gateway.server.web import auth, inbox, reports
 from gateway.server.web.auth import ROOT, Home, WebRequest
 from gateway.server.web.pages import HEADERS, Page, redirect
@@ -56,11 +56,9 @@ class Site:
         ]
 
     async def _sign_in(self, request: Request) -> Response:
-        service, wanted, body = self._service, "", b""
+        service, wanted = self._service, ""
         try:
-            async for piece in request.stream():
-                if len(body := body + piece) > _LARGEST_SIGN_IN:
-                    raise HttpError(413, "too_large", "That is too long to be a token.")
+            body = await read_body(request, _LARGEST_SIGN_IN, service.limits.body_seconds)
             form = auth.read_form(request, body)
             wanted = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else ""
             with AsyncCaller() as caller:
