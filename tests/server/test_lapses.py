@@ -72,7 +72,7 @@ def test_a_turn_that_its_token_cannot_end_lasts_an_hour(start, later):
 
 @pytest.mark.parametrize("way", ["api", "mcp"])
 @pytest.mark.parametrize("event", ["revoked", "stopped"])
-def test_a_write_that_waits_in_line_does_not_start(node, office, way, event):
+def test_a_write_that_is_queued_does_not_start(node, office, way, event):
     secret = node.token(principal="clerk")
     client = node.client(secret)
     with ThreadPoolExecutor() as pool:
@@ -81,13 +81,19 @@ def test_a_write_that_waits_in_line_does_not_start(node, office, way, event):
         if way == "api":
             queued = pool.submit(call, client, "note", {"text": "second"})
         else:
-            queued = pool.submit(Client(client, "stateless").call, "note", text="second")
+            queued = pool.submit(
+                Client(client, "stateless").post,
+                "tools/call",
+                name="note",
+                arguments={"text": "second"},
+            )
         eventually(node.service.count_waiting)
         node.revoke(secret) if event == "revoked" else node.service.stop()
         office.gate.set()
     assert (running.result().json()["status"], office.done) == ("ok", ["first"])
+    wanted = (401, "unauthenticated") if event == "revoked" else (503, "stopping")
     if way == "mcp":
-        assert "Nothing ran" in queued.result()["content"][0]["text"]
+        error = queued.result().json()["error"]
+        assert (error["code"], error["data"]["error"]) == wanted
     else:
-        wanted = (401, "unauthenticated") if event == "revoked" else (503, "stopping")
         assert refusal(queued.result()) == wanted

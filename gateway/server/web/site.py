@@ -25,7 +25,9 @@ View = Callable[[WebRequest], Page | Response]  # it runs on a thread, and may u
 
 _SIGN_IN_SECONDS = 12 * 3600
 _LARGEST_SIGN_IN = 8192
-_OWN_PAGE = re.compile(r"/(calls/[0-9a-f]+|budgets|log|totals)(\?[\w%=&.+*~-]{0,2000})?", re.ASCII)
+_OWN_PAGE = re.compile(
+    r"(/calls/[0-9a-f]+|/budgets|/log|/totals|)(\?[\w%=&.+*~-]{0,2000})?", re.ASCII
+)
 
 
 class Site:
