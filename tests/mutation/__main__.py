@@ -1,4 +1,4 @@
-"""Turn off each check in turn, in a copy of the last commit, and list those that no test misses."""
+"""Turn off each check in a copy of the last commit, and list those that no test notices."""
 
 import argparse
 import json
@@ -18,6 +18,7 @@ ROOT = HERE.parent.parent
 LAST_RUN = ROOT / ".pytest_cache" / "mutation.json"
 # With a check off, calls run that should not. So list only tests whose tools do no harm.
 TESTS = [
+    "tests/core",
     "tests/runtime",
     "tests/policy",
     "tests/store",
@@ -35,25 +36,25 @@ def main():
     with tempfile.TemporaryDirectory(prefix="gateway-mutation-") as scratch:
         copy = _copy_of_last_commit(Path(scratch))
         found, stale = checks.find(copy / "gateway")
-        chosen = {
-            number: check
-            for number, check in enumerate(found)
+        chosen = [
+            check
+            for check in found
             if options.only in check.name and not (options.again and last.get(check.name))
-        }
+        ]
         if options.list:
-            print(*chosen.values(), sep="\n")
+            print(*chosen, sep="\n")
             return 0
-        checks.install(found)
+        checks.install(chosen)
         shutil.copy(HERE / "switch.py", copy / "gateway/base")
-        plan = [(n, c.name, last.get(c.name)) for n, c in chosen.items()]
+        plan = [(n, c.name, last.get(c.name)) for n, c in enumerate(chosen)]
         failing, verdicts = _try(copy, plan, options)
     LAST_RUN.parent.mkdir(exist_ok=True)
     LAST_RUN.write_text(json.dumps(last | verdicts))
-    unnoticed = [check for check in chosen.values() if not verdicts[check.name]]
+    unnoticed = [check for check in chosen if not verdicts[check.name]]
     _section("Tests that do not pass with every check on, and so were not used", failing)
-    _section("Entries of tests/mutation/named.py that fit no code", stale)
+    _section("Names in tests/mutation/named.py that do not exist", stale)
     _section("Checks that no test noticed", unnoticed)
-    kinds = Counter(check.kind for check in chosen.values()).most_common()
+    kinds = Counter(check.kind for check in chosen).most_common()
     print(f"\n{len(chosen)} checks:", ", ".join(f"{count} {kind}" for kind, count in kinds))
     print(f"{len(unnoticed)} unnoticed")
     return 1 if unnoticed or stale or not chosen else 0
@@ -66,6 +67,7 @@ def _options():
     add("--only", default="", metavar="TEXT", help="only the checks with this in their names")
     add("--again", action="store_true", help="only the checks that no run has noticed")
     add("--seconds", type=float, default=math.inf, help="give up on a check after this long")
+    add("--quick", action="store_true", help="use no slow test, and so no PostgreSQL")
     add("--list", action="store_true", help="print the checks, and run nothing")
     add("--verbose", action="store_true", help="say which test notices each check")
     return parser.parse_args()
@@ -87,8 +89,7 @@ def _try(copy, plan, options):
     environment = os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": ""}
     command = ["nice", sys.executable, "-m", "pytest", "-p", "tests.mutation.trials", "-qq"]
     command += ["--tb=line", f"--basetemp={copy.parent / 'tests'}", *options.tests]
-    if options.tests is TESTS:
-        command += ["-k", f"not ({' or '.join(STRESS)})"]
+    command += ["-k", f"not ({' or '.join(STRESS)})", "-m", "not slow" if options.quick else ""]
     subprocess.run(command, cwd=copy, env=environment, stdin=subprocess.DEVNULL)
     if not (copy / "verdicts.json").exists():
         sys.exit("The tests could not be run. See above.")

@@ -1,59 +1,63 @@
 """The runner finds what it should, and turns off only what it is told to."""
 
 import runpy
+import shutil
+
+import pytest
 
 import gateway.base
 from tests.mutation import checks, switch
 from tests.support import ROOT
 
-DOOR = '''"""A door."""
+SOURCE = '''"""Who may enter."""
 from __future__ import annotations
 
-def check_age(age) -> None:
-    if not 18 <= age < 130:
-        raise ValueError("age")
-
-def enter(age, ticket, barred):
-    check_age(age)
-    if barred or not ticket:
+def enter(age, ticket):
+    if age < 18 or not ticket:
         raise ValueError("entry")
-    return True
+    writes = ["count", "stamp"]
+    writes.append("record")
+    return writes
 '''
-VISITORS = {
-    "guest": (30, True, False),
-    "young": (9, True, False),
-    "ancient": (200, True, False),
-    "no ticket": (30, False, False),
-    "barred": (30, True, True),
-}
 
 
-def test_each_clause_is_a_check_of_its_own(tmp_path, monkeypatch):
-    file = tmp_path / "pipeline" / "door.py"
+def test_each_clause_and_write_is_a_check_of_its_own(tmp_path, monkeypatch):
+    file = tmp_path / "core" / "entry.py"
     file.parent.mkdir()
-    file.write_text(DOOR)
-    found, stale = checks.find(tmp_path)
+    file.write_text(SOURCE)
+    found, missing = checks.find(tmp_path)
     checks.install(found)
     monkeypatch.setattr(gateway.base, "switch", switch, raising=False)
     enter = runpy.run_path(file)["enter"]
 
-    def gets_in(visitor):
-        try:
-            return enter(*VISITORS[visitor])
-        except ValueError:
-            return False
-
-    def let_in(off):
+    def behaviour(off):
         monkeypatch.setattr(switch, "off", off)
-        return ", ".join(filter(gets_in, VISITORS))
+        seen = set()
+        for name, visitor in {"adult": (18, 1), "child": (9, 1), "no ticket": (30, 0)}.items():
+            try:
+                seen |= {name, *enter(*visitor)}
+            except ValueError:
+                continue
+        return seen
 
-    assert let_in(-1) == "guest"
-    assert sorted(let_in(number).removeprefix("guest, ") for number in range(len(found))) == [
-        *("ancient", "barred", "no ticket", "no ticket, barred", "young"),
-        *["young, ancient"] * 2,
+    usual = behaviour(-1)
+    assert usual == {"adult", "count", "stamp", "record"}
+    assert sorted(", ".join(sorted(behaviour(n) ^ usual)) for n in range(len(found))) == [
+        *["adult, count, record, stamp"] * 2,
+        "child",
+        *["child, no ticket"] * 2,
+        *("count", "no ticket", "record", "stamp"),
     ]
-    assert "pipeline/life.py: self._recall()" in stale
+    assert "runtime.writer" in missing
 
 
-def test_every_named_check_is_still_in_the_source():
+def test_every_listed_name_exists():
     assert checks.find(ROOT / "gateway")[1] == [], "bring tests/mutation/named.py up to date"
+
+
+@pytest.mark.slow
+def test_the_package_compiles_with_every_switch_in_place(tmp_path):
+    found, _ = checks.find(shutil.copytree(ROOT / "gateway", tmp_path / "gateway"))
+    checks.install(found)
+    for path in {check.path for check in found}:
+        assert "_switch" in compile(path.read_text(), path, "exec").co_names

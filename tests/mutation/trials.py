@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
+from hypothesis import Phase, settings
 
 from gateway.base import switch
 from tests.store import server
@@ -25,13 +26,19 @@ _MEMORY = 3 * 2**30  # with a limit on arguments turned off, a test could take a
 _SURVEY_PATIENCE = 200.0
 
 
+def pytest_sessionstart():
+    settings.register_profile("unshrunk", settings(), phases=[Phase.explicit, Phase.generate])
+    settings.load_profile("unshrunk")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
     plan = json.loads(Path("plan.json").read_text())
     assert Path(switch.__file__).is_relative_to(Path.cwd()), "the tests must import the copy"
     if session.testsfailed:
         raise session.Interrupted("some tests can't be collected")
-    with server.Server(fsync="off") as postgres:
+    needs_server = any(map(_on_postgresql, session.items))
+    with server.Server(fsync="off") if needs_server else contextlib.nullcontext() as postgres:
         trials, verdicts, failing = Trials(postgres), {}, []
         # What the stores share is tried on SQLite, which is quicker.
         items = [i for i in session.items if not _on_postgresql(i) or i.path.parent.name == "store"]
@@ -84,7 +91,7 @@ class Trials:
         def place(item):
             alike = bool(stems & _stems(item.name))
             cost = self._seconds[item] / (10 if alike else 1) / (3 if item in self._noticers else 1)
-            return item.nodeid != hint, cost
+            return item.nodeid != hint, not (_is_pure(item) and cost < 0.1), cost
 
         able = [
             item for item in self._feeling[number] if "[lock]" not in name or _on_postgresql(item)
@@ -97,8 +104,8 @@ class Trials:
             item, how = self._first_to_object(chosen, number)
             if item is None:
                 break
-            # A busy machine can fail a test too, so it must do so twice.
-            if item.nodeid == hint or self._first_to_object([item], number)[0]:
+            # A busy machine can fail a test too, so a test that is not pure must fail twice.
+            if item.nodeid == hint or _is_pure(item) or self._first_to_object([item], number)[0]:
                 self._noticers.add(item)
                 return item.nodeid, f"{item.nodeid} {how}"
             chosen = chosen[chosen.index(item) + 1 :]
@@ -142,12 +149,14 @@ class Trials:
         if off is not None:
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
             switch.off, os.environ["GATEWAY_CHECK_OFF"] = off, str(off)
+        if self._postgres is None:
+            return
         self._postgres._schemas = itertools.count(fork * 10_000)
         own_server = server.Server
 
-        def shared_if_plain(**settings):
-            plain = settings == {"fsync": "off"}
-            return contextlib.nullcontext(self._postgres) if plain else own_server(**settings)
+        def shared_if_plain(**options):
+            plain = options == {"fsync": "off"}
+            return contextlib.nullcontext(self._postgres) if plain else own_server(**options)
 
         server.Server = shared_if_plain
 
@@ -179,6 +188,10 @@ def _stems(text):
 def _is_installed(module):
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return file.startswith((sys.prefix, sys.base_prefix, str(Path.cwd() / "gateway")))
+
+
+def _is_pure(item):
+    return item.path.parent.name == "core"
 
 
 def _on_postgresql(item):
