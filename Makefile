@@ -3,15 +3,19 @@ PYTHON ?= python3
 # Two for each processor, since many tests wait for other programs.
 WORKERS ?= $(shell echo $$((2 * $$(nproc 2>/dev/null || echo 2))))
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test test-all lint bench lock
 
 demo: .venv/runtime
 	@$(BIN)/gateway demo
 
 test: .venv/development
-	$(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: .venv/development
+	$(PYTEST) $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

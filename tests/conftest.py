@@ -1,5 +1,9 @@
+import gc
+import inspect
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,10 +27,35 @@ for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: only `make test-all` runs it")
-    config.addinivalue_line("markers", "both_stores: runs on SQLite, and again on PostgreSQL")
-    config.addinivalue_line("markers", "one_store(kind): runs only on sqlite, or on postgresql")
+# A test is slow if it uses one of these fixtures, or if its own code uses one of these names.
+# They stand for PostgreSQL, Chromium, a real terminal and the MCP programs that need Node.
+SLOW_PARTS = {"postgres", "browser", "sync_playwright", "pexpect", "Terminal", "require"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported SDKs are millions of objects that never die. Spare the collector all of them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    if not SLOW_PARTS.isdisjoint(_parts_of(item)):
+        item.add_marker(pytest.mark.slow)
+
+
+def _parts_of(item):
+    """Yield the names of a test's fixtures, and the globals that it and its fixtures use."""
+    yield from item.fixturenames
+    if hasattr(item, "callspec") and item.callspec.params.get("store_path") == "postgresql":
+        yield "postgres"
+    fixtures = [found[-1].func for found in item._fixtureinfo.name2fixturedefs.values()]
+    for function in map(inspect.unwrap, (item.function, *fixtures)):
+        yield from filter(function.__globals__.__contains__, function.__code__.co_names)
 
 
 def pytest_generate_tests(metafunc):
@@ -49,7 +78,8 @@ def postgres():
 @pytest.fixture(autouse=True)
 def store_path(request, tmp_path_factory, monkeypatch):
     """Each test has a store of its own, outside any folder that it may grant to a tool."""
-    path = tmp_path_factory.mktemp("state") / "gateway.db"
+    # `mktemp` would list every earlier test's folder to find the next number.
+    path = Path(tempfile.mkdtemp(prefix="state", dir=tmp_path_factory.getbasetemp()), "gateway.db")
     monkeypatch.delenv("GATEWAY_KEY_FILE", raising=False)
     monkeypatch.delenv("GATEWAY_KEY", raising=False)
     if getattr(request, "param", None) == "postgresql":
