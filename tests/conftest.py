@@ -3,6 +3,7 @@ import inspect
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,15 @@ def _parts_of(item):
     fixtures = [found[-1].func for found in item._fixtureinfo.name2fixturedefs.values()]
     for function in map(inspect.unwrap, (item.function, *fixtures)):
         yield from filter(function.__globals__.__contains__, function.__code__.co_names)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """No test runs across midnight UTC, when budgets per day and per month start afresh."""
+    longest = 180 if item.get_closest_marker("slow") else 30
+    if (left := -time.time() % 86400) < longest:
+        time.sleep(left + 0.1)
+    return (yield)
 
 
 def pytest_generate_tests(metafunc):

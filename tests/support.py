@@ -1,10 +1,15 @@
 """Helpers that many tests share."""
 
+import contextlib
+import contextvars
+import io
 import json
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from gateway import Gateway, Tool
 from gateway.audit.calls import calls
@@ -68,9 +73,42 @@ def eventually(condition, seconds=60):
     return value
 
 
-def cli(*arguments, **options):
+def cli(*arguments, input="", cwd=".", env=None):
+    """Run a command in this process, and return what `cli_process` would."""
+    from gateway.cli.app import run_app
+
+    words = ["gateway", *map(str, arguments)]
+    streams = {
+        "stdin": io.TextIOWrapper(io.BytesIO(input.encode()), "utf-8"),
+        "stdout": io.TextIOWrapper(io.BytesIO(), "utf-8"),
+        "stderr": io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace"),
+    }
+    with (
+        contextlib.chdir(cwd),
+        mock.patch.dict(os.environ, env or {}, clear=env is not None),
+        mock.patch.multiple(sys, argv=words, path=list(sys.path), **streams),
+    ):
+        known, code = set(sys.modules), 0
+        try:
+            contextvars.Context().run(run_app)
+        except SystemExit as ended:
+            code = ended.code or 0
+    imported = [name for name in sys.modules.keys() - known if name.startswith("_gateway_source")]
+    assert not imported, "This command imports a policy's sources, so use `cli_process`."
+    printed = []
+    for stream in (streams["stdout"], streams["stderr"]):
+        stream.seek(0)
+        printed.append(stream.read())
+    return subprocess.CompletedProcess(words, code, *printed)
+
+
+def cli_process(*arguments, input="", **options):
+    """Run a command in a new process with no terminal.
+
+    Use it for signals, prompts, imports, work at exit, a policy's Python sources and servers.
+    """
     command = [sys.executable, "-m", "gateway", *map(str, arguments)]
-    options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
+    options = {"input": input, "start_new_session": True, **options}
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 

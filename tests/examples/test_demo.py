@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from gateway.cli.demo import folder, script, tour
 from tests.approval.prompting import QUESTION, Terminal
 from tests.examples.copies import edit
-from tests.support import ROOT, cli, logged_calls
+from tests.support import ROOT, cli_process, logged_calls
 
 BEFORE_REFUND = ["ok", "denied", "invalid", "ok"]
 AFTER_REFUND = ["timeout", "error", "ok", "ok", "over_budget"]
@@ -41,7 +41,7 @@ def prose(text):
 
 
 def test_with_no_terminal(temporary, store_path, tmp_path):
-    done = cli("demo", cwd=tmp_path)
+    done = cli_process("demo", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     told, calls = prose(done.stdout), demo_calls(temporary)
     assert "The model and the customer are scripted" in told
@@ -65,7 +65,7 @@ def test_with_no_terminal(temporary, store_path, tmp_path):
 
 
 def test_the_story_is_the_same_each_time():
-    first, second = (cli("demo").stdout for _ in range(2))
+    first, second = (cli_process("demo").stdout for _ in range(2))
     varying = r"\b[0-9a-f]{8,}\b|\d\d-\d\d [\d:]{8}|gateway-demo-\w+"
     assert "over_budget" in first and re.sub(varying, "", first) == re.sub(varying, "", second)
 
@@ -98,8 +98,8 @@ def test_on_a_terminal(temporary, answers, status, said):
 
 def test_a_named_store_must_be_new(tmp_path):
     store = tmp_path / "mine.db"
-    assert cli("demo", "--store", store).stdout.endswith(f"--store {store}\n")
-    again = cli("demo", "--store", store)
+    assert cli_process("demo", "--store", store).stdout.endswith(f"--store {store}\n")
+    again = cli_process("demo", "--store", store)
     assert again.returncode == 2 and "Name a new file" in again.stderr
     assert len(logged_calls(store)) == 10
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.adapters.loopback import ModelServer, calls, says
 from tests.examples.copies import NAMES, edit
-from tests.support import ROOT, cli
+from tests.support import ROOT, cli, cli_process
 
 CITY = "臺北市"
 
@@ -26,7 +26,9 @@ def run(examples, name, call, provider="openai", model="no-known-price"):
             "--base-url",
             server.base_url(provider),
         )
-        done = cli("run", examples / f"policies/{name}.yaml", f"我在{CITY}", *options, cwd="/")
+        done = cli_process(
+            "run", examples / f"policies/{name}.yaml", f"我在{CITY}", *options, cwd="/"
+        )
     assert done.returncode == 0, done.stderr
     assert server.requests[0]["messages"][0]["content"] == f"我在{CITY}"
     return done
@@ -66,7 +68,9 @@ def test_the_budget_in_the_comment_works(examples, name):
     else:
         edit(policy, "# model_usd: {limit: 0.50", "model_usd: {limit: 0")
     with ModelServer() as server:
-        done = cli("run", policy, "Hello", "--model", "claude-haiku-4-5", "--base-url", server.url)
+        done = cli_process(
+            "run", policy, "Hello", "--model", "claude-haiku-4-5", "--base-url", server.url
+        )
     assert "can't be afforded" in done.stderr and not server.requests
 
 

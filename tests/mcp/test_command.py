@@ -24,7 +24,7 @@ from tests.mcp.harness import (
     save,
     text_of,
 )
-from tests.support import cli, eventually, logged_calls
+from tests.support import cli_process, eventually, logged_calls
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def test_python_tools_are_served_and_cannot_write_on_the_protocol(tmp_path):
     call = {"id": 1, "method": "tools/call", "params": {"name": "add", "arguments": {"a": 2}}}
     (tmp_path / "input").write_text(json.dumps(call))
     with open(tmp_path / "input") as requests:
-        done = cli(
+        done = cli_process(
             "mcp", save(policy, tmp_path / "p.yaml"), "--context", '{"b": 3}', stdin=requests
         )
     assert text_of(json.loads(done.stdout)) == "5" and "adding" in done.stderr
@@ -147,7 +147,7 @@ def test_python_tools_are_served_and_cannot_write_on_the_protocol(tmp_path):
 
 def test_a_faulty_policy_serves_nothing(toy, tmp_path):
     (tmp_path / "empty.yaml").touch()
-    done = cli("mcp", tmp_path / "empty.yaml", "--", *toy.command())
+    done = cli_process("mcp", tmp_path / "empty.yaml", "--", *toy.command())
     assert (done.returncode, done.stdout) == (2, "") and "is empty" in done.stderr
     assert not os.listdir(toy.folder)
 

@@ -11,7 +11,7 @@ import pytest
 from mcp import Client, StdioServerParameters, types
 
 from tests.mcp.harness import READ, require, save, search_path
-from tests.support import ROOT, cli, logged_calls, records
+from tests.support import ROOT, cli_process, logged_calls, records
 
 FILESYSTEM = "@modelcontextprotocol/server-filesystem"
 PINNED = {"npx": "@2026.8.31", "uvx": "@2026.10.19"}
@@ -32,7 +32,7 @@ def workspace(tmp_path, monkeypatch):
 
 def installed(*arguments):
     """The server as a client would start it: from elsewhere, with few variables."""
-    done = cli("mcp", "install", *arguments)
+    done = cli_process("mcp", "install", *arguments)
     assert done.returncode == 0, done.stderr
     (entry,) = json.loads(done.stdout)["mcpServers"].values()
     return StdioServerParameters(**entry, cwd="/", env={"PATH": os.defpath})
@@ -66,8 +66,8 @@ def test_the_manuals_recipe_with_the_filesystem_server(workspace):
     copy, folder, install = manual.split("```sh\n")[1].split("```")[0].splitlines()
     assert folder == "mkdir -p workspace"
     subprocess.run(copy.replace("policies/", f"{ROOT}/policies/").split(), check=True)
-    assert cli("check", "mcp-filesystem.yaml").returncode == 0
-    assert "Nothing to serve" in cli("mcp", "mcp-filesystem.yaml").stderr
+    assert cli_process("check", "mcp-filesystem.yaml").returncode == 0
+    assert "Nothing to serve" in cli_process("mcp", "mcp-filesystem.yaml").stderr
     server = installed(*shlex.split(install.replace(FILESYSTEM, FILESYSTEM + PINNED["npx"]))[3:])
     assert server.args[-2:] == [FILESYSTEM + PINNED["npx"], "./workspace"]
     (workspace / "innocent").symlink_to(".env")

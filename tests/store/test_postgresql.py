@@ -21,7 +21,16 @@ from gateway.store.postgres.database import PostgresDatabase
 from tests.audit.logs import keep_checkpoint, opened, verdicts
 from tests.audit.shop import audit, sql
 from tests.store.server import PASSWORD, connect
-from tests.support import ROOT, cli, eventually, logged_calls, policy, records, session_for
+from tests.support import (
+    ROOT,
+    cli,
+    cli_process,
+    eventually,
+    logged_calls,
+    policy,
+    records,
+    session_for,
+)
 
 pytestmark = pytest.mark.one_store("postgresql")
 
@@ -151,7 +160,9 @@ class TestSecrets:
         said = capfd.readouterr().err
         assert "gateway approvals --store" in said and PASSWORD not in said
         settings = tmp_path / "settings.json"
-        done = cli("hook", "install", ROOT / "policies/claude-code.yaml", "--settings", settings)
+        done = cli_process(
+            "hook", "install", ROOT / "policies/claude-code.yaml", "--settings", settings
+        )
         assert ".pgpass" in done.stderr and not settings.exists()
 
     def test_no_tool_gets_the_key(self, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from gateway.policy import document
 from gateway.workbench.init_effects import guess
 from gateway.workbench.yaml_writer import Commented, render
 from tests.adapters.loopback import ModelServer, calls, says
-from tests.support import cli, logged_calls
+from tests.support import cli_process, logged_calls
 from tests.workbench.bench import TOOLS
 from tests.workbench.bench import bench as bench
 
@@ -64,8 +64,8 @@ def effects(bench):
 def test_five_tools_get_to_a_guarded_tested_agent_in_three_commands(bench):
     bench.write("tools.py", LIBRARY)
     books = bench.write("data/books.json", '{"B1": {"title": "Dune"}}')
-    assert cli("init", "tools.py").returncode == 0
-    assert cli("test", "policy.yaml").stdout == "6 of 6 tests passed.\n"
+    assert cli_process("init", "tools.py").returncode == 0
+    assert cli_process("test", "policy.yaml").stdout == "6 of 6 tests passed.\n"
     script = [
         calls(("get_book", {"book_id": "B1"}), ("add_note", {"text": "Dune is in."})),
         calls(("list_notes", {}), ("delete_book", {"book_id": "B1"})),
@@ -76,7 +76,7 @@ def test_five_tools_get_to_a_guarded_tested_agent_in_three_commands(bench):
         policy.write("approval: {timeout: 0.1s}\n")
     with ModelServer(*script) as server:
         model = ("--model", "claude-haiku-4-5", "--base-url", server.url)
-        assert "Done." in cli("run", "policy.yaml", "Tidy up.", *model).stdout
+        assert "Done." in cli_process("run", "policy.yaml", "Tidy up.", *model).stdout
     book, _, notes, deletion = logged_calls()
     assert (book["result"], notes["result"]) == ({"title": "Dune"}, ["Dune is in."])
     assert deletion["status"] == "expired" and "Dune" in books.read_text()

@@ -17,7 +17,7 @@ from gateway.workbench.replay import Replay
 from gateway.workbench.replay_log import PolicyLog
 from gateway.workbench.replay_setup import replay_setup
 from tests.hook.conftest import stage  # noqa: F401
-from tests.support import ROOT, cli, policy, records, reply
+from tests.support import ROOT, cli_process, policy, records, reply
 from tests.workbench.replaying import command
 
 RAN = []
@@ -393,6 +393,6 @@ class TestCommand:
 
     def test_a_name_that_the_log_lacks_is_not_a_clean_bill(self, path):
         path.write_text(path.read_text().replace('"test"', '"test2"'))
-        done = cli("replay", path)
+        done = cli_process("replay", path)
         assert done.returncode == 2 and "--logged-as" in done.stderr
         assert command("replay", path, "--logged-as", "test").exit_code == 1
