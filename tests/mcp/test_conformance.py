@@ -15,6 +15,9 @@ SUITE = [MODULES / ".bin/node", MODULES / "@modelcontextprotocol/conformance/dis
 FIXTURE = [sys.executable, str(HERE / "sdk_server.py")]
 
 
+pytestmark = pytest.mark.slow
+
+
 def passed(url, revision, folder):
     """The scenarios in which no check fails, each with its checks that succeed."""
     command = [*SUITE, "server", "--url", url, "--requirements", revision, "--output-dir", folder]

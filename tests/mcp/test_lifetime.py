@@ -1,12 +1,15 @@
 """When a server's work, processes and threads end."""
 
 import asyncio
+import gc
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway import Gateway
 from gateway.base import threads
 from gateway.base.async_caller import AsyncCaller
 from gateway.base.caller import Caller, run_blocking
@@ -165,6 +168,22 @@ def test_without_threads_questions_changes_and_closing_still_work(toy, started):
         assert "changed its definition" in run_blocking(call("echo")).detail
         upstreams.close()
     assert not is_running(pid)
+
+
+@pytest.mark.parametrize("theirs", PROTOCOLS)
+def test_a_dropped_gateway_frees_its_server_and_descriptors_without_a_collection(toy, theirs):
+    def use_and_drop():
+        return Gateway(policy_for(toy.source(theirs))).session().call("probe").content
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = set(os.listdir("/proc/self/fd"))
+        pids = [use_and_drop() for _ in range(3)]
+        eventually(lambda: not any(map(is_running, pids)))
+        eventually(lambda: len(os.listdir("/proc/self/fd")) <= len(before))
+    finally:
+        gc.enable()
 
 
 def test_closing_works_twice_and_from_the_thread_that_reads_the_server(toy, started, monkeypatch):

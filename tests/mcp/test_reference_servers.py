@@ -17,6 +17,9 @@ FILESYSTEM = "@modelcontextprotocol/server-filesystem"
 PINNED = {"npx": "@2026.8.31", "uvx": "@2026.10.19"}
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
     require("node", "npm", "uv", "git")

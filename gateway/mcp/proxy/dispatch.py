@@ -176,7 +176,7 @@ class Proxy:
         capabilities: Message = {"tools": {"listChanged": True}}
         if READ in listed and (servers := having("resources")):
             subscribe = any(
-                member(one.capabilities, "resources").get("subscribe") for one in servers
+                member(server.capabilities, "resources").get("subscribe") for server in servers
             )
             capabilities["resources"] = {"listChanged": True, "subscribe": subscribe}
         if GET in listed and having("prompts"):

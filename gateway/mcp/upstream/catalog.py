@@ -75,7 +75,7 @@ class Catalog:
         if "uri" in named:
             return await self.resource_owner(str(named["uri"]), caller), arguments
         name = str(named.get("name"))
-        candidates = [one for one in self.having("prompts") if name.startswith(one.spec.prefix)]
+        candidates = [s for s in self.having("prompts") if name.startswith(s.spec.prefix)]
         if len(candidates) > 1:
             candidates = await self._listing("prompts/list", "name", name, caller)
         server = _only(candidates, "prompt", {"name": name})

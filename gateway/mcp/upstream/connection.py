@@ -8,6 +8,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from gateway.base.caller import Caller, Event, run_blocking
@@ -149,7 +150,7 @@ class Connection:
             wanted["resourceSubscriptions"] = sorted(uris)
         listener = Caller()
         self._acknowledged.clear()
-        if wanted and not start_job(lambda _: self._keep_listening(wanted, listener), listener):
+        if wanted and not start_job(partial(self._keep_listening, wanted), listener):
             raise interrupted("no thread could be started to listen to its server", sent=False)
         earlier, self._listener = self._listener, listener
         if wanted:
@@ -360,7 +361,7 @@ class Connection:
         if call:
             call.questions.append(question)
         loop = call.caller.loop if call else None
-        if not start_job(lambda caller: self._answer(request, call, caller), question, loop):
+        if not start_job(partial(self._answer, request, call), question, loop):
             self._questions.release()
             if self.transport.local:  # over HTTP, this thread is the one that would have to send
                 refusal = protocol.response(request["id"], _NO_ANSWER)

@@ -100,7 +100,7 @@ def parse(command: Sequence[str]) -> Package | None:
         raise ValueError(f"`{launcher}` needs the name of a package. Add it.")
     first, *arguments = words
     requirement, *others = [*(options["main"] or [first]), *options["with"]]
-    if any(one.startswith("-") for one in (requirement, *others, *options["python"])):
+    if any(word.startswith("-") for word in (requirement, *others, *options["python"])):
         raise ValueError(f"An option of `{launcher}` has no value. Add it.")
     program = first if options["main"] else None
     python = options["python"][-1] if options["python"] else None
@@ -179,7 +179,7 @@ def _with_uv(package: Package, folder: Path, scripts: bool) -> Installed:
     command += ["--compile-bytecode", *([] if scripts else ["--only-binary=:all:"])]
     _run([*command, requirement, *package.others], package)
     listed = json.loads(_run([uv, "pip", "list", "--python", python, "--format=json"], package))
-    versions = {_normal(one["name"]): one["version"] for one in listed}
+    versions = {_normal(entry["name"]): entry["version"] for entry in listed}
     program = _program(folder / "bin", package.program or package.name, package)
     return Installed(versions.get(_normal(package.name), ""), str(folder), program)
 

@@ -118,7 +118,7 @@ class Upstreams:
         """Start the servers that are not running, and return all tools. Raises PolicyError."""
         specs = self._specs(document, file, protected)
         self.secrets = list({*self.secrets, *(secret for s in specs for secret in s.secrets)})
-        self._start({s: one for s, one in specs.items() if s not in self._servers}, document)
+        self._start({spec: specs[spec] for spec in specs if spec not in self._servers}, document)
         servers = [self._servers[spec] for spec in specs]
         tools: dict[str, Tool] = {}
         held: list[Change] = []
@@ -200,12 +200,12 @@ class Upstreams:
         self, document: Document, file: PolicyFile, protected: Protected
     ) -> dict[ServerSpec, Declared]:
         specs: dict[ServerSpec, Declared] = {}
-        for one in declared(document, file, self._proxying.command if self._proxying else ()):
-            spec = resolve(one, document, file, protected, servers_folder(self._store.place))
+        for source in declared(document, file, self._proxying.command if self._proxying else ()):
+            spec = resolve(source, document, file, protected, servers_folder(self._store.place))
             if any(spec.name == other.name for other in specs):
                 message = f"Two servers go by the name `{spec.name}`."
-                raise PolicyError(document.problem(one.place, message, "Give one a `name`."))
-            specs[spec] = one
+                raise PolicyError(document.problem(source.place, message, "Give one a `name`."))
+            specs[spec] = source
         return specs
 
     def _start(self, specs: Mapping[ServerSpec, Declared], document: Document) -> None:
@@ -290,7 +290,7 @@ class Upstreams:
         instructions: str,
     ) -> dict[str, Change]:
         named = {spec.prefix + name: definition for name, definition in definitions.items()}
-        listed: Message = {name: one for name, one in named.items() if name in file.tools}
+        listed: Message = {name: named[name] for name in named if name in file.tools}
         masked = Masker(spec.secrets).for_model(listed | {INSTRUCTIONS: instructions})
         return {change.tool: change for change in self._pins.compare(file.name, spec.name, masked)}
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gateway.base import threads
-from gateway.base.caller import Caller
+from gateway.base.caller import Caller, run_blocking
 from gateway.base.running import Blocked
 from gateway.mcp import protocol
 from gateway.mcp.protocol import Message
@@ -64,8 +64,10 @@ class StdioTransport:
     ) -> PendingResponse:
         if self._wants_loop and caller.is_async and (loop := caller.loop):
             self._wants_loop = False
-            loop.add_reader(self._stream, self._read_on_loop, loop)
-            self._loop = loop
+            with self._reading:
+                if not self.lost:
+                    loop.add_reader(self._stream, self._read_on_loop, loop)
+                    self._loop = loop
         pending = self._pending[request["id"]] = PendingResponse()
         pending.discard = partial(self._pending.pop, request["id"], None)
         try:
@@ -121,14 +123,23 @@ class StdioTransport:
             while not self.lost and readable.poll() and self._loop is None:
                 self._read()
         finally:
-            if self._loop is None:
-                self._fail_pending()
+            with self._reading:
+                is_still_reader = self._loop is None
+            if is_still_reader:
+                self._finish_reading()
 
     def _read_on_loop(self, loop: AbstractEventLoop) -> None:
         self._read()
         if self.lost:
             loop.remove_reader(self._stream)
-            threads.start_or_run(self._fail_pending, lambda *_: None)
+            threads.start_or_run(self._finish_reading, lambda *_: None)
+
+    def _finish_reading(self) -> None:
+        self._fail_pending()
+        # A writer may be waiting on the descriptor, whose number could be reused once it is closed.
+        if run_blocking(self._writing.acquire(Caller(), time.monotonic() + _SEND_TIMEOUT)):
+            self._stream.close()
+            self._writing.release()
 
     def _read(self) -> None:
         with self._reading:
