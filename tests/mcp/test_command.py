@@ -140,7 +140,12 @@ def test_python_tools_are_served_and_cannot_write_on_the_protocol(tmp_path):
     (tmp_path / "input").write_text(json.dumps(call))
     with open(tmp_path / "input") as requests:
         done = cli_process(
-            "mcp", save(policy, tmp_path / "p.yaml"), "--context", '{"b": 3}', stdin=requests
+            "mcp",
+            save(policy, tmp_path / "p.yaml"),
+            "--context",
+            '{"b": 3}',
+            stdin=requests,
+            input=None,
         )
     assert text_of(json.loads(done.stdout)) == "5" and "adding" in done.stderr
 
