@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 
 from gateway.core import wording
 from gateway.core.decide import Admit, Ask, Deny, Replay, decide
-from gateway.core.identity import Identity, subject_of
-from gateway.core.ownership import find_earlier, why_not_resume
 from gateway.core.quorum import Quorum
 from gateway.core.refusals import Code, Refusal
 from gateway.core.states import (
@@ -29,26 +27,12 @@ from gateway.core.types import (
     Result,
     Running,
     Snapshot,
-    StoredCall,
     StoredRequest,
     ToolTraits,
 )
 from gateway.core.writes import ClaimKey, CloseRequest, MoveCall, ReleaseKeys, Reserve
+from tests.core.values import ANN, BREAKER, RULE, row
 from tests.support import ROOT
-
-
-def person(session, user=None, context="none", tenant=None, principal=None, scopes=()):
-    subject = subject_of(user, context)
-    return Identity(session, session, principal, frozenset(scopes), {}, user, tenant, subject)
-
-
-def row(maker, state=CallState.FINISHED, id="call", effect="write"):
-    return StoredCall(id, state, "p", maker.session, maker.root, maker.subject, "pay", effect, "d")
-
-
-ANN = person("ann's", "ann")
-RULE = Refusal(Code.RULE, "no", {"reason": "No."})
-BREAKER = Refusal(Code.BREAKER_OPEN, "breaker", {"tool": "pay", "seconds": 10})
 
 
 @st.composite
@@ -135,9 +119,11 @@ def test_what_every_verdict_keeps_to(situation):
 
 
 @pytest.mark.parametrize("table", [CALL_MOVES, REQUEST_MOVES])
-def test_a_move_that_is_not_in_its_table_raises(table):
+def test_only_a_move_that_is_not_in_its_table_raises(table):
     for old, new in itertools.product(table, repeat=2):
-        if new not in table[old]:
+        if new in table[old]:
+            check_move(old, new)
+        else:
             with pytest.raises(IllegalMove):
                 check_move(old, new)
 
@@ -151,28 +137,6 @@ def test_the_manual_lists_the_moves_of_a_call():
 @pytest.mark.parametrize("code", Code)
 def test_every_refusal_has_a_sentence_that_keeps_its_fields_as_text(code):
     names = "detail measure type tool hint scopes reason limit amount budget left per seconds call"
-    told = wording.refused(Refusal(code, "rule", dict.fromkeys(names.split(), "{0}{rule}")))
+    fields = dict.fromkeys([*names.split(), "path"], "{0}{rule}")
+    told = wording.refused(Refusal(code, "rule", fields))
     assert "othing ran." in told and "{" not in told.replace("{0}{rule}", "")
-
-
-@pytest.mark.parametrize(
-    ("maker", "sender", "found", "may_be_repeat"),
-    [
-        (ANN, person("other", "ann", "new context"), True, False),
-        (ANN, person("other", "bob"), False, False),
-        (ANN, person("other"), False, True),
-        (person("a"), person("b", "ann"), False, True),
-        (person("a"), person("b"), True, False),
-        (person("a"), person("b", context="other"), False, True),
-        (person("a"), person("a", context="other"), True, False),
-    ],
-)
-def test_whose_call_a_key_leads_to(maker, sender, found, may_be_repeat):
-    call = row(maker)
-    assert find_earlier(sender, [call]) == (call if found else None, may_be_repeat)
-    assert (why_not_resume(sender, maker, call) is None) == found
-
-
-def test_a_user_of_the_same_name_in_another_tenant_or_role_cannot_resume():
-    assert why_not_resume(person("b", "ann", tenant="acme"), ANN, row(ANN)) == "owner"
-    assert why_not_resume(person("b", "ann", principal="clerk"), ANN, row(ANN)) == "principal"
