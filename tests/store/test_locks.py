@@ -9,11 +9,12 @@ import pytest
 
 from gateway import Gateway, StoreError, Tool, ToolError
 from gateway.audit import prune
+from gateway.base.caller import Caller, run_blocking
 from gateway.core.states import CallState
 from gateway.core.types import StoredCall
 from gateway.runtime import recovery, snapshot
 from gateway.runtime.messages import ModelUse, ReplayKey
-from gateway.server.turns import Turns
+from gateway.server.sessions import TimedTurns
 from gateway.store import Store, retention
 from gateway.store.database import InDoubt
 from gateway.store.pins import Pins
@@ -353,8 +354,8 @@ def test_two_nodes_cannot_both_begin_a_tokens_turn(till, overlap):
     _, token = Tokens(till.store, "test").create("agent", "bot", by="ann")
     who = till.one._session.identity
     overlap(
-        lambda: Turns(till.runtime).end_if_due(token, who),
+        lambda: run_blocking(TimedTurns(till.runtime).end_if_due(token, who, Caller())),
         "INSERT INTO claims",
-        lambda: Turns(till.runtime).end_if_due(token, who),
+        lambda: run_blocking(TimedTurns(till.runtime).end_if_due(token, who, Caller())),
     )
     assert records("session") == []

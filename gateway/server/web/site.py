@@ -62,7 +62,7 @@ class Site:
         try:
             body = await read_body(request, _LARGEST_SIGN_IN, service.limits.body_seconds)
             form = auth.read_form(request, body)
-            wanted = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else ""
+            wanted = _own_page(form.get("next", ""))
             with AsyncCaller() as caller:
                 given = form.get("token", "").strip() or "none"
                 token = await service.authenticate(request, PEOPLE, caller, given)
@@ -151,5 +151,9 @@ def _page_after_sign_in(request: Request) -> str:
     home = Home(request.path_params.get("prefix"))
     path = request.scope["path"].removeprefix(home.path).removesuffix("/edit")
     query = request.scope["query_string"].decode("latin-1")
-    wanted = path.removesuffix("/answer") + (f"?{query}" if query else "")
-    return wanted if _OWN_PAGE.fullmatch(wanted) else ""
+    return _own_page(path.removesuffix("/answer") + (f"?{query}" if query else ""))
+
+
+def _own_page(path: str) -> str:
+    """A sign-in leads only to one of the inbox's own pages, and by default to the first."""
+    return path if _OWN_PAGE.fullmatch(path) else ""
