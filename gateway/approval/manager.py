@@ -119,7 +119,8 @@ class Approvals:
                     self._record(other, waiting, granted, answers, grant["id"])
         return needed
 
-    def grants(self) -> builtins.list[Grant]:
+    def grants(self, *, user: str | None = None, tenant: str | None = None) -> builtins.list[Grant]:
+        """Return the grants in force. Each filter narrows them."""
         return [
             Grant(
                 **{key: grant[key] for key in grant.keys() - _NOT_AS_STORED},
@@ -128,6 +129,7 @@ class Approvals:
                 rules=tuple(grant["rules"]),
             )
             for grant in self._store.grants.standing(self._policy)
+            if user in (None, grant["user"]) and tenant in (None, grant["tenant"])
         ]
 
     def revoke(self, id: str, *, by: str | None = None) -> None:

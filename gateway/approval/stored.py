@@ -16,10 +16,6 @@ def answers_to(stored: StoredRequest) -> Answers:
     return stored.answer or Answers()
 
 
-def quorum_of(details: Details) -> Quorum:
-    return Quorum(tuple(details["approvers"]), details["required"])
-
-
 def shown_args(details: Details) -> dict[str, Any]:
     """Return the arguments as a person sees them. Only bound credentials are masked."""
     args = details["args"]
@@ -33,7 +29,10 @@ def as_request(stored: StoredRequest, quorum: Quorum | None = None) -> Request:
     """`quorum` comes from the policy in force. Without it, the stored quorum applies."""
     details: Details = stored.details
     answers = answers_to(stored)
-    quorum, edit, made = quorum or quorum_of(details), answers.get("edit"), shown_args(details)
+    if quorum is None:
+        user_rule = details.get("user_rule", "any")
+        quorum = Quorum(tuple(details["approvers"]), details["required"], user_rule)
+    quorum, edit, made = quorum.for_user(details["user"]), answers.get("edit"), shown_args(details)
     args = made if edit is None else edit | {name: made[name] for name in details["bound"]}
     # What was worked out from the arguments does not hold after an edit.
     budgets = details["budgets"] if edit is None else []

@@ -15,6 +15,7 @@ import typer
 from gateway.base.errors import ApprovalError
 from gateway.base.text import json_text, visible
 from gateway.base.units import amount_text
+from gateway.cli.audit.options import Tenant, User, typed
 from gateway.cli.common import (
     FINDING,
     MISUSE,
@@ -25,6 +26,7 @@ from gateway.cli.common import (
     print_json,
     print_table,
 )
+from gateway.core.identity import user_fields
 
 if TYPE_CHECKING:
     from gateway.approval.manager import Approvals
@@ -40,12 +42,16 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="The id, or its last six o
 
 
 @app.callback(invoke_without_command=True)
-def inbox(context: typer.Context, store: StoreOption = None) -> None:
+def inbox(
+    context: typer.Context, user: User = None, tenant: Tenant = None, store: StoreOption = None
+) -> None:
     """Answer requests for approval. With no command, prompt for each one as it arrives."""
     from gateway.approval.prompt import device
     from gateway.approval.prompt.screen import Unreachable
 
     if context.invoked_subcommand:
+        if context.invoked_subcommand not in ("list", "grants") and (user, tenant) != (None, None):
+            fail("--user and --tenant go with `list`, `grants` or no command.")
         return
     if not device.available():
         fail("The inbox needs a terminal. Use `gateway approvals list`, `approve` and `reject`.")
@@ -56,20 +62,22 @@ def inbox(context: typer.Context, store: StoreOption = None) -> None:
     # The inbox may be opened before any agent has run, but a named store may be a typing slip.
     with contextlib.closing(open_store(store) if store else Store()) as opened:
         try:
-            Inbox(
-                Approvals(opened), lambda text: print(visible(text), flush=True), _token(opened)
-            ).run()
+            Inbox(Approvals(opened), _report, _token(opened), **_filters(context)).run()
         except Unreachable:
             fail("The inbox lost its terminal. Unanswered requests still wait.", FINDING)
 
 
 @app.command("list")
 def list_requests(
-    context: typer.Context, store: StoreOption = None, as_json: JsonOption = False
+    context: typer.Context,
+    user: User = None,
+    tenant: Tenant = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """List the requests that wait, oldest first."""
     with _open_approvals(context, store) as (approvals, _):
-        requests = approvals.list()
+        requests = approvals.list(**_filters(context))
     if as_json:
         for request in requests:
             print_json(_request_json(request))
@@ -157,10 +165,16 @@ def reject(
 
 
 @app.command()
-def grants(context: typer.Context, store: StoreOption = None, as_json: JsonOption = False) -> None:
+def grants(
+    context: typer.Context,
+    user: User = None,
+    tenant: Tenant = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """List the grants in force."""
     with _open_approvals(context, store) as (approvals, _):
-        standing = approvals.grants()
+        standing = approvals.grants(**_filters(context))
     if as_json:
         for grant in standing:
             print_json(vars(grant) | {"expires": _time(grant.expires)})
@@ -198,6 +212,17 @@ def _open_approvals(
             found = store.requests.find(named[0].id if len(named) == 1 else request_id)
             too_late = found is not None and not store.requests.is_open(found.id)
             fail(str(error), FINDING if too_late else MISUSE)
+
+
+def _filters(context: typer.Context) -> dict[str, str]:
+    """Return `--user` and `--tenant`, which may come before the command or after it."""
+    given = (one.params for one in (context.parent, context) if one)
+    names = ("user", "tenant")
+    return {key: typed(one[key]) for one in given for key in names if one.get(key) is not None}
+
+
+def _report(text: str) -> None:
+    print(visible(text), flush=True)
 
 
 def _token(store: Store) -> Token | None:
@@ -249,14 +274,16 @@ def _request_row(request: Request) -> tuple[str, ...]:
 
 
 def _grant_lines(grant: Grant, width: int) -> Iterator[str]:
-    from gateway.approval.prompt import layout
+    from gateway.approval.prompt import card, layout
 
+    sessions = card.owners_sessions(grant.user, grant.tenant)
     left = "" if grant.expires is None else layout.duration(grant.expires - time.time())
     fields = {
         "Grant": f"{grant.id}, by {grant.by}",
         "Tool": f"{grant.tool} (policy {grant.policy})",
         "Principal": grant.principal or "none",
-        "Covers": f"session {grant.session}" if grant.session else f"any session, {left} left",
+        **{key.title(): name for key, name in user_fields(grant.user, grant.tenant).items()},
+        "Covers": f"session {grant.session}" if grant.session else f"{sessions}, {left} left",
         "Answers": ", ".join(grant.rules),
         "Pinned": json_text(grant.pinned),
         "Free": ", ".join(map(layout.argument_name, grant.free)) or "none",

@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 
 from gateway.base.jsonvalue import canonical
 from gateway.core.identity import Identity
-from gateway.core.quorum import Quorum
+from gateway.core.quorum import Quorum, UserRule
 from gateway.core.refusals import Code, Refusal
 from gateway.core.states import RequestState
 from gateway.core.types import StoredRequest, ToolTraits
@@ -52,6 +52,7 @@ class Details(Question):
     credentials: NotRequired[list[str]]  # those in the bound arguments, which no person is shown
     approvers: list[str]
     required: int
+    user_rule: NotRequired[UserRule]  # a request from format version 1 lacks it
 
 
 class Answers(TypedDict, total=False):
@@ -91,7 +92,7 @@ def approval_covers(request: StoredRequest, question: Question, tool: ToolTraits
     if request.state is not RequestState.APPROVED or request.answer.get("by_grant"):
         return False
     # The policy in force decides who counts, whatever the answers were counted against.
-    if not tool.quorum.is_met_by(request.answer["approvals"]):
+    if not tool.quorum.for_user(question["user"]).is_met_by(request.answer["approvals"]):
         return False
     seen, args = request.details, question["args"]
     if not question["asks"].keys() <= seen["asks"].keys():
@@ -141,7 +142,7 @@ def grant_covers(grant: Mapping[str, Any], question: Question, quorum: Quorum) -
         and is_grantable(question["asks"])
         and question["asks"].keys() <= set(grant["rules"])
         and canonical(pinned) == canonical(grant["pinned"])
-        and quorum.is_met_by([(grant["by"], grant["verified"])])
+        and quorum.for_user(question["user"]).is_met_by([(grant["by"], grant["verified"])])
     )
 
 

@@ -194,6 +194,9 @@ def _seek_approval(
         rule, reason = snapshot.marks["rejected"]
         return _deny(call, Refusal(Code.REJECTED_EARLIER, rule, {"reason": reason}), request)
 
+    if tool.quorum.for_user(call.maker.user).lacks_user:
+        return _deny(call, Refusal(Code.NO_USER, "approval.user"), request)
+
     question = approval.question_for(call.maker, tool, policy.args, asks)
     if request and approval.approval_covers(request, question, tool):
         return admit_call(call, tool, policy, snapshot, next(iter(asks)))

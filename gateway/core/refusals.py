@@ -43,6 +43,7 @@ class Code(StrEnum):
     OVER_BUDGET = auto()
     MODEL_BUDGET = auto()  # a client must stop, because its next model request can't be paid for
     # People
+    NO_USER = auto()  # who may approve depends on the session's user, and it has none
     REJECTED = auto()
     REJECTED_EARLIER = auto()
     NO_ANSWER = auto()
@@ -110,4 +111,4 @@ class Refusal(NamedTuple):
     @property
     def is_policy_fault(self) -> bool:
         """Whether the policy could not be applied, which the operator should hear of."""
-        return self.code in (Code.RULE_ERROR, Code.TOOL_NOT_GIVEN)
+        return self.code in (Code.RULE_ERROR, Code.TOOL_NOT_GIVEN, Code.NO_USER)

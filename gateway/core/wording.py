@@ -43,6 +43,8 @@ _REASONS = {
     Code.OVER_BUDGET: "It needs {amount} from the budget `{budget}`, which has {left} of {limit} "
     "left {per}.",
     Code.MODEL_BUDGET: "{detail}",
+    Code.NO_USER: "It needs approval, and the policy's `approval.user` needs to know the session's "
+    "user. The host must open the session with `user`.",
     Code.REJECTED: "Their reason: {reason}",
     Code.REJECTED_EARLIER: "{reason}",
     Code.NO_ANSWER: "No answer came in time.",

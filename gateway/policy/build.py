@@ -195,11 +195,15 @@ class _Builder:
     def _quorum(self, name: str, *, asks: bool) -> Quorum:
         draft, entry = self._draft, self._draft.file.tools[name]
         approval = draft.file.approval_for(name)
-        quorum = Quorum(tuple(approval.approvers), approval.required)
+        quorum = Quorum(tuple(approval.approvers), approval.required, approval.user)
         own = entry.approval and entry.approval.model_fields_set - {"timeout"}
-        if 0 < len(quorum.approvers) < quorum.required:
+        place = draft.place(name, "approval") if draft.entries[name].approval else ("approval",)
+        if quorum.user_rule == "only" and quorum.required > 1:
+            message = f"`{name}` needs {quorum.required} approvals, and only its user may answer."
+            draft.problem(place, message, "Set `required: 1`, or change `user`.")
+        elif 0 < len(quorum.approvers) < quorum.required:
             draft.problem(
-                draft.place(name, "approval") if draft.entries[name].approval else ("approval",),
+                place,
                 f"`{name}` needs {quorum.required} approvals, and only "
                 f"{', '.join(quorum.approvers)} may answer.",
                 "List more `approvers`, or lower `required`.",

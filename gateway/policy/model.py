@@ -18,7 +18,7 @@ from pydantic import (
 
 from gateway.base.jsonvalue import MAX_BYTES, MAX_DEPTH
 from gateway.base.units import parse_duration
-from gateway.core.quorum import person
+from gateway.core.quorum import UserRule, person
 from gateway.policy.cases import Case
 from gateway.policy.fields import (
     Count,
@@ -119,6 +119,9 @@ class ToolApproval(Section):
         default=[], description="Who may answer, by the names on their tokens; or `any`."
     )
     required: Count = Field(default=1, description="How many different people must approve.")
+    user: UserRule = Field(
+        default="any", description="Whether `only` the call's own user may answer, or `never`."
+    )
 
 
 def _timeout(value: Any) -> float:

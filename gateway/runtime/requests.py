@@ -53,6 +53,7 @@ def open_request(store: Store, id: str, call: Evaluation, write: OpenRequest) ->
         "credentials": sorted(call.credentials),
         "approvers": list(tool.quorum.approvers),
         "required": tool.quorum.required,
+        "user_rule": tool.quorum.user_rule,
     }
     expires, state = created + tool.approval_timeout, old.state if old else RequestState.NEW
     store.requests.open(id, call.policy.name, call.joining_key(), expires, details, state)
@@ -111,4 +112,6 @@ def announce(stored: StoredRequest, call: Evaluation) -> None:
     }
     if request.quorum.needs_names:
         notice |= {"approvers": request.quorum.approvers, "required": request.quorum.required}
+    if request.quorum.user_rule != "any":
+        notice["user_rule"] = request.quorum.user_rule
     announce(notice, notify.command, notify.webhook, call.policy.document.folder)

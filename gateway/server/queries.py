@@ -37,12 +37,16 @@ def open_request(runtime: Runtime, token: Token, id: str) -> Request | None:
 def waiting_ids(runtime: Runtime, token: Token, only: Mapping[str, str | None]) -> list[str]:
     """Return the ids of the requests that an approver may answer, oldest first."""
     tools = runtime.current_policy().tools
-    may_answer = functools.cache(lambda tool: tools[tool].quorum.includes(token.name))
+    includes = functools.cache(lambda quorum: quorum.includes(token.name))
     # Only the request itself names the approvers of another gateway's tool, such as the hook's.
     return [
         id
-        for id, tool in runtime.store.requests.waiting_tools(runtime.name, **only).items()
-        if (may_answer(tool) if tool in tools else open_request(runtime, token, id))
+        for id, tool, user in runtime.store.requests.waiting_tools(runtime.name, **only)
+        if (
+            includes(tools[tool].quorum.for_user(user))
+            if tool in tools
+            else open_request(runtime, token, id)
+        )
     ]
 
 

@@ -7,12 +7,12 @@ import functools
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from gateway.adapters.hook import catalog, client_policy, protected_paths
-from gateway.approval.request import Approver
+from gateway.approval.request import Answer, Approver
 from gateway.base import clock
 from gateway.base.caller import Caller
 from gateway.base.failure import describe
@@ -107,6 +107,17 @@ class DryRuntime:
             database.change(f"DELETE FROM counters WHERE budget NOT IN ({marks})", (*kept_budgets,))
         self.runtime.breakers.reset()
         self.function_results.clear()
+
+    def answer(self, id: str, approve: bool | str) -> None:
+        """Answer a request as each person that the policy needs. "session" also makes a grant."""
+        request = self.runtime.approvals.get(id)
+        is_granted = approve == "session" and request.grantable
+        answer = Answer(bool(approve), grant="session" if is_granted else None)
+        others = (f"the test's person {n + 2}" for n in range(request.quorum.required))
+        names = filter(None, (*request.quorum.approvers, "the test", *others, request.user))
+        for by in filter(request.quorum.includes, names):
+            if not self.runtime.approvals.answer(id, replace(answer, by=by, verified=True)):
+                return
 
     def hook_context(self, project: str, config: str | None = None) -> dict[str, Any]:
         """Return what the hook adds to the context of an agent that works in `project`."""

@@ -11,15 +11,14 @@ from typing import Any
 
 from gateway.adapters import loop
 from gateway.adapters.clients import Connection, explain
+from gateway.adapters.turns import CallEnded
 from gateway.approval.request import Request
 from gateway.base.errors import GatewayError, LimitReached
 from gateway.base.jsonvalue import dump_text, load
-from gateway.core.types import Result
 from gateway.policy.compiled import ToolPolicy
 from gateway.policy.evaluate import printable
 from gateway.runtime import sources
 from gateway.runtime.evaluation import Evaluation
-from gateway.runtime.messages import Observer, ToolCall
 from gateway.runtime.session import RuntimeSession, open_session
 from gateway.workbench.dry import DryRuntime, HostInputs
 from gateway.workbench.evaluate_cases import Cases, MadeCall, Question, mark
@@ -82,12 +81,15 @@ class Evaluator:
 
     def _answer(self, request: Request) -> bool:
         """Unless the question gives an answer, approve only what will not really happen."""
-        return request.tool in self.dry.tool_results if self._approve is None else self._approve
+        approve = request.tool in self.dry.tool_results if self._approve is None else self._approve
+        if request.quorum.needs_names and not self._live:  # the real log gets no made-up names
+            self.dry.answer(request.id, approve)
+        return approve
 
 
 def ask(evaluator: Evaluator, connection: Connection, cases: Cases, question: Question) -> Trial:
     session = evaluator.open_session(cases, question)
-    calls: list[tuple[ToolCall, Result]] = []
+    calls: list[CallEnded] = []
     with session.runtime.store.snapshot() as snapshot:
         ((position,),) = snapshot.rows("SELECT coalesce(max(position), 0) FROM records")
     started, answer = time.monotonic(), ""
@@ -99,10 +101,10 @@ def ask(evaluator: Evaluator, connection: Connection, cases: Cases, question: Qu
             model=connection.model,
             format=connection.format,
             system=cases.system,
-            observer=Observer(lambda _: None, lambda *ended: calls.append(ended)),
+            on_event=lambda event: calls.append(event) if isinstance(event, CallEnded) else None,
         )
         answer, cost = run.text, run.cost
-        made = [MadeCall(_checked_arguments(session, call), result) for call, result in calls]
+        made = [MadeCall(_checked_arguments(session, call), call.result) for call in calls]
         ended = (_STATES[run.state], run.stop) if run.state in _STATES else None
         failure = ended or mark(question, made, answer)
     except LimitReached as error:
@@ -112,14 +114,14 @@ def ask(evaluator: Evaluator, connection: Connection, cases: Cases, question: Qu
             raise
         failure, cost = (REQUEST_FAILED, line), vars(error)["cost"]
     kind, detail = failure or (None, "")
-    statuses = Counter[str](result.status for _, result in calls)
+    statuses = Counter[str](call.result.status for call in calls)
     masked = (evaluator.policy.masker.text(printable(text, 4000)) for text in (detail, answer))
     used = (_tokens_since(session, position), cost, time.monotonic() - started)
     return Trial(question, kind, next(masked), next(masked), statuses, *used)
 
 
-def _checked_arguments(session: RuntimeSession, call: ToolCall) -> Any:
-    evaluation = Evaluation(session.runtime.store, session.identity, call.name, call.args)
+def _checked_arguments(session: RuntimeSession, call: CallEnded) -> Any:
+    evaluation = Evaluation(session.runtime.store, session.identity, call.tool, call.args)
     evaluation.evaluate_policy(session.runtime.loader.loaded)
     return evaluation.frozen.json if evaluation.frozen else evaluation.as_sent
 
@@ -128,6 +130,6 @@ def _tokens_since(session: RuntimeSession, position: int) -> int:
     with session.runtime.store.snapshot() as snapshot:
         rows = snapshot.rows("SELECT body FROM records WHERE position > ?", (position,))
         records = [load(body) for (body,) in rows]
-    session = session.identity.session
-    counts = (one.get("tokens", {}) for one in records if one.get("session") == session)
+    id = session.identity.session
+    counts = (one.get("tokens", {}) for one in records if one.get("session") == id)
     return sum(one.get("input_tokens", 0) + one.get("output_tokens", 0) for one in counts)

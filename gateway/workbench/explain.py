@@ -103,7 +103,7 @@ def _steps(trace: CallTrace, reason: str, is_hook: bool) -> Iterator[StepReport]
         detail = "A grant covers it." if trace.verdict.approver else "Nobody is asked."
         yield StepReport("approval", "pass", detail)
     else:
-        who = tool.quorum if tool.quorum.needs_names else "a person"
+        who = tool.quorum.for_user(call.identity.user) if tool.quorum.needs_names else "a person"
         detail = f"{reason} It waits up to {tool.approval_timeout:g} s for {who}."
         yield StepReport("approval", "ask", detail)
     yield StepReport("run", "pass", "Claude Code would run it." if is_hook else _how_it_runs(tool))
@@ -141,7 +141,8 @@ def _rule_report(
 
 def _spend(budget: Budget) -> str:
     amount, left, limit = map(amount_text, (budget.amount, left_of(budget), budget.limit))
-    return f"It takes {amount} from `{budget.name}`, which has {left} left of {limit} per {budget.per}."
+    name, per = budget.name, budget.per
+    return f"It takes {amount} from `{name}`, which has {left} left of {limit} per {per}."
 
 
 def _how_it_runs(tool: ToolPolicy) -> str:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from gateway.approval.request import Answer
 from gateway.base.caller import Caller, run_blocking
-from gateway.base.errors import NotCounted, SessionError, ToolError
+from gateway.base.errors import SessionError, ToolError
 from gateway.base.jsonvalue import dump_text
 from gateway.base.text import nearest, shorten
 from gateway.core.refusals import Code
@@ -88,25 +87,9 @@ class ScriptedSession:
         self._dry.tool_results[trace.call.tool_name] = error or self._expand(step.result)
         result = run_blocking(self._session.submit(step.call, args, Caller(), None, NO_WAIT)).result
         if result.status == "pending" and step.approve is not None:
-            self._answer(result.id, step.approve)
+            self._dry.answer(result.id, step.approve)
             result = run_blocking(self._session.resume(result.id, Caller(), NO_WAIT)).result
         return trace, result
-
-    def _answer(self, id: str, approve: bool | str) -> None:
-        """Answer as each of the people that the policy needs."""
-        approvals = self._dry.runtime.approvals
-        request = approvals.get(id)
-        is_granted = approve == "session" and request.grantable
-        grant: Literal["session"] | None = "session" if is_granted else None
-        others = (f"the test's person {n + 2}" for n in range(request.quorum.required))
-        for by in filter(None, (*request.quorum.approvers, "the test", *others, request.user)):
-            try:
-                if not approvals.answer(
-                    id, Answer(bool(approve), grant=grant, by=by, verified=True)
-                ):
-                    return
-            except NotCounted:
-                continue
 
     def _expand(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -137,7 +137,8 @@ def test_a_session_grant_shows_its_reach():
 def test_a_timed_grant_pins_everything_by_default():
     answer, seen = talk("g soon", "90m", "", "y")
     assert (answer.grant, answer.free) == (5400, ())
-    assert "any session of principal support, for 1h 30m" in seen
+    assert "any session with the same context and no user (principal support)" in seen
+    assert "1h 30m" in seen
 
 
 def test_a_grant_can_be_backed_out_of():

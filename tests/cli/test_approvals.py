@@ -189,3 +189,31 @@ def test_the_inbox_moves_on_when_another_answer_comes_first(gateway, session):
         gateway.approvals.reject(id)
         terminal.expect("answered elsewhere")
         terminal.expect("Waiting for requests")
+
+
+def test_requests_and_grants_are_filtered_by_user_and_tenant(gateway):
+    owners = [("ann", "acme"), ("bo", "acme"), ("ann", "zenith")]
+    ids = [park(gateway.session(user=user, tenant=tenant)) for user, tenant in owners]
+
+    def listed(*words):
+        rows = map(json.loads, run(*words, "--json").splitlines())
+        return [(row["user"], row["tenant"]) for row in rows]
+
+    assert "User       bo\nTenant     acme" in run("show", ids[1])
+    for command in ("list", "grants"):
+        assert listed(command, "--tenant", "acme") == owners[:2]
+        assert listed("--user", "ann", command, "--tenant", "zenith") == owners[2:]
+        assert listed(command, "--user", "Ann") == []
+        reaches = [run("approve", id, "--grant", "1h") for id in ids if command == "list"]
+        assert all("any session of the user" in reach for reach in reaches)
+    assert "any session of the user bo in the tenant acme" in run("grants", "--user", "bo")
+    assert "go with `list`" in run("--user", "ann", "show", ids[0], code=2)
+
+
+@pytest.mark.slow
+def test_the_inbox_prompts_only_for_the_user_that_it_is_given(gateway):
+    other, _ = park(gateway.session(user="bo")), park(gateway.session(user="ann"))
+    with Terminal(f"{INBOX} --user ann") as terminal:
+        terminal.answer(r"\(1 of 1", "y")
+        terminal.expect("Waiting for requests")
+    assert [request.id for request in gateway.approvals.list()] == [other]

@@ -1,5 +1,8 @@
 import pytest
 
+from gateway.base.caller import Caller, run_blocking
+from gateway.runtime.messages import NO_WAIT
+from gateway.runtime.session import open_session
 from tests.server.office import POLICY, answer, ask_to_pay, call, changed, refusal
 from tests.support import records
 
@@ -150,3 +153,19 @@ def test_no_client_can_add_a_label_to_the_metrics(node):
     assert 'gateway_http_request_seconds_count{route="/v1/calls",status="200"} 2.0' in text
     assert "gateway_pending_approvals 1.0" in text
     assert "made-up" not in text and "PURGE" not in text
+
+
+@both
+@pytest.mark.parametrize(
+    ("rule", "may", "may_not"), [("only", "Ana", "Bo"), ("never", "Bo", "Ana")]
+)
+def test_a_token_is_held_to_the_rule_about_the_calls_own_user(start, rule, may, may_not):
+    node = start(changed("pay", approval={"user": rule}))
+    session = open_session(node.runtime, "clerk", user="Ana")
+    id = run_blocking(session.submit("pay", {"amount": 5}, Caller(), None, NO_WAIT)).result.id
+    allowed, barred = node.client_as("approver", may), node.client_as("approver", may_not)
+    assert barred.get("/v1/requests").json()["requests"] == []
+    assert answer(barred, id).status_code == 403
+    assert [one["id"] for one in allowed.get("/v1/requests").json()["requests"]] == [id]
+    assert answer(allowed, id, grant="session").json() == {"needed": 0}
+    assert [len(one.get("/v1/grants").json()["grants"]) for one in (allowed, barred)] == [1, 0]

@@ -227,3 +227,11 @@ def test_the_weather_helpers_five_questions_can_be_answered():
 def test_a_questions_name_is_prose():
     question = Question(ask="Hello", name="What’s 臺北、高雄\u00a0like?", calls=[])
     assert question.title == "What’s 臺北、高雄 like?"
+
+
+def test_questions_name_a_user_who_approves_the_call(run):
+    rule = "rules: [{require: 'session.tenant == \"acme\"'}], approval: {user: only}, spend:"
+    question = "{ask: Hi, calls: [refund]}\nuser_id: ann\ntenant: acme"
+    policy = POLICY.replace("spend:", rule)
+    done = run(question, [REFUND, says(".")], "--runs", 1, "--json", policy=policy)
+    assert trials(done)[0]["statuses"] == {"ok": 1}

@@ -12,6 +12,7 @@ from gateway.approval.request import Answer, Request
 from gateway.base.jsonvalue import canonical
 from gateway.base.text import json_text, shorten
 from gateway.base.units import amount_text
+from gateway.core.identity import user_fields
 
 _MAX_DESCRIPTION = 200
 
@@ -36,6 +37,8 @@ def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) 
         yield from layout.field("", shorten(summary, _MAX_DESCRIPTION), width)
     where = f"policy {request.policy}, session {request.session}"
     yield from layout.field("Principal", f"{request.principal or 'none'} ({where})", width)
+    for label, name in user_fields(request.user, request.tenant).items():
+        yield from layout.field(label.title(), name, width)
     yield from layout.field("Reason", request.reason, width, "warning")
     yield from layout.field("Rule", request.rule, width)
     if request.quorum.needs_names:
@@ -74,6 +77,12 @@ def call(request: Request, width: int, edited: Mapping[str, Any] | None = None) 
         yield from layout.diff(request.diff, width)
 
 
+def owners_sessions(user: str | None, tenant: str | None) -> str:
+    """Say which of a principal's sessions a grant for a duration covers."""
+    whose = "with the same context and no user" if user is None else f"of the user {user}"
+    return f"any session {whose}" + ("" if tenant is None else f" in the tenant {tenant}")
+
+
 def reach(
     request: Request, span: Literal["session"] | float, free: Collection[str], width: int
 ) -> Iterator[Row]:
@@ -83,7 +92,7 @@ def reach(
         covers = f"session {request.session} only ({who}), with its parent and child sessions"
     else:
         length = layout.duration(span) if span == int(span) else f"{span:g}s"
-        covers = f"any session of {who}, for {length}"
+        covers = f"{owners_sessions(request.user, request.tenant)} ({who}), for {length}"
     yield from title("Grant: this call, and any like it that wait or come later", width)
     yield from layout.field("Tool", f"{request.tool} (policy {request.policy})", width, "title")
     yield from layout.field("Covers", covers, width, "warning")

@@ -26,8 +26,14 @@ _LOOK_EVERY_SECONDS = 0.25
 
 class Inbox:
     def __init__(
-        self, approvals: Approvals, report: Callable[[str], object], token: Token | None = None
+        self,
+        approvals: Approvals,
+        report: Callable[[str], object],
+        token: Token | None = None,
+        **only: str | None,
     ) -> None:
+        """`only` has the filters for `approvals.list`."""
+        self._only = only
         self._approvals = approvals
         self._report = report
         self._token = token
@@ -47,7 +53,9 @@ class Inbox:
                     time.sleep(_LOOK_EVERY_SECONDS)
 
     def _waiting(self) -> list[Request]:
-        unskipped = (one for one in self._approvals.list() if one.id not in self._skipped)
+        unskipped = (
+            one for one in self._approvals.list(**self._only) if one.id not in self._skipped
+        )
         return list(filter(self._can_approve, unskipped))
 
     def _can_approve(self, request: Request) -> bool:

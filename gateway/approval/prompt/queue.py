@@ -26,6 +26,8 @@ class _Entry:
 
 
 class PromptQueue:
+    _shown: int  # how many prompts have begun since the queue was last empty
+
     def __init__(self) -> None:
         self._reset()
         on_fork(self, PromptQueue._reset)
@@ -77,7 +79,7 @@ class PromptQueue:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._entries: dict[_Entry, None] = {}  # in order; the first is being shown
-        self._shown = 0  # since the queue was last empty
+        self._shown = 0
 
 
 def _screen(closed: threading.Event) -> contextlib.AbstractContextManager[Screen]:

@@ -131,5 +131,6 @@ def revoke_grant(api: ApiRequest) -> None:
 def _grants(api: ApiRequest) -> Iterator[Grant]:
     tools = api.runtime.current_policy().tools
     for grant in api.runtime.approvals.grants():
-        if grant.tool in tools and tools[grant.tool].quorum.includes(api.token.name):
+        tool = tools.get(grant.tool)
+        if tool and tool.quorum.for_user(grant.user).includes(api.token.name):
             yield grant

@@ -52,7 +52,7 @@ def _may_follow(web: WebRequest, call: Record, records: list[Record]) -> bool:
     if any(record.get("verified") and person(record["by"]) == person(name) for record in records):
         return True
     was_asked = any(record.get("verdict") == "ask" for record in records)
-    return was_asked and tool is not None and tool.quorum.includes(name)
+    return was_asked and tool is not None and tool.quorum.for_user(call.get("user")).includes(name)
 
 
 def _fields(fields: Record, hidden: tuple[str, ...]) -> list[tuple[str, str]]:
