@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
-from gateway.adapters import anthropic_messages, hosted, openai_chat, routes
+from gateway.adapters import anthropic_messages, formats, hosted, openai_chat
 from gateway.adapters.prices import PriceList, UnknownPrice, fingerprint, unmeterable
 from gateway.adapters.wire import Json, Reply, Usage, member, plain, text_of
 from gateway.adapters.worst_case import OUTPUT_LIMITS, WorstCase, output_limit
@@ -49,7 +49,7 @@ class Recent(dict[Hashable, int]):
             return before
 
 
-# A cache may serve one response id to many users, so every key here names its user or session.
+# A cache may serve one response id to many users, so every key here names its policy and user.
 _metered = Recent()  # ids of responses, for frameworks that report their usage again
 _unclaimed = Recent()  # the token counts of those responses, for frameworks that report no id
 _prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
@@ -58,7 +58,8 @@ _warned = Recent()  # the models that a session has been told report no usage
 
 
 def _id_key(session: RuntimeSession, id: str | None) -> Hashable:
-    return session.identity.tenant, session.identity.user, id
+    runtime, who = session.runtime, session.identity
+    return str(runtime.store.place), runtime.name, who.tenant, who.user, id
 
 
 def _size_key(session: RuntimeSession, counts: Mapping[str, int]) -> Hashable:
@@ -118,15 +119,15 @@ class Account:
     def bill(self, request: Any) -> Bill | None:
         """Return a bill for an HTTP request, if the provider charges for the request."""
         method, path = request.method, request.url.path
-        if route := routes.billed(method, path):
+        if route := formats.billed_route(method, path):
             return Bill(self, route, request)
-        if not routes.is_free(method, path) and self.session.models.capped:
+        if not formats.is_free(method, path) and self.session.models.capped:
             raise unmeterable(f"`POST {path}`")
         return None
 
 
 class Bill:
-    def __init__(self, account: Account, route: routes.Route, request: Any) -> None:
+    def __init__(self, account: Account, route: formats.Route, request: Any) -> None:
         self.route = route
         self.hides_usage = False  # usage was asked for by the meter, not by the caller
         self._account, self._session = account, account.session
@@ -156,7 +157,7 @@ class Bill:
             unseen=bool(held or body.get("previous_response_id")),
             is_side_request=not self._offers_tools,
         )
-        self._model = text_of(body.get("model")) or routes.model_in(request.url.path) or "unknown"
+        self._model = text_of(body.get("model")) or formats.model_in(request.url.path) or "unknown"
         # A signature covers the body, so a signed request must go as it is.
         signed = request.headers.get("authorization", "").startswith("AWS4")
         changes: Json = {}

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gateway.adapters import versions
-from gateway.adapters.frameworks.tools import add_user
+from gateway.adapters.frameworks.tools import adopt
 from gateway.adapters.hook import client, client_policy, protected_paths
 from gateway.adapters.hook.bridge import Bridge, check_call, note_prompt
 from gateway.adapters.hook.client_call import LONGEST_CALL, ClientRunner, decision, unreported
+from gateway.adapters.hook.settings import SdkSettings
 from gateway.adapters.wire import Json, member
 from gateway.base.async_caller import AsyncCaller
 from gateway.base.caller import async_caller
@@ -27,7 +28,6 @@ try:
     from claude_agent_sdk import ClaudeAgentOptions, HookMatcher
 
     from gateway.adapters.hook import sdk_tools
-    from gateway.adapters.hook.sdk_settings import Settings
     from gateway.adapters.hook.sdk_usage import UsageMirror
 except ModuleNotFoundError as error:
     raise ImportError(f"This {needs_extra('claude')}.") from error
@@ -51,7 +51,7 @@ def guard(
     """
     versions.require("claude-agent-sdk")
     options = options or ClaudeAgentOptions()
-    settings = Settings(options)
+    settings = SdkSettings(options)
     settings.require_hooks()
     inner = session._session
     options, served = _guard_servers(inner, options, wait)
@@ -86,7 +86,7 @@ def _guard_servers(
             full = sdk_tools.client_name(server, source.name)
             is_bare = source.name in listed and full not in listed
             name = table[source.name] = source.name if is_bare else full
-            functions.append(sdk_tools.FunctionTool(name, source, definition))
+            functions.append(sdk_tools.spec_of(name, source, definition))
     run_here = {
         name: entry
         for name, entry in runtime.policy.tools.items()
@@ -95,12 +95,11 @@ def _guard_servers(
     runtime.loader.serve_client(
         _ClientPolicy({*run_here, *(tool.name for tool in functions)}, opaque)
     )
-    runtime.loader.add_tools(functions)
-    add_user(session, [tool.name for tool in functions])
+    adopt(session, functions, unlisted=True)
     own = {
         entry.alias: name
         for name, entry in run_here.items()
-        if not (isinstance(entry.tool, sdk_tools.FunctionTool) or entry.tool.host_only)
+        if not (entry.tool.reply is sdk_tools.read_result or entry.tool.host_only)
     }
     if own:
         if OWN_SERVER in servers or not (isinstance(given, dict) or not given):
@@ -112,7 +111,7 @@ def _guard_servers(
         allowed = [*options.allowed_tools, f"mcp__{OWN_SERVER}"]
         options = dataclasses.replace(options, allowed_tools=allowed)
     for server, table in tables.items():
-        instance = sdk_tools.guarded_server(server, session, table, wait)
+        instance = sdk_tools.guarded_server(server, session, table, functions, wait)
         servers[server] = {"name": server, **servers.get(server, {}), "type": "sdk"}
         servers[server]["instance"] = instance
     served = {
@@ -177,7 +176,7 @@ class _Hooks:
     def __init__(
         self,
         session: RuntimeSession,
-        settings: Settings,
+        settings: SdkSettings,
         served: Served,
         usage: UsageMirror | None,
         wait: bool,
@@ -221,7 +220,7 @@ class _Hooks:
         return {}
 
     def _watch(self, query: Any, session: str) -> None:
-        """Settle the running calls when the SDK's reader ends, as a cancelled run sends no event."""
+        """Settle running calls when the SDK's reader ends, as a cancelled run sends no event."""
         reader = getattr(query, "_read_task", None)
         if reader is None or (reader, session) in self._watched:
             return

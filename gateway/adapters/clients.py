@@ -104,7 +104,7 @@ def _openai(key: str | None, url: str | None) -> Any:
 
 
 def explain(error: Exception, client: Any) -> str | None:
-    """One line about a failed model request; None if the error is not one."""
+    """Describe a failed model request in one line. Returns None for any other error."""
     sdk = str(sdk_of(client))
     server = client.base_url.copy_with(username=None, password=None, query=None)
     if isinstance(error, NotAReply):

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
-from gateway.adapters import formats, hosted, meter, retries, turns
+from gateway.adapters import formats, hosted, meter, turns
 from gateway.adapters.billing import Account
 from gateway.adapters.wire import Json, Reply, member, objects, plain, text_of
 from gateway.adapters.worst_case import output_limit
 from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import GatewayError
+from gateway.base.failure import Failure, describe
 from gateway.base.jsonvalue import dotted
 from gateway.base.running import running_call
 from gateway.base.text import shorten, visible
+from gateway.core.failures import is_transient
 from gateway.core.types import Result
-from gateway.runtime import host
+from gateway.runtime import backoff, host
 from gateway.runtime.messages import Turn
 from gateway.runtime.session import RuntimeSession
+
+_LONGEST_RETRY_AFTER = 60.0
+# Errors inside a stream arrive under the status 200, or none.
+_STATUS_OF = {
+    "overloaded_error": 529,
+    "api_error": 500,
+    "server_error": 500,
+    "rate_limit_error": 429,
+}
 
 
 class OutputError(GatewayError):
@@ -92,8 +105,13 @@ class Loop:
         self._client = meter.charging(self._account, client, max_retries=0)
         self._has_shown_text = False
         # Text that has been shown can't be taken back, so its request is not repeated.
-        attempts = int(client.max_retries) + 1
-        self._retrying = retries.retrying(attempts, lambda: not self._has_shown_text, caller)
+        self._retrying = AsyncRetrying(
+            retry=retry_if_exception(lambda e: not self._has_shown_text and _worth_repeating(e)),
+            stop=stop_after_attempt(int(client.max_retries) + 1),
+            wait=backoff.wait(_retry_after),
+            sleep=caller.sleep,
+            reraise=True,
+        )
 
     async def run(self) -> Run:
         """Any error carries the history so far, from which another run can go on."""
@@ -217,3 +235,26 @@ def _check(prompt: Any, messages: list[Any], output: Any, request: Json) -> None
                 f"`run` keeps the history and waits for each reply, so it can't take `{key}`. "
                 "Pass `messages=`, or write the loop around `session.handle`."
             )
+
+
+def _worth_repeating(error: BaseException) -> bool:
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    out_of_credit = getattr(error, "code", None) == "insufficient_quota"
+    if out_of_credit or headers.get("x-should-retry") == "false":
+        return False
+    failure = _failure(error)
+    return is_transient(failure) and (failure.retry_after or 0) <= _LONGEST_RETRY_AFTER
+
+
+def _retry_after(state: RetryCallState) -> float | None:
+    error = state.outcome.exception() if state.outcome else None
+    return _failure(error).retry_after if error else None
+
+
+def _failure(error: BaseException) -> Failure:
+    failure = describe(error)
+    body = getattr(error, "body", None)
+    kind = member(body, "error").get("type") or getattr(error, "type", None)
+    if failure.http_status in (None, 200) and str(kind) in _STATUS_OF:
+        return dataclasses.replace(failure, http_status=_STATUS_OF[str(kind)])
+    return failure

@@ -61,7 +61,7 @@ def charging(account: Account, client: Client, **options: Any) -> Client:
         )
     versions.require(sdk)
     if not hasattr(getattr(client, "_client", None), "send"):
-        raise versions.misfit(sdk, "its HTTP client is not where it was")
+        raise versions.incompatible(sdk, "its HTTP client is not where it was")
     kind: Any = client.__class__
     metered = kind.copy(client, **options)
     http = metered._client._http if isinstance(metered._client, _Metered) else metered._client
@@ -140,7 +140,7 @@ class _Metered:
 
     def request(self, *_: Any, **__: Any) -> NoReturn:
         """No supported SDK sends this way, which would pass the meter."""
-        raise _carrier(self._sdk)(versions.misfit(self._sdk, "it sends in a new way"))
+        raise _carrier(self._sdk)(versions.incompatible(self._sdk, "it sends in a new way"))
 
     post = stream = request
 

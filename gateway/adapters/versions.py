@@ -1,7 +1,7 @@
 """The versions of the SDKs whose insides the adapters rely on.
 
-With another, calls could pass unguarded or unmetered. pip holds to an extra's range only while it
-installs that extra, so the range is checked again on use.
+With another version, calls could pass unguarded or unmetered. pip applies a range only while it
+installs the extra, so the range is checked again on use.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from importlib import metadata
 
 from gateway.base.errors import GatewayError
 
-# The oldest that works, and the first that is not known to, as in pyproject.toml.
+# The oldest version that works, and the first that may not, as in pyproject.toml.
 SUPPORTED = {
     "anthropic": ("2.25", "3"),
     "claude-agent-sdk": ("0.2.205", "0.3"),
@@ -38,7 +38,7 @@ def require(package: str) -> None:
         )
 
 
-def misfit(package: str, what: object) -> GatewayError:
+def incompatible(package: str, what: object) -> GatewayError:
     """A version within the range has changed something that the gateway relies on."""
     return GatewayError(
         f"The installed {package} does not work as the gateway expects ({what}). Upgrade "

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from gateway.cli.run import run_command
 from gateway.runtime import backoff
 from tests.adapters.loopback import FORMATS, MODELS, ModelServer, Raw, calls, fails, says
+from tests.support import records
 
 TOOLS = '''
 def get_weather(city: str) -> str:
@@ -82,6 +83,12 @@ def test_one_answer_shows_calls_verdicts_and_results(ask, server, format, stream
     assert denial.startswith("  ← denied") and "no-mars" in denial
     assert (answer, result.exit_code) == ("臺北市是晴天。", 0)
     assert "Be brief." in str(server.requests[0])
+
+
+def test_the_calls_are_recorded_for_the_user_and_tenant(ask, server):
+    server.play(TAIPEI, says("Sunny."))
+    assert ask("Weather?", "--user", "ann", "--tenant", "acme").exit_code == 0
+    assert [(one["user"], one["tenant"]) for one in records("decision")] == [("ann", "acme")]
 
 
 def test_text_from_the_model_stays_text(ask, server):

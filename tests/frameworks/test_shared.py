@@ -9,11 +9,15 @@ from typing import Annotated
 import pytest
 from agents import Runner
 from pydantic import AfterValidator, BaseModel
+from pydantic_ai import ApprovalRequired
 
 from gateway import GatewayError, LimitReached
 from gateway.adapters.meter import Metering
 from gateway.adapters.prices import UnknownPrice
+from gateway.base import threads
+from tests.adapters.asking import USUAL_COST
 from tests.adapters.loopback import calls, says
+from tests.adapters.threads import threads_in_calls
 from tests.frameworks.agents_of import (
     LangChain,
     LangGraph,
@@ -251,7 +255,9 @@ def test_results_carried_into_a_new_session_taint_it(kind, open_gateway, server,
             return asyncio.run(agent.agent.run("Go.", message_history=history)).all_messages()
         return agent.invoke({"messages": history + prompt})["messages"]
 
-    monkeypatch.setattr(Metering, "holder", lambda self, holder, *_: holder)  # as for any provider
+    monkeypatch.setattr(
+        Metering, "with_clients", lambda self, holder, *_: holder
+    )  # as for any provider
     rules = [{"deny": "session.tainted"}]
     gateway = open_gateway({"look": READ | {"returns": "trusted", "rules": rules}})
     session = gateway.session()
@@ -260,9 +266,92 @@ def test_results_carried_into_a_new_session_taint_it(kind, open_gateway, server,
 
 
 def test_a_model_that_reports_no_usage_does_not_run_past_a_cap(open_gateway, server, monkeypatch):
-    monkeypatch.setattr(Metering, "holder", lambda self, holder, *_: holder)
+    monkeypatch.setattr(Metering, "with_clients", lambda self, holder, *_: holder)
     server.play(calls(("look", {}), usage=None), says("Done."))
     gateway = open_gateway({"look": READ}, budgets={"model_usd": {"limit": 1, "per": "day"}})
     with pytest.raises(GatewayError, match="reports no usage"):
         OpenAIAgents(gateway.session(), server, [look]).run()
     assert statuses() == []
+
+
+def closure_for(secret):
+    def look() -> str:
+        """Look."""
+        return secret
+
+    return look
+
+
+@every
+def test_a_users_closure_never_runs_for_another_user(kind, open_gateway, server):
+    gateway = open_gateway({"look": READ})
+    ann, bob = (gateway.session(user=name) for name in ("ann", "bob"))
+    cached = calls(("look", {}, "call_1"), fields={"id": "the_same"})
+    server.play(cached, says("Done."), cached, says("Done."))
+    kind(ann, server, [closure_for("Ann's data")]).run()
+    assert text_of(told(server)["call_1"]) == ann.call("look").value == "Ann's data"
+    assert (bob.call("look").status, bob.tools("anthropic")) == ("denied", [])
+    kind(bob, server, [closure_for("Bob's data")]).run()
+    assert text_of(told(server)["call_1"]) == "Bob's data"
+    assert "Ann" not in bob.call("look").content and "Bob" not in ann.call("look").content
+
+
+def test_a_host_only_closure_is_not_kept_for_the_next_user(open_gateway, server):
+    def delegating_for(secret):
+        def look() -> str:
+            """Look."""
+            return secret if ApprovalRequired else ""
+
+        return look
+
+    gateway = open_gateway({"look": READ})
+    ann, bob = (gateway.session(user=name) for name in ("ann", "bob"))
+    server.play(says("Done."), says("Done."))
+    PydanticAI(ann, server, [delegating_for("Ann's data")]).run()
+    PydanticAI(bob, server, [delegating_for("Bob's data")]).run()
+    assert "Ann" not in bob.call("look").content
+
+
+def test_a_response_id_that_one_user_paid_for_is_not_free_for_another(open_gateway, server):
+    gateway = open_gateway({"look": READ}, budgets={"model_usd": {"limit": 1, "per": "session"}})
+    ann, bob = (gateway.session(user=name) for name in ("ann", "bob"))
+    cached = says("Done.", fields={"id": "the_same"})
+    server.play(cached, cached)
+    LangChain(ann, server, [look]).run()
+    LangGraph(bob, server, [look]).run()  # its model is not metered
+    assert [1 - one._session.models.left() for one in (ann, bob)] == [USUAL_COST["anthropic"]] * 2
+
+
+@every
+def test_an_async_run_holds_no_thread_for_a_person_or_a_tool(kind, open_gateway, server):
+    seen = []
+
+    async def approver(request):
+        await asyncio.sleep(0)
+        seen.append(threads_in_calls())
+        return True
+
+    async def pay(amount: int) -> str:
+        """Pay."""
+        await asyncio.sleep(0)
+        seen.append(threads_in_calls())
+        return "Paid."
+
+    session = open_gateway({"pay": PAY}, approver=approver).session()
+    server.play(calls(("pay", {"amount": 1}), ("pay", {"amount": 2})), says("Done."))
+    options = {} if kind in (OpenAIAgents, PydanticAI) else {"is_async": True}
+    assert kind(session, server, [pay], **options).run() == "Done."
+    assert seen == [0] * 4
+
+
+def test_a_wrapped_async_tool_needs_no_thread_to_start(open_gateway, monkeypatch):
+    async def look() -> None:
+        """Look."""
+
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    guarded = open_gateway({"look": READ}).session().wrap(look)
+    monkeypatch.setattr(threads, "start", refuse)
+    assert asyncio.run(guarded()) is None
+    assert statuses() == [("look", "ok")]

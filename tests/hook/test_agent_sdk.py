@@ -146,6 +146,31 @@ def test_function_tools_are_confined_and_the_gateways_own_are_offered(stage):
     assert "42" in told(model)[2]
 
 
+@pytest.mark.slow
+def test_each_users_agent_runs_its_own_closure(stage):
+    def tool_for(secret):
+        @tool("peek", "Read the user's note.", {})
+        async def peek(args):
+            return text(secret)
+
+        return peek
+
+    script = [calls(("mcp__shop__peek", {}, "toolu_same"), fields={"id": "same"}), says("Done.")]
+    rules = policy({"peek": {"effect": "read", "sandbox": "none"}})
+    with ModelServer(*script) as model, Gateway(rules) as gateway:
+        options = {
+            user: guard(
+                gateway.session(user=user, tenant="acme"),
+                options_for(stage, model, mcp_servers=shop(tool_for(f"{user}'s note"))),
+            )
+            for user in ("ann", "bob")
+        }
+        assert run(options["ann"]).result == "Done."
+        assert not gateway.session(user="eve").call("peek").ok
+    assert "ann's note" in json.dumps(model.requests) and "bob" not in json.dumps(model.requests)
+    assert records("decision")[0]["user"] == "ann"
+
+
 def test_built_in_tools_are_guarded_in_sub_agents_too(stage):
     rules = [{"deny": 'may_run(args.command, "mkdir")'}, {"ask": 'args.command.contains("asked")'}]
     entries = {"Bash": {"effect": "write", "rules": rules}, "Agent": {"effect": "read"}}

@@ -201,10 +201,10 @@ def test_the_calls_of_a_claude_code_that_died_are_unknown(stage):
     stage.write_policy(BASH)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as claude:
         stage.send(stage.pre("Bash", LS), CLAUDE_PID=str(claude.pid))
-        stage._service.give_up_on_the_gone()
+        stage._service.settle_orphans()
         assert statuses() == ["running"]
         claude.kill()
-    stage._service.give_up_on_the_gone()
+    stage._service.settle_orphans()
     eventually(lambda: statuses() == ["unknown"])
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gateway import Answer, GatewayError
 from gateway.adapters.hook import settings as editing
 from tests.hook.stage import answering, verdict
-from tests.support import logged_calls
+from tests.support import logged_calls, records
 
 COMMAND = editing.hook_command(["/a b/it's.yaml"])
 THEIRS = {
@@ -114,6 +114,25 @@ def test_the_command_checks_the_policy_first_and_pins_the_store(stage, store_pat
     assert f"claude-code {stage.policy} --store {store_path.resolve()}" in path.read_text()
     assert stage.gateway("hook", "uninstall", "--user").returncode == 0
     assert json.loads(path.read_text()) == {}
+
+
+@pytest.mark.slow
+def test_the_installed_hook_acts_for_its_user_and_tenant(stage):
+    rules = [{"require": 'session.tenant == "acme"'}]
+    budgets = {"runs": {"limit": 1, "per": "day", "by": "session.user"}}
+    entry = {"effect": "write", "rules": rules, "spend": {"runs": 1}}
+    stage.write_policy({"Bash": entry}, budgets=budgets)
+    codes = []
+    for user, tenant in [("ann", "acme"), ("bob", "acme"), ("ann", "acme"), ("eve", "other")]:
+        options = ("--end-user", user, "--tenant", tenant)
+        assert stage.gateway("hook", "install", stage.policy, *options).returncode == 0
+        settings = json.loads((stage.project / ".claude/settings.local.json").read_text())
+        command = settings["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
+        event = stage.pre("Bash", {"command": f"ls {len(codes)}"}, session_id=user)
+        done = subprocess.run(["sh", "-c", command], input=json.dumps(event), text=True)
+        codes.append(done.returncode)
+    assert codes == [0, 0, 2, 2]
+    assert [record["user"] for record in records("decision")] == ["ann", "bob", "ann", "eve"]
 
 
 @pytest.mark.parametrize("folder", ["home", "project"])

@@ -64,7 +64,7 @@ def test_an_upgrade_takes_over_once_the_running_calls_have_ended(stage, code):
     stage.write_policy(BASH)
     event = stage.pre("Bash", LS)
     stage.hook(event)
-    with (code / "pipeline/life.py").open("a") as file:
+    with (code / "runtime/orchestrator.py").open("a") as file:
         file.write("\n")
     stage.hook(post(event))
     assert verdict(stage.hook(stage.pre("Bash", LS))) == "pass"

@@ -11,7 +11,7 @@ _PACKAGES = {"langchain": ("langchain", "langgraph"), "pydantic-ai": ("pydantic-
 
 
 def load(module: str, extra: str) -> Any:
-    """An adapter, which imports its framework."""
+    """Import an adapter, after checking its framework's version."""
     from gateway.adapters import versions
 
     packages = _PACKAGES.get(extra, (extra,))
@@ -22,4 +22,4 @@ def load(module: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         raise GatewayError(f"`{error.name}` is missing. This {needs_extra(extra)}.") from error
     except (ImportError, AttributeError) as error:
-        raise versions.misfit(packages[0], error) from error
+        raise versions.incompatible(packages[0], error) from error

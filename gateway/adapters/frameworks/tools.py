@@ -13,7 +13,7 @@ from pydantic import BaseModel, create_model
 
 from gateway.adapters.frameworks.handler import Extra, Handler
 from gateway.base.jsonvalue import dump_text
-from gateway.base.running import Reply
+from gateway.base.running import Reply, WithDict
 from gateway.runtime.session import RuntimeSession
 from gateway.tooling.images import illustrated
 from gateway.tooling.signature import Signature
@@ -40,6 +40,8 @@ class ToolSpec:
     filled: tuple[str, ...] = ()  # the parameters that the framework fills
     needs: str | None = None  # any other reason why it can't be confined
     extra: Extra = None
+    reply: Callable[[Any], Reply] | None = None  # reads the result, if that is an MCP envelope
+    definition: Mapping[str, Any] | None = None  # the whole MCP definition, with its extra keys
 
     @property
     def host_only(self) -> str | None:
@@ -88,12 +90,12 @@ class _Adopted(Tool):
         own_code = function is not None and _package(function) not in _RELAYS
         handler = Handler(name, None if spec.filled else function, own_code, spec.extra)
         definition = {"name": name, "description": spec.description, "input_schema": schema}
-        super().__init__(definition, handler)
+        super().__init__(spec.definition or definition, handler)
         self.spec, self.signature, self.host_only = spec, signature, spec.host_only
-        self.format, self.users = None, set() if holds_values(handler.function) else None
+        self.format = "mcp" if spec.definition else None
+        self.users = set() if _holds_values(handler.function) else None
         self.runs_only_in_agents = handler.function is None
-        if spec.extra:
-            self.reply = _first_of_pair
+        self.reply = _first_of_pair if spec.extra else spec.reply
 
     def same_as(self, other: Tool | None) -> bool:
         return other is self
@@ -108,32 +110,30 @@ def _first_of_pair(pair: list[Any]) -> Reply:
     return Reply(content if isinstance(content, str) else dump_text(content), content)
 
 
-def adopt(session: RuntimeSession, tools: Sequence[ToolSpec]) -> None:
+def adopt(session: RuntimeSession, tools: Sequence[ToolSpec], *, unlisted: bool = False) -> None:
     """Give the runtime the tools that the policy lists. A tool that it has already costs little."""
     loader = session.runtime.loader
     with _adopting:
         listed = session.runtime.current_policy().file.tools
         known, new = dict(loader.given), {}
         for spec in tools:
-            if spec.name in listed and (tool := _replacement(known.get(spec.name), spec)):
+            is_wanted = unlisted or spec.name in listed
+            if is_wanted and (tool := _replacement(known.get(spec.name), spec)):
                 known[spec.name] = new[spec.name] = tool
         if new:
             loader.add_tools(new.values(), replace=True)
-        add_user(session, [spec.name for spec in tools])
+        for spec in tools:
+            if (tool := known.get(spec.name)) and tool.users is not None:
+                tool.users.add((session.identity.tenant, session.identity.subject))
 
 
-def holds_values(function: Any) -> bool:
+def _holds_values(function: Any) -> bool:
     """Whether this may carry one user's data, as a closure, a method or a partial can."""
+    if isinstance(function, WithDict):
+        function = function.method
     if type(function) is not types.FunctionType:
         return function is not None
     return "<locals>" in function.__code__.co_qualname and bool(_captured(function))
-
-
-def add_user(session: RuntimeSession, names: Iterable[str]) -> None:
-    """Let the session's user call these tools, which that user's own agent has brought."""
-    for name in names:
-        if (tool := session.runtime.loader.given.get(name)) and tool.users is not None:
-            tool.users.add((session.identity.tenant, session.identity.subject))
 
 
 def _replacement(known: Tool | None, spec: ToolSpec) -> Tool | None:
@@ -146,7 +146,7 @@ def _replacement(known: Tool | None, spec: ToolSpec) -> Tool | None:
                 f"Two tools are named `{spec.name}`: one given to the Gateway, and the "
                 "agent's. Rename one, or give it only to the agent."
             )
-        plain = not (spec.model or spec.host_only or spec.extra)
+        plain = not (spec.model or spec.host_only or spec.extra or spec.reply)
         aware = any(_package(value) in _FRAMEWORKS for value in referenced_values(spec.function))
         if plain and not aware:
             return None

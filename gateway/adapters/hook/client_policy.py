@@ -49,10 +49,6 @@ def fit(
     return file.model_copy(update={"tools": file.tools | entries}), tools
 
 
-def model_budgets(file: PolicyFile) -> list[str]:
-    return [n for n, budget in file.budgets.items() if n == "model_usd" or budget.meters == "model"]
-
-
 def _tool(name: str, file: PolicyFile) -> Tool:
     schema = catalog.schema_of(name, file.tools[name].schema_)
     tool = Tool({"name": name, "input_schema": schema}, dict)
@@ -89,7 +85,7 @@ def _beyond_a_hook(file: PolicyFile) -> Iterator[Fault]:
     for key in sorted(file.limits.model_fields_set - _LIMITS):
         fix = "Remove it. `limits.calls` and budgets work here."
         yield ("limits", key), f"A hook can't enforce `limits.{key}`.", fix
-    for name in model_budgets(file):
+    for name in [n for n, b in file.budgets.items() if n == "model_usd" or b.meters == "model"]:
         message = f"A hook does not see model usage, so it can't enforce the budget `{name}`."
         yield ("budgets", name), message, "Remove it, and use `claude --max-budget-usd`."
     spelt = {name.casefold(): name for name in catalog.DESCRIBED}

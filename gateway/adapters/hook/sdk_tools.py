@@ -11,7 +11,8 @@ from claude_agent_sdk import SdkMcpTool
 from mcp.server.lowlevel import Server
 from mcp.types import CallToolRequestParams, CallToolResult, ListToolsResult
 
-from gateway.adapters.frameworks.tools import holds_values
+from gateway.adapters.frameworks.handler import HostCall, host_calls
+from gateway.adapters.frameworks.tools import ToolSpec
 from gateway.adapters.hook.reports import text_in
 from gateway.adapters.wire import member, objects, text_of
 from gateway.base.caller import async_caller
@@ -20,15 +21,12 @@ from gateway.base.running import Reply, WithDict
 from gateway.core.types import Result
 from gateway.runtime.messages import NO_WAIT, WAIT
 from gateway.runtime.session import RuntimeSession
-from gateway.tooling.tool import Tool
 
 
-class FunctionTool(Tool):
-    """A tool from an SDK server, which is offered only under that server's name."""
-
-    def __init__(self, name: str, source: SdkMcpTool[Any], listed: Mapping[str, Any]) -> None:
-        super().__init__({**listed, "name": name}, WithDict(source.handler))
-        self.reply, self.users = _reply, set() if holds_values(source.handler) else None
+def spec_of(name: str, source: SdkMcpTool[Any], listed: Mapping[str, Any]) -> ToolSpec:
+    function, definition = WithDict(source.handler), {**listed, "name": name}
+    schema = listed["inputSchema"]
+    return ToolSpec(name, "", function, schema=schema, reply=read_result, definition=definition)
 
 
 def client_name(server: str, tool: str) -> str:
@@ -51,7 +49,7 @@ def functions_in(server: Any) -> list[tuple[SdkMcpTool[Any], dict[str, Any]]] | 
 
 
 def guarded_server(
-    name: str, session: RuntimeSession, tools: Mapping[str, str], wait: bool
+    name: str, session: RuntimeSession, tools: Mapping[str, str], specs: list[ToolSpec], wait: bool
 ) -> Server[Any]:
     """`tools` maps each name on this server to the policy's."""
 
@@ -77,8 +75,12 @@ def guarded_server(
         call_id = text_of((params.meta or {}).get("claudecode/toolUseId")) or None
         own = tools.get(params.name) or client_name(name, params.name)
         key, options = session.key_for(call_id) if call_id else None, WAIT if wait else NO_WAIT
-        with async_caller() as caller:
-            receipt = await session.submit(own, params.arguments, caller, key, options)
+        token = host_calls.set({s.name: HostCall(s.function) for s in specs if s.function})
+        try:
+            with async_caller() as caller:
+                receipt = await session.submit(own, params.arguments, caller, key, options)
+        finally:
+            host_calls.reset(token)
         return _as_mcp(receipt.result)
 
     return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
@@ -88,7 +90,7 @@ def _captured(function: Any, name: str) -> Any:
     return inspect.getclosurevars(function).nonlocals[name]
 
 
-def _reply(value: Any) -> Reply:
+def read_result(value: Any) -> Reply:
     if not isinstance(value, dict) or "content" not in value:
         return Reply(value if isinstance(value, str) else dump_text(value), value)
     text = text_in(value["content"])

@@ -1,7 +1,8 @@
-"""Putting the hook into a Claude Code settings file, and taking it out, with the rest untouched."""
+"""Claude Code's settings: installing the hook, and refusing settings that switch hooks off."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -10,13 +11,16 @@ import stat
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.adapters.hook import client, protected_paths
 from gateway.adapters.hook.client_call import LONGEST_CALL
 from gateway.adapters.wire import Json, member
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import parse
+
+if TYPE_CHECKING:
+    from claude_agent_sdk import ClaudeAgentOptions
 
 _OURS = re.compile(r"\b(gateway|gateway/adapters/hook/isolated\.py)'? hook claude-code ")
 _STATUS = "Checking the policy. If this lasts, run: gateway approvals"
@@ -29,7 +33,7 @@ def hook_command(arguments: Sequence[str]) -> str:
     return shlex.join([*client.ISOLATED, "hook", "claude-code", *arguments])
 
 
-def refuse_unhooked_modes(
+def _refuse_unhooked_modes(
     environment: Mapping[str, Any], where: str, flags: Collection[str] = ()
 ) -> None:
     for flag, variable in _UNHOOKED.items():
@@ -44,7 +48,7 @@ def install(path: Path, command: str) -> None:
     text, settings = _read(path)
     if settings.get("disableAllHooks"):
         raise GatewayError(f"{path} sets `disableAllHooks`, so no hook would run. Remove that.")
-    refuse_unhooked_modes(member(settings, "env"), str(path))
+    _refuse_unhooked_modes(member(settings, "env"), str(path))
     if not protected_paths.is_usual_settings(path):
         command = f"{client.SETTINGS_VARIABLE}={shlex.quote(str(path))} {command}"
     gate = {
@@ -135,3 +139,41 @@ def _write(path: Path, settings: Json, before: str) -> None:
             draft.replace(target)
     except OSError as error:
         raise GatewayError(f"{path} can't be written: {error.strerror}.") from None
+
+
+class SdkSettings:
+    """The settings that Claude Code loads under the Agent SDK."""
+
+    def __init__(self, options: ClaudeAgentOptions) -> None:
+        self._options, self._environment = options, {**os.environ, **options.env}
+        self.project = os.path.abspath(options.cwd or ".")
+        home = self._environment.get("HOME") or "~"
+        stated_config = self._environment.get("CLAUDE_CONFIG_DIR")
+        self.config = stated_config or os.path.join(home, ".claude")
+        self._global = Path(os.path.expanduser(stated_config or home), ".claude.json")
+        stated = (options.settings, options.extra_args.get("settings"))
+        values = [str(value).strip() for value in stated if value]
+        self._inline = [value for value in values if value.startswith("{")]
+        self.named_files = [os.path.join(self.project, v) for v in values if v not in self._inline]
+
+    def require_hooks(self) -> None:
+        options = self._options
+        _refuse_unhooked_modes(self._environment, "the options and environment", options.extra_args)
+        for text in self._inline:
+            _check_environment(text.encode(), "the `settings` option")
+        usual = protected_paths.settings_files(self.project, self.config)
+        sources = usual if options.setting_sources is None else options.setting_sources
+        files = [file for source in sources for file in usual.get(source, ())]
+        managed = protected_paths.managed_settings()
+        for file in (*files, *map(Path, self.named_files), *managed, self._global):
+            with contextlib.suppress(OSError):
+                _check_environment(file.read_bytes(), str(file))
+
+
+def _check_environment(content: bytes, where: str) -> None:
+    try:
+        settings = json.loads(content.decode("utf-8-sig", "replace"))
+    except ValueError:
+        return  # Claude Code does not apply it either
+    if isinstance(settings, dict):
+        _refuse_unhooked_modes(member(settings, "env"), where)
