@@ -120,6 +120,22 @@ def test_a_store_failure_is_a_503_and_leaves_the_key_free(node, office, monkeypa
     assert office.done == ["b"]
 
 
+def test_an_open_breaker_leaves_the_key_free():
+    faults = [OSError("The disk has gone.")]
+
+    def look() -> str:
+        if faults:
+            raise faults.pop()
+        return "seen"
+
+    entry = {"effect": "read", "attempts": 1, "breaker": {"failures": 1, "cooldown": "1h"}}
+    with serving(policy({"look": entry}), [look]) as node:
+        call(agent := node.client_as(), "look")
+        assert call(agent, "look", key="k").json()["rule"] == "breaker"
+        node.runtime.breakers.reset()
+        assert call(agent, "look", key="k").json()["value"] == "seen"
+
+
 def test_a_keyed_read_finishes_after_its_client_has_left(start, office):
     node = start(changed("slow_note", effect="read"))
     with sending(node, secret := node.token(), "slow_note", "a", "k"):

@@ -36,7 +36,7 @@ _HEALTH = {
 
 
 def operation_for(operations: Sequence[Operation]) -> Operation:
-    whole = functools.cache(lambda: document(operations))
+    whole = functools.cache(lambda: _document(operations))
 
     def get_openapi(api: ApiRequest) -> Any:
         """Get this document."""
@@ -45,7 +45,7 @@ def operation_for(operations: Sequence[Operation]) -> Operation:
     return Operation(get_openapi, "GET", "/openapi.json", ROLES, "application/json")
 
 
-def document(operations: Sequence[Operation]) -> dict[str, Any]:
+def _document(operations: Sequence[Operation]) -> dict[str, Any]:
     paths: dict[str, Any] = {}
     models: list[type[BaseModel]] = [schemas.Problem]
     for operation in operations:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -13,7 +14,6 @@ from gateway.core.refusals import Status
 from gateway.server.sessions import NAME
 from gateway.store.tokens import Token
 
-LONGEST_WAIT = 120
 ID = "[0-9a-f]{21}"
 
 Json = dict[str, Any]
@@ -25,7 +25,6 @@ Name = Annotated[
     str | None, Field(min_length=1, max_length=200, description="Needs `--may users`.")
 ]
 Names = Annotated[list[str], Field(max_length=1000)]
-PageSize = Annotated[int, Field(ge=1, le=500)]
 
 
 class Input(BaseModel):
@@ -37,9 +36,9 @@ class Problem(BaseModel):
     message: str
 
 
-def _reply(source: type, title: str = "", without: str = "", **overrides: Any) -> Any:
+def _reply(source: type, title: str = "", without: Container[str] = (), **overrides: Any) -> Any:
     """Make the model of a reply that has the fields of one of the gateway's own types."""
-    fields = {name: hint for name, hint in get_type_hints(source).items() if name != without}
+    fields = {name: hint for name, hint in get_type_hints(source).items() if name not in without}
     return create_model(title or source.__name__, **fields | overrides)
 
 
@@ -52,7 +51,7 @@ Result = _reply(
 Me = _reply(
     Token,
     "Me",
-    without="parent",
+    without={"parent"},
     id=(str, Field(description="For an agent, also the id of its own session.")),
     created=datetime,
     expires=datetime | None,
@@ -61,6 +60,18 @@ Me = _reply(
 )
 BudgetUse = _reply(request.BudgetUse, amount=str, left=str, limit=str)
 Grant = _reply(request.Grant, expires=datetime | None)
+Request = _reply(
+    request.Request,
+    without={"policy", "quorum", "closed", "check_edit"},
+    version=(str, Field(description="Changes whenever the question does.")),
+    created=datetime,
+    expires=datetime,
+    budgets=list[BudgetUse],  # type: ignore[valid-type]
+    bound=(list[str], Field(description="Arguments that can't be edited.")),
+    origins=(dict[str, str], Field(description="Where an untrusted argument first appeared.")),
+    required=(int, Field(description="How many people must approve.")),
+    original=(Json | None, Field(description="The arguments before an approver's edit.")),
+)
 
 
 class NewSession(Input):
@@ -112,7 +123,7 @@ class Call(Input):
 
 class Wait(Input):
     wait: float = Field(
-        0, ge=0, le=LONGEST_WAIT, description="How many seconds to wait for a person's answer."
+        0, ge=0, le=120, description="How many seconds to wait for a person's answer."
     )
 
 
@@ -120,42 +131,16 @@ class ResultQuery(Wait):
     session: SessionId = Field(None, description="Needed if the token passed a user or tenant.")
 
 
-class Request(BaseModel):
-    id: str
-    version: str = Field(description="Changes whenever the question does.")
-    tool: str
-    args: Json
-    reason: str
-    rule: str
-    principal: str | None
-    user: str | None
-    tenant: str | None
-    session: str
-    effect: str
-    description: str
-    created: datetime
-    expires: datetime
-    budgets: list[BudgetUse]  # type: ignore[valid-type]
-    bound: list[str] = Field(description="Arguments that can't be edited.")
-    grantable: bool
-    diff: str | None
-    origins: dict[str, str] = Field(description="Where an untrusted argument first appeared.")
-    required: int = Field(description="How many people must approve.")
-    approved_by: list[str]
-    edited_by: str | None
-    original: Json | None = Field(description="The arguments before that edit.")
-
-
 class RequestsQuery(Input):
     user: Word = None
     tenant: Word = None
     session: Word = None
-    limit: PageSize = 50
+    limit: int = Field(50, ge=1, le=500)
     cursor: str | None = Field(None, pattern=f"^{ID}$", description="The last page's `next`.")
 
 
 class Requests(BaseModel):
-    requests: list[Request]
+    requests: list[Request]  # type: ignore[valid-type]
     next: str | None
 
 
@@ -196,18 +181,14 @@ class Budgets(BaseModel):
     budgets: list[Balance]
 
 
-class LogQuery(Input):
+class LogQuery(RequestsQuery):
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
-    session: Word = None
     principal: Word = None
     tool: Word = None
     status: Literal[Status, "running"] | None = None
     rule: Word = None
-    user: Word = None
-    tenant: Word = None
     text: Word = Field(None, description="Anywhere in the call, in either case.")
-    limit: PageSize = 50
     cursor: str | None = Field(
         None, pattern=f"^[0-9T:.-]{{26}}Z{ID}$", description="The last page's `next`."
     )
