@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gateway.approval.manager import Approvals
     from gateway.approval.request import Approver
     from gateway.policy.compiled import Policy
+    from gateway.runtime.erasure import Erased
     from gateway.runtime.runtime import Functions, PolicySource
     from gateway.store import Location, StoreLocation
 
@@ -77,6 +78,16 @@ class Gateway:
                 tenant=tenant,
             )
         )
+
+    def erase(self, user: str, *, tenant: str | None = None, by: str | None = None) -> Erased:
+        """End an end user's sessions, and erase what this policy keeps whole for that user.
+
+        The log keeps its masked records, and gets one more, which names `by`.
+        """
+        from gateway.approval.prompt.user import os_user
+        from gateway.runtime.erasure import erase
+
+        return erase(self._runtime.store, user, tenant, self._runtime.name, by or os_user())
 
     def reload(self, policy: Mapping[str, Any] | None = None) -> None:
         """Read the policy's file now, or replace a dict. If this raises, the old one stays."""

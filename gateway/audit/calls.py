@@ -55,11 +55,12 @@ def summary(store: Store, records: Sequence[Record]) -> Call:
         kind = record.get("kind")
         if kind == "decision":
             decision, answered = record, False
-            for outdated in ("reason", "expires", "sent", "repairs"):
+            for outdated in ("reason", "expires", "sent", "repairs", "cut"):
                 call.pop(outdated, None)
             call.update(record)
         elif kind == "outcome":
-            call.update(record)
+            cut = call.get("cut", {}) | record.get("cut", {})
+            call.update(record, **({"cut": cut} if cut else {}))
         elif kind == "answer":
             answered = not record.get("needed")
             if record.get("edited"):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 
 from gateway.audit.entries import boundary_of
 from gateway.audit.search import Progress, Search
+from gateway.audit.verify import verify
+from gateway.base import diagnostics
 from gateway.base.errors import StoreError
 from gateway.store import Store, blocks, retention
 from gateway.store.checkpoints import Checkpoint, Heads, heads_between
@@ -15,6 +18,11 @@ from gateway.store.log import timestamp
 from gateway.store.schema import FORMAT_VERSION, SET_META
 
 _BATCH = 5000  # records to a transaction, so that calls need not wait long
+_MOST_OVERDUE = 86400.0
+_HELD_UP = (
+    "The records of `{policy}` are kept beyond its `retention.log`, because they follow records of "
+    "`{other}`, which sets no limit. Give it one, or run `gateway audit prune`."
+)
 
 
 @dataclass
@@ -34,38 +42,70 @@ def prunable(store: Store, before: float) -> int:
 def prune(store: Store, before: float, by: str, progress: Progress | None = None) -> Pruned:
     """Remove older records. Verify the log first, because pruning destroys signs of tampering."""
     _ = store.calls  # this migrates the store
-    with store.database.erasing():
-        return _prune(store, before, by, progress)
-
-
-def _prune(store: Store, before: float, by: str, progress: Progress | None) -> Pruned:
-    done = Pruned()
     with store.snapshot() as snapshot:
-        first, cut, boundary = snapshot.first, _cut(store, snapshot, before), boundary_of(snapshot)
+        cut = _cut(store, snapshot, before)
+        gone = _first_positions(snapshot, "session", snapshot.first, cut)
+        active = _first_positions(snapshot, "session", cut + 1, snapshot.last)
+    with store.database.erasing():
+        records = _remove_records(store, cut, before, by, progress)
+        results = sum(retention.expire_results(store.database, before))
+        return Pruned(records, results, sessions=_forget_sessions(store, gone, active))
+
+
+def prune_expired(store: Store, policy: str, now: float, progress: Progress) -> None:
+    """Remove the records that are past this policy's `retention.log`, if the log verifies.
+
+    Only the start of the log can be removed. So this stops at the first record that another policy
+    still keeps.
+    """
+    if (seconds := store.log.retention(policy)) is None:
+        return
+    with store.snapshot() as snapshot:
+        # Verifying takes long, so it waits until there is more than a little to remove.
+        if _cut(store, snapshot, now - seconds - min(seconds / 10, _MOST_OVERDUE)) < snapshot.first:
+            return
+        cut = _cut(store, snapshot, now - seconds)
+        for other, first in _first_positions(snapshot, "policy", snapshot.first, cut).items():
+            kept = store.log.retention(other)
+            limit = max(first - 1, _cut(store, snapshot, now - kept) if kept else 0)
+            if limit < cut and not kept:
+                diagnostics.warning("pruning_held_up", _HELD_UP, policy=policy, other=other)
+            cut = min(cut, limit)
+        if cut < snapshot.first:
+            return
+    if fault := verify(store, progress=progress).fault:
+        message = "The log was not pruned, because it fails verification. {fault}"
+        diagnostics.error("log_not_pruned", message, fault=fault)
+        return
+    with store.database.erasing():
+        _remove_records(store, cut, now - seconds, f"the retention of {policy}", progress)
+
+
+def _remove_records(
+    store: Store, cut: int, before: float, by: str, progress: Progress | None
+) -> int:
+    """Remove the records up to the position `cut`, and return their number."""
+    with store.snapshot() as snapshot:
+        first, boundary = snapshot.first, boundary_of(snapshot)
         policies = [text for at, text in Search(snapshot).policies().items() if at <= cut]
-        gone, active = _sessions(snapshot, first, cut), _sessions(snapshot, cut + 1, snapshot.last)
-    done.records = cut - first + 1
-    if done.records:
-        with store.transaction():
-            for policy in policies:
-                names = ("policy", "policy_digest", "path", "text")
-                carried = {name: policy.get(name) for name in names} | {"carried": True}
-                store.log.append("policy", None, carried)
-            fields = {"before": timestamp(before), "records": done.records, "by": by}
-            store.log.append("prune", None, fields)
-        store.maintenance.checkpoint()
-        heads = dict(boundary.heads) if boundary else {}
-        for start in range(first, cut + 1, _BATCH):
-            _remove(store, heads, start, min(start + _BATCH - 1, cut))
-            if progress:
-                progress(start - first, done.records)
-            time.sleep(0.002)  # lets a waiting writer in
-        store.database.sync()
-        with store.checkpoints.writing():
-            store.checkpoints.drop_before(cut)
-    done.results = retention.drop_results(store.database, before)
-    done.sessions = _forget_sessions(store, gone, active)
-    return done
+    if (count := cut - first + 1) <= 0:
+        return 0
+    with store.transaction():
+        for policy in policies:
+            names = ("policy", "policy_digest", "path", "text")
+            carried = {name: policy.get(name) for name in names} | {"carried": True}
+            store.log.append("policy", None, carried)
+        store.log.append("prune", None, {"before": timestamp(before), "records": count, "by": by})
+    store.maintenance.checkpoint()
+    heads = dict(boundary.heads) if boundary else {}
+    for start in range(first, cut + 1, _BATCH):
+        _remove(store, heads, start, min(start + _BATCH - 1, cut))
+        if progress:
+            progress(start - first, count)
+        time.sleep(0.002)  # lets a waiting writer in
+    store.database.sync()
+    store.maintenance.drop_checkpoints_before(cut)
+    return count
 
 
 def _cut(store: Store, snapshot: Snapshot, before: float) -> int:
@@ -96,28 +136,19 @@ def _remove(store: Store, heads: Heads, start: int, end: int) -> None:
         database.change("DELETE FROM blocks WHERE number <= ?", (blocks.number_of(end),))
 
 
-def _sessions(snapshot: Snapshot, first: int, last: int) -> set[str]:
+def _first_positions(snapshot: Snapshot, member: str, first: int, last: int) -> dict[str, int]:
+    """Return where each value of a member first appears, apart from carried policies."""
+    of_body = snapshot.dialect.of_body
     sql = (
-        f"SELECT DISTINCT {snapshot.dialect.of_body('session')} FROM records "
-        "WHERE position BETWEEN ? AND ?"
+        f"SELECT {of_body(member)}, min(position) FROM records "
+        f"WHERE position BETWEEN ? AND ? AND {of_body('carried')} IS NULL GROUP BY 1"
     )
-    return {session for (session,) in snapshot.rows(sql, (first, last)) if session}
+    return {name: position for name, position in snapshot.rows(sql, (first, last)) if name}
 
 
-def _forget_sessions(store: Store, gone: set[str], active: set[str]) -> int:
+def _forget_sessions(store: Store, gone: Container[str], active: Container[str]) -> int:
     """Remove contexts and trusted texts. Sessions and facts stay, as they make rules stricter."""
-    database, sessions, forgotten = store.database, store.sessions, 0
-    rows = database.rows("SELECT policy, id, root FROM sessions")
-    active_roots = {(policy, root) for policy, id, root in rows if id in active}
-    for policy, id, root in rows:
-        if id not in gone or (policy, root) in active_roots:
-            continue
-        with store.transaction(("session", id), ("session", root)):
-            where = "WHERE policy = ? AND session = ?"
-            dropped = database.changed(f"DELETE FROM texts {where}", (policy, root))
-            database.change(f"DELETE FROM words {where}", (policy, root))
-            if (session := sessions.find(policy, id)) and session.context:
-                sessions.save(policy, id, session._replace(context=None))
-                dropped += 1
-        forgotten += bool(dropped)
-    return forgotten
+    rows = store.database.rows("SELECT policy, id, root FROM sessions")
+    idle = {(policy, root) for policy, id, root in rows if id in gone}
+    idle -= {(policy, root) for policy, id, root in rows if id in active}
+    return sum(bool(sum(retention.forget_texts(store.database, store.keys, *one))) for one in idle)

@@ -13,6 +13,7 @@ from gateway.base.jsonvalue import dump_text, load
 from gateway.store import blocks
 from gateway.store.database import Snapshot
 from gateway.store.dialect import Dialect
+from gateway.store.truncation import restore_arguments
 
 Record = dict[str, Any]
 Progress = Callable[[int, int], object]  # takes the amount done and the total
@@ -103,10 +104,10 @@ class Search:
                 if records[0].get("call") is None:
                     yield records
                 elif whole := self._all_records(records, number):
-                    yield whole
+                    yield _with_arguments(whole)
 
     def records_of(self, call: str) -> list[Record]:
-        return [record for _, record in self.placed_records_of(call)]
+        return _with_arguments([record for _, record in self.placed_records_of(call)])
 
     def placed_records_of(self, call: str) -> list[tuple[int, Record]]:
         """Return a call's records, each with its position."""
@@ -160,7 +161,7 @@ class Search:
         for call, start in self._snapshot.rows(sql, (since, self._snapshot.last)):
             records = [record for _, record in self._records_in(blocks.number_of(start), call)]
             whole = records and _begins_call(records[0]) and _has_ended(records)
-            if records := records if whole else self.records_of(str(call)):
+            if records := _with_arguments(records) if whole else self.records_of(str(call)):
                 yield records
 
     def policies(self) -> dict[int, Record]:
@@ -272,6 +273,16 @@ def _candidates_query(
         f"WHERE {' AND '.join(tests)} ORDER BY start {'DESC' if newest_first else ''}"
     )
     return sql, needles
+
+
+def _with_arguments(records: list[Record]) -> list[Record]:
+    """Put back into a call's decisions the large arguments that are stored only once."""
+    previous: Record = {}
+    for record in records:
+        if "args" in record:
+            restore_arguments(record, previous)
+            previous = record
+    return records
 
 
 def _has_open_call(outlines: str) -> bool:

@@ -50,6 +50,13 @@ def parse_duration(value: object) -> float:
     return float(seconds)
 
 
+def parse_age(value: object) -> float:
+    """Like `parse_duration`, but whole days or years may exceed a year, as in `7y`."""
+    if many := re.fullmatch(r"([1-9]\d{0,5}) *(d|days?|y|years?)", _plain(value)):
+        return int(many[1]) * 86400 * (365.25 if many[2][0] == "y" else 1)
+    return parse_duration(value)
+
+
 def parse_size(value: object) -> int:
     """Return bytes, from text such as `512MiB` or `2 GB`. A number without a unit is refused."""
     text = _plain(value)

@@ -50,6 +50,7 @@ class Code(StrEnum):
     APPROVAL_LAPSED = auto()
     WITHDRAWN = auto()  # the caller left while the call waited for a person
     # Circumstances
+    SESSION_ENDED = auto()  # by the policy's `retention`, or by an erasure
     CANCELLED = auto()
     BREAKER_OPEN = auto()
     STORE_FAILED = auto()
@@ -83,6 +84,7 @@ _TEMPORARY = frozenset(
         Code.RULE_ERROR,
         Code.SANDBOX_PATH,
         Code.WITHDRAWN,
+        Code.SESSION_ENDED,
         Code.CANCELLED,
         Code.BREAKER_OPEN,
         Code.STORE_FAILED,
@@ -112,3 +114,6 @@ class Refusal(NamedTuple):
     def is_policy_fault(self) -> bool:
         """Whether the policy could not be applied, which the operator should hear of."""
         return self.code in (Code.RULE_ERROR, Code.TOOL_NOT_GIVEN, Code.NO_USER)
+
+
+SESSION_ENDED = Refusal(Code.SESSION_ENDED, "session ended")

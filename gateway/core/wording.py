@@ -50,6 +50,7 @@ _REASONS = {
     Code.NO_ANSWER: "No answer came in time.",
     Code.APPROVAL_LAPSED: "The call was approved, but too long ago.",
     Code.WITHDRAWN: "The call was cancelled.",
+    Code.SESSION_ENDED: "This session has ended: it was idle for too long, or its user was erased.",
     Code.CANCELLED: "The call was cancelled.",
     Code.BREAKER_OPEN: "`{tool}` keeps failing, so it is switched off for the next {seconds} s or "
     "less. Do without it, or tell the user.",

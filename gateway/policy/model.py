@@ -12,12 +12,13 @@ from pydantic import (
     Field,
     PlainValidator,
     StrictInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from gateway.base.jsonvalue import MAX_BYTES, MAX_DEPTH
-from gateway.base.units import parse_duration
+from gateway.base.units import parse_age, parse_duration
 from gateway.core.quorum import UserRule, person
 from gateway.policy.cases import Case
 from gateway.policy.fields import (
@@ -41,7 +42,7 @@ from gateway.policy.mcp_source import McpSource
 RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
 _RESERVED_RULE_IDS = re.compile(
     "parse|allowlist|scopes|schema|pinned|breaker|store|sandbox|cancelled|turn|failed"
-    r"|already succeeded|after unknown|effect: .*|grant .*|(bind|budgets|limits)\..*"
+    r"|already succeeded|after unknown|session ended|effect: .*|grant .*|(bind|budgets|limits)\..*"
 )
 
 
@@ -197,6 +198,31 @@ class Limits(Section):
     function_timeout: Duration = Field(default=2.0, description="For a host function in a rule.")
 
 
+Age = Annotated[float, PlainValidator(parse_age, json_schema_input_type=str | float)]
+
+
+class Retention(Section):
+    """How long the store keeps what this policy's calls leave in it."""
+
+    log: Age | None = Field(default=None, description="Prune older records. Default: keep all.")
+    results: Age | None = Field(default=None, description="Drop older results; 30d at most.")
+    sessions: Age | None = Field(
+        default=None, description="End a session that has been idle for this long."
+    )
+    replay_keys: Age | None = Field(
+        default=None, description="A call that is sent again after this long runs again."
+    )
+
+    @field_validator("log", "results", "sessions", "replay_keys")
+    @classmethod
+    def _in_range(cls, seconds: float | None, info: ValidationInfo) -> float | None:
+        if seconds and seconds < 3600:
+            raise ValueError("Retention is applied once an hour. Write 1h or more, such as 90d.")
+        if seconds and seconds > 30 * 86400 and info.field_name == "results":
+            raise ValueError("No result is kept for more than 30 days. Write 30d or less.")
+        return seconds
+
+
 class Budget(Section):
     limit: Limit
     per: Literal["session", "minute", "hour", "day", "month"]
@@ -259,6 +285,7 @@ class PolicyFile(Section):
     sources: list[Source] = []
     principals: dict[Name, Principal] = {}
     limits: Limits = Field(default_factory=Limits)
+    retention: Retention = Field(default_factory=Retention)
     budgets: dict[Name, Budget] = {}
     prices: dict[str, Price] = {}
     approval: Approval = Field(default_factory=Approval)

@@ -225,6 +225,8 @@ class PolicyLoader:
         if record:
             text = dump_text(policy.masker.for_policy(policy.document.data))
             resources.opened_store().log.note_policy(policy.name, policy.digest, text, self._path)
+            if not dry_run:
+                resources.follow_retention(policy)
         self.warn_once(policy.warnings)
         traits = {name: traits_of(policy, tool) for name, tool in policy.tools.items()}
         self.loaded = LoadedPolicy(policy, runners, traits)

@@ -147,7 +147,8 @@ class SessionMemory:
         return True
 
     def add_untrusted_text(self, source: str, text: str) -> None:
-        self._notes.add_text(source, text[:_TRACED_LENGTH])
+        if self._notes.count_texts(_TEXTS_TRACED) < _TEXTS_TRACED:  # no later text is ever read
+            self._notes.add_text(source, text[:_TRACED_LENGTH])
 
     def count(self, tool: str, argument_and_value: Key, *, succeeded: bool) -> None:
         name, key = _HISTORY if succeeded else _UNKNOWNS, [tool, *argument_and_value]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from gateway.base.errors import LimitReached
+from gateway.base.errors import LimitReached, StoreError
 from gateway.base.jsonvalue import canonical
 from gateway.base.units import amount_text
 from gateway.core import wording
 from gateway.core.budgets import ZERO, adjustments, left_of, over_budget
 from gateway.core.identity import Identity
+from gateway.core.refusals import SESSION_ENDED
 from gateway.core.states import CallState
 from gateway.core.types import Budget, StoredCall
 from gateway.policy import evaluate
@@ -76,7 +78,7 @@ class ModelSpend:
         def write() -> None:
             is_first = self._end(reservation, cost or ZERO)
             if use is not None:
-                self._store.claims.put(self._key(use.fingerprint), "charged")
+                self._store.claims.put(self._key(use.fingerprint), "charged", self._runtime.name)
             if is_first:
                 self._record(use.model if use else reservation.model, use, cost, not known)
 
@@ -96,7 +98,7 @@ class ModelSpend:
         def write() -> None:
             if not self.is_charged(use.fingerprint):
                 budgets.reserve(self._store, self._look_up(charges))
-                self._store.claims.put(self._key(use.fingerprint), "charged")
+                self._store.claims.put(self._key(use.fingerprint), "charged", self._runtime.name)
                 self._record(use.model, use, use.cost, False)
 
         self._store.write_eventually(write, self._key(use.fingerprint))
@@ -120,6 +122,9 @@ class ModelSpend:
 
     def _charges(self, amount: Decimal) -> tuple[Charge, ...]:
         policy, who = self._runtime.current_policy(), self._identity
+        with contextlib.suppress(StoreError):  # reading a budget will report that
+            if not self._store.sessions.use(policy.name, who.root, exact=False):
+                raise LimitReached(wording.reason(SESSION_ENDED), SESSION_ENDED.rule)
         try:
             memory = SessionMemory(self._store, policy.name, who.root)
             return evaluate.model_charges(policy, who, memory, amount)

@@ -1,4 +1,7 @@
-"""The fields of the records that calls and turns leave. Every value from outside is masked here."""
+"""The fields of the records that calls and turns leave.
+
+Every value from outside is masked here. The log cuts long fields afterwards (store/truncation.py).
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from gateway.core.failures import is_tool_error
 from gateway.core.identity import Identity
 from gateway.core.refusals import Refusal
 from gateway.core.settle import CallOutcome
+from gateway.core.types import StoredRequest
 from gateway.policy.compiled import Policy
 from gateway.policy.evaluate import PolicyRefusal, parse_arguments, printable
 from gateway.runtime import budgets
@@ -23,6 +27,7 @@ from gateway.runtime.evaluation import Evaluation
 from gateway.runtime.messages import ReplayKey, Turn
 from gateway.store.keys import Keys
 from gateway.store.log import timestamp
+from gateway.store.truncation import SAME, share
 
 if TYPE_CHECKING:
     from gateway.runtime.execution import Run
@@ -32,6 +37,7 @@ Fields = dict[str, Any]
 RECORDED_LENGTH = 4000
 
 _SPARE = 8192
+_FEW_ARGUMENTS = 32
 _DEEPEST = 150  # the parser that reads the log gives up at 200 levels
 
 
@@ -45,7 +51,7 @@ def admitted(
 ) -> Fields:
     assert call.tool is not None
     masker = call.masker.knowing(call.result.args) if key else call.masker
-    fields = _decision(call, key, masker, "allow", admit.rule, admit.request is not None)
+    fields = _decision(call, key, masker, "allow", admit.rule, admit.request)
     fields["isolation"], fields["owner"] = isolation, process
     if admit.budgets:
         fields["spend"] = budgets.spend_field(admit.budgets, [one.amount for one in admit.budgets])
@@ -57,16 +63,18 @@ def admitted(
     return fields
 
 
-def asked(call: Evaluation, key: ReplayKey | None, ask: Ask, expires: float, again: bool) -> Fields:
+def asked(
+    call: Evaluation, key: ReplayKey | None, ask: Ask, expires: float, before: StoredRequest | None
+) -> Fields:
     masker = _masker(call)
-    fields = _decision(call, key, masker, "ask", next(iter(ask.asks)), again)
+    fields = _decision(call, key, masker, "ask", next(iter(ask.asks)), before)
     reason = recorded_text(masker, " ".join(ask.asks.values()))
     return fields | {"reason": reason, "expires": timestamp(expires)}
 
 
 def refused(call: Evaluation, key: ReplayKey | None, deny: Deny) -> Fields:
     masker, refusal, request = _masker(call), deny.refusal, deny.request
-    fields = _decision(call, key, masker, "deny", refusal.rule, request is not None)
+    fields = _decision(call, key, masker, "deny", refusal.rule, request)
     fields |= {"status": refusal.status, "reason": recorded_text(masker, wording.reason(refusal))}
     if refusal.is_policy_fault:
         fields["rule_error"] = True
@@ -81,9 +89,9 @@ def _decision(
     masker: Masker,
     verdict: str,
     rule: str | None,
-    continues: bool,
+    request: StoredRequest | None,
 ) -> Fields:
-    """`masker` knows the values of the call's secret fields."""
+    """`masker` knows the values of the call's secret fields. `request` is the call's last."""
     frozen, sent, who = call.frozen, call.as_sent, call.identity
     # The arguments get a masker that does not, or a model could hide one by sending it twice.
     own = call.masker if call.tool and frozen else _cautious(call)
@@ -93,6 +101,8 @@ def _decision(
         args = own.for_arguments(sent)
     else:
         args = MASK if _has_secret_fields(call) else recorded_text(own, sent)
+    if type(args) is dict and len(args) > _FEW_ARGUMENTS:
+        args = _declared_first(call, args)
     fields: Fields = {
         "policy": call.policy.name,
         "policy_digest": call.policy.digest,
@@ -108,15 +118,21 @@ def _decision(
     if call.tool:
         fields["effect"] = call.tool.effect
     if frozen and frozen.json != sent:
-        fields["sent"] = own.for_arguments(sent)
+        fields["sent"], same = share(own.for_arguments(sent), args)
+        if same:
+            fields["same"] = {"sent": same}
     if frozen and frozen.repairs:
         fields["repairs"] = list(
             map(masker.knowing(frozen.json).knowing(sent).text, frozen.repairs)
         )
     if key:
         fields["call_id"] = masker.text(key.call_id)
-    if continues:
+    if request:
         fields["continues"] = True
+        _, same = share(frozen and frozen.json, request.details["args"])
+        if same := [name for name in same if name in args]:  # a name may have been masked
+            fields["args"] = args | dict.fromkeys(same, SAME)
+            fields.setdefault("same", {})["args"] = same
     if who.folder:  # `gateway replay` needs these to judge the paths in a client's call
         places = {"folder": who.folder, "project": who.context.get("project")}
         fields |= call.policy.masker.for_record(places)
@@ -238,6 +254,13 @@ def _start_of(value: Any) -> Any:
         return item
 
     return start(value)
+
+
+def _declared_first(call: Evaluation, args: Fields) -> Fields:
+    """Cutting keeps the first arguments, so a model can't push a real one out with made-up ones."""
+    named = call.policy.by_any_name.get(call.tool_name)
+    declared = _declared(named.tool.schema) if named else ()
+    return {name: args[name] for name in declared if name in args} | args
 
 
 def _masker(call: Evaluation) -> Masker:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
+from collections.abc import Callable
 
 from gateway.core import approval, wording
 from gateway.core.decide import end_request
-from gateway.core.types import Result
+from gateway.core.refusals import Refusal
+from gateway.core.types import Result, StoredRequest
 from gateway.runtime import snapshot, writer
-from gateway.store import Store
+from gateway.store import Store, retention
 
 _PAUSE = 0.1
-_KEEP_PAST_PERIODS = 62 * 86400
+_BATCHES = 10  # of expired rows; the next recovery deletes more
 
 
 def start_up(store: Store) -> None:
@@ -31,24 +34,25 @@ def recover(store: Store) -> None:
             with store.transaction(call.digest, ("session", call.root)):
                 writer.abandon(store, call.id)
     end_overdue_requests(store, store.now())
-    with store.transaction("tidying"):
-        store.grants.forget_expired()
-        store.counters.forget_before(store.true_time() - _KEEP_PAST_PERIODS)
+    sum(itertools.islice(retention.expire_lapsed(store.database, store.expiry_time()), _BATCHES))
     store.liveness.forget_the_dead()
 
 
 def end_overdue_requests(store: Store, before: float) -> int:
     """End the pending calls whose time ran out by this moment. Returns how many there were."""
-    return sum(_end_if_overdue(store, id, before) for id in store.requests.overdue_ids(before))
+
+    def if_overdue(request: StoredRequest) -> Refusal | None:
+        return approval.refusal_of(request, before) if request.expires <= before else None
+
+    return sum(end_pending(store, id, if_overdue) for id in store.requests.overdue_ids(before))
 
 
-def _end_if_overdue(store: Store, id: str, now: float) -> bool:
+def end_pending(store: Store, id: str, why: Callable[[StoredRequest], Refusal | None]) -> bool:
+    """End a call without running it, if it is still pending and `why` gives a refusal."""
     with store.transaction(id):
         earlier = snapshot.find_by_id(store, id)
-        if earlier is None or earlier.request is None or earlier.request.expires > now:
+        if earlier is None or earlier.request is None or not (refusal := why(earlier.request)):
             return False
-        refusal = approval.refusal_of(earlier.request, now)
-        assert refusal is not None
         content, tool = wording.refused(refusal), earlier.request.details["tool"]
         result = Result(id, tool, refusal.status, content, None, refusal.rule)
         writer.apply(store, end_request(earlier.request), writer.Target(earlier.call, result))

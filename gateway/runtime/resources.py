@@ -15,6 +15,7 @@ from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.model import PolicyFile
 from gateway.runtime import searching
 from gateway.runtime.host import HostRunner
+from gateway.runtime.retention import RetentionJob
 from gateway.sandbox.permissions import ConfinedTool
 from gateway.store import Store, StoreLocation, store_files
 
@@ -34,6 +35,7 @@ class Resources:
         self.upstreams: Upstreams | None = None
         self._sandbox: Sandbox | None = None
         self._store: Store | None = None
+        self._retention: RetentionJob | None = None
         # The calls that this process has admitted and not settled. Each event is set at the end.
         self.running: dict[str, Event] = {}
         on_fork(self, lambda resources: resources.running.clear())
@@ -42,6 +44,10 @@ class Resources:
         if self._store is None:
             self._store = self._open_store()
         return self._store
+
+    def follow_retention(self, policy: Policy) -> None:
+        self._retention = self._retention or RetentionJob(self.opened_store(), policy.name)
+        self._retention.follow(policy.file.retention)
 
     def needs_upstreams(self, file: PolicyFile) -> bool:
         return bool(self.upstreams or self._proxying or any(one.mcp for one in file.sources))
@@ -71,9 +77,9 @@ class Resources:
         return runners
 
     def close(self) -> None:
-        for processes in (self.upstreams, self._sandbox):
-            if processes is not None:
-                processes.close()
+        for part in (self._retention, self.upstreams, self._sandbox):
+            if part is not None:
+                part.close()
         # The calls whose workers have just ended still have their outcomes to record.
         give_up = time.monotonic() + _SETTLING_SECONDS
         while self.running and time.monotonic() < give_up:

@@ -247,6 +247,11 @@ def open_session(
     sessions = store.sessions
     with store.transaction(("session", id)):
         stored = sessions.find(policy.name, id)
+        if (stored or parent) and not sessions.use(policy.name, (stored or new).root):
+            raise SessionError(
+                f"The session {id if stored else root!r} has ended: it was idle for longer than "
+                "the policy's `retention.sessions`, or its user was erased. Use a new id."
+            )
         if stored:
             _check_same(id, stored, new, wanted, parent)
             if stored.context is None and given is None:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from gateway.core import ownership, wording
 from gateway.core.decide import Admit, Ask, Deny, Verdict, decide, reasons_to_ask
 from gateway.core.identity import Identity
+from gateway.core.refusals import SESSION_ENDED
 from gateway.core.states import FINAL_STATES, CallState, RequestState
 from gateway.core.types import (
     NOTHING,
@@ -95,7 +96,9 @@ def load_snapshot(
 def try_call(store: Store, breakers: Breakers, call: Evaluation) -> tuple[Verdict, Snapshot]:
     """Decide an evaluated call as if it were new and alone, with no lock, write or record."""
     snapshot = load_snapshot(store, breakers, call)
-    return decide(Call("", call.identity, call.identity), call.result, snapshot), snapshot
+    who, exact = call.identity, bool(call.tool and call.tool.recalls)
+    refusal = None if store.sessions.use(call.policy.name, who.root, exact=exact) else SESSION_ENDED
+    return decide(Call("", who, who, False, None, refusal), call.result, snapshot), snapshot
 
 
 def as_decision(verdict: Verdict) -> Decision:

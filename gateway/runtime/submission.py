@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from gateway.base import diagnostics
 from gateway.base.running import Runner
+from gateway.base.text import shorten
 from gateway.core import wording
 from gateway.core.decide import Admit, Ask, Deny, Replay, Verdict, Wait
 from gateway.core.identity import Identity
-from gateway.core.refusals import Code, Refusal
+from gateway.core.refusals import SESSION_ENDED, Code, Refusal
 from gateway.core.states import CallState
 from gateway.core.types import Call, Earlier, Result, Running, Snapshot, StoredCall, StoredRequest
 from gateway.core.writes import OpenRequest
@@ -31,12 +32,14 @@ if TYPE_CHECKING:
 
 # How long past a running call's timeout another call waits for it, before it is refused.
 _GRACE_SECONDS = 300.0
+_LONGEST_REFUSAL = 16_000  # characters; a reason may quote an argument
 
 
 class Submission:
     # What the last transaction read. The next evaluation is based on these.
     earlier: Earlier | None = None
     _beside: tuple[StoredCall, ...] = ()  # the running calls that share its memory
+    _has_ended = False  # the sender's session
     # What the last evaluation was based on.
     _based_on: object = None
     _key: str | None = None
@@ -94,6 +97,8 @@ class Submission:
     def read(self) -> Snapshot:
         """In the transaction: read all that bears on the call."""
         store, call, earlier, may_be_repeat = self.store, self.evaluation, None, False
+        exact = bool(self._key or call.result.asks or (call.tool and call.tool.recalls))
+        self._has_ended = not store.sessions.use(self.runtime.name, self.sender.root, exact=exact)
         if self.known_id:
             earlier = snapshot.find_by_id(store, self.known_id)
         elif self._key and self.replay_key and not self.replay_key.is_new:
@@ -131,7 +136,7 @@ class Submission:
             self.evaluation.identity,
             self._key is not None,
             self._based_on,
-            options.refusal,
+            SESSION_ENDED if self._has_ended else options.refusal,
             cancelled,
             self.opened_request and not options.outlives_caller,
             options.asking_client is not None,
@@ -231,6 +236,7 @@ class Submission:
             filter(None, (requests.edit_notice(call, request), wording.refused(refusal)))
         )
         approver, content = request and request.answered_by, call.masker.for_model(told)
+        content = shorten(content, _LONGEST_REFUSAL)
         result = Result(
             deny.id, call.tool_name, refusal.status, content, None, refusal.rule, approver
         )
@@ -262,12 +268,12 @@ class Submission:
     def _write_request(self, ask: Ask) -> None:
         if not any(isinstance(write, OpenRequest) for write in ask.writes):
             return
-        again = self.earlier is not None
+        before = self.earlier.request if self.earlier else None
         self._apply(ask.writes, self.earlier.call if self.earlier else self._row(ask.id))
         self.earlier = snapshot.find_by_id(self.store, ask.id)
         assert self.earlier is not None and self.earlier.request is not None
         expires = self.earlier.request.expires
-        fields = records.asked(self.evaluation, self.replay_key, ask, expires, again)
+        fields = records.asked(self.evaluation, self.replay_key, ask, expires, before)
         self.store.log.append("decision", ask.id, fields)
 
     def _apply(
@@ -282,7 +288,8 @@ class Submission:
 
     def _row(self, id: str, *running: Any) -> StoredCall:
         call, who = self.evaluation, self.evaluation.identity
-        names = (call.policy.name, who.session, who.root, who.subject, call.tool_name)
+        tool = call.tool.name if call.tool else call.masker.text(call.tool_name)
+        names = (call.policy.name, who.session, who.root, who.subject, tool)
         effect = call.tool.effect if call.tool else ""
         return StoredCall(id, CallState.NEW, *names, effect, call.digest(), "", *running)
 

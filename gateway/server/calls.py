@@ -54,7 +54,9 @@ async def submit(
         request = await store.read(caller, partial(store.requests.find, result.id))
         if request and request.session != session.identity.session:  # it joined an identical call
             name, value = _name(slot, "joined", result.id), f"session {session.identity.session}"
-            await store.transact(caller, partial(store.claims.claim, name, value), (name,))
+            await store.transact(
+                caller, partial(store.claims.claim, name, value, token.policy), (name,)
+            )
         with contextlib.suppress(StoreError):
             await service.pending.recount(token, caller)
     return result
@@ -136,6 +138,7 @@ class _KeyClaim:
         self._digest = _name(slot, "call of", key)
         self.replay_key = ReplayKey(f"token {slot.token.id}", key, digest=self._digest)
         self._store, self._who = slot.service.store, session.identity
+        self._policy = slot.token.policy
 
     def has_call(self) -> bool:
         return bool(self._store.calls.under_key(self._digest, self._who.subject))
@@ -151,7 +154,8 @@ class _KeyClaim:
         if earlier not in (None, value):
             message = "That Idempotency-Key was used for another call. Each call needs its own."
             raise HttpError(422, "key_reused", message)
-        claims.put(self._sent_again if earlier else self.name, value)
+        for name in (self.name, self._sent_again) if earlier else (self.name,):
+            claims.put(name, value, self._policy)
 
     def release(self) -> None:
         """In a transaction: free the key, unless a call or a repeat may still depend on it."""

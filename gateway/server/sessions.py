@@ -156,7 +156,7 @@ class TimedTurns:
             known = store.claims.get(name)
             if known and (ends := float(known.removeprefix("until "))) > now:
                 return ends
-            store.claims.put(name, f"until {now + _TURN_SECONDS}")
+            store.claims.put(name, f"until {now + _TURN_SECONDS}", self._runtime.name)
         if known:
             RuntimeSession(self._runtime, dataclasses.replace(who, session=who.root)).new_turn()
         return now + _TURN_SECONDS

@@ -135,6 +135,10 @@ class Store:
     def grants(self) -> ApprovalGrants:
         return ApprovalGrants(self.database, self._table_keys)
 
+    def expiry_time(self) -> float:
+        """Return the time by which rows expire. A test's clock can't make that come early."""
+        return min(self.now(), self.true_time())
+
     async def transact(
         self, caller: Caller, work: Callable[[], T], lock_keys: Sequence[object]
     ) -> T:

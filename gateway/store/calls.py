@@ -138,20 +138,21 @@ class Claims:
         rows = self._database.rows("SELECT value FROM claims WHERE name = ?", (name,))
         return rows[0][0] if rows else None
 
-    def put(self, name: str, value: str) -> None:
+    def put(self, name: str, value: str, policy: str = "") -> None:
+        """The claim expires with this policy's `retention.replay_keys`."""
         self._database.change(
-            "INSERT INTO claims (name, value, made) VALUES (?, ?, ?) "
+            "INSERT INTO claims VALUES (?, ?, ?, ?) "
             "ON CONFLICT (name) DO UPDATE SET value = excluded.value, made = excluded.made",
-            (name, value, self._database.true_time()),
+            (name, value, self._database.true_time(), policy),
         )
 
     def remove(self, name: str) -> None:
         self._database.change("DELETE FROM claims WHERE name = ?", (name,))
 
-    def claim(self, name: str, value: str) -> str:
+    def claim(self, name: str, value: str, policy: str = "") -> str:
         """Give the name this value unless it has one, and return the value that it has."""
         with self._database.transaction(name):
             if (earlier := self.get(name)) is not None:
                 return earlier
-            self.put(name, value)
+            self.put(name, value, policy)
         return value

@@ -40,7 +40,7 @@ class Counters:
         self._database.change(
             "INSERT INTO counters VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (policy, budget, period, split) "
-            "DO UPDATE SET used = excluded.used, cap = excluded.cap",
+            "DO UPDATE SET used = excluded.used, cap = excluded.cap, label = excluded.label",
             (*counter, str(used), str(limit), label, ends),
         )
 
@@ -58,6 +58,3 @@ class Counters:
             (self._database.now(),),
         )
         return [Balance(r[:4], r[4], Decimal(r[5]), Decimal(r[6])) for r in rows]
-
-    def forget_before(self, moment: float) -> None:
-        self._database.change("DELETE FROM counters WHERE ends < ?", (moment,))

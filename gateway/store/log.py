@@ -7,10 +7,15 @@ import hashlib
 import os
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.base.jsonvalue import dump
 from gateway.store.database import Database
+from gateway.store.schema import SET_META
+from gateway.store.truncation import LONGEST_FIELD, cut_fields
+
+if TYPE_CHECKING:
+    from gateway.store.maintenance import Maintenance
 
 RECORD_VERSION = 1
 NO_PREVIOUS = "0" * 64
@@ -21,8 +26,8 @@ def new_id() -> str:
     return f"{time.time_ns() // 1000:013x}{os.urandom(4).hex()}"
 
 
-def is_id(text: str) -> bool:
-    return len(text) == 21
+def time_of(id: str) -> float:
+    return int(id[:13], 16) / 1e6
 
 
 def first_id_at(seconds: float) -> str:
@@ -46,6 +51,9 @@ def _whole_second(seconds: int) -> str:
 class Log(ABC):
     _database: Database
 
+    def __init__(self, database: Database, maintenance: Maintenance) -> None:
+        self._database, self._maintenance = database, maintenance
+
     @abstractmethod
     def append(self, kind: str, call: str | None, fields: dict[str, Any]) -> None:
         """As part of the transaction in hand, or else by itself. `fields` are masked already."""
@@ -53,18 +61,32 @@ class Log(ABC):
     def _body(
         self, chain: str, seq: int, prev: str, kind: str, call: str | None, fields: dict[str, Any]
     ) -> bytes:
-        return dump(
-            {
-                "v": RECORD_VERSION,
-                "chain": chain,
-                "seq": seq,
-                "prev": prev,
-                "time": timestamp(self._database.true_time()),
-                "kind": kind,
-                "call": call,
-                **fields,
-            }
-        )
+        header = {
+            "v": RECORD_VERSION,
+            "chain": chain,
+            "seq": seq,
+            "prev": prev,
+            "time": timestamp(self._database.true_time()),
+            "kind": kind,
+            "call": call,
+        }
+        body = dump(header | fields)
+        # A policy's text stays whole: it is the operator's own, and is recorded only once.
+        if len(body) <= LONGEST_FIELD or kind == "policy":
+            return body
+        return dump(header | cut_fields(fields, self._maintenance.keys().digest))
+
+    def retention(self, policy: str) -> float | None:
+        """Return for how many seconds a policy keeps its records, or None if it keeps them all."""
+        sql = "SELECT value FROM meta WHERE name = ?"
+        rows = self._database.rows(sql, (f"log retention {policy}",))
+        return float(rows[0][0]) or None if rows else None
+
+    def set_retention(self, policy: str, seconds: float | None) -> None:
+        """Tell the gateways of all policies, since pruning removes their records together."""
+        if seconds != self.retention(policy):
+            with self._database.transaction():
+                self._database.change(SET_META, (f"log retention {policy}", str(seconds or 0)))
 
     def note_policy(self, name: str, digest: str, text: str, path: str | None) -> None:
         """This policy is in force. Its first record holds its text."""

@@ -31,7 +31,7 @@ class Maintenance:
     def __init__(
         self, database: Database, checkpoints: Checkpoints, keys: Callable[[], Keys]
     ) -> None:
-        self._database, self._checkpoints, self._keys = database, checkpoints, keys
+        self._database, self._checkpoints, self.keys = database, checkpoints, keys
         self.due = False  # a thread is waiting to run, so a writer need not call `schedule`
         self._unsigned = False  # records may need a checkpoint
         self._closed = False
@@ -74,7 +74,7 @@ class Maintenance:
                     blocks.catch_up(database, _BLOCKS_AT_ONCE)
                     if database.format_version() == FORMAT_VERSION:
                         cutoff = database.true_time() - retention.RESULTS_ARE_KEPT
-                        retention.drop_some_results(database, cutoff)
+                        next(retention.expire_results(database, cutoff), None)
             except StoreError as error:
                 self._unsigned = True
                 with contextlib.suppress(StoreError):
@@ -87,9 +87,13 @@ class Maintenance:
 
     def checkpoint(self) -> Checkpoint:
         """Return a checkpoint that covers every committed record."""
-        keys = self._keys()
+        keys = self.keys()
         with self._running(), self._database.aside() as database:
             return self._checkpoint(database, keys)
+
+    def drop_checkpoints_before(self, position: int) -> None:
+        with self._running(), self._checkpoints.writing():
+            self._checkpoints.drop_before(position)
 
     @staticmethod
     def is_running_on_this_thread() -> bool:
@@ -118,7 +122,7 @@ class Maintenance:
         if not self._database.mutex.acquire(timeout=2 * LOCK_WAIT):
             raise StoreError(f"The store {self._database.name} is busy.")
         try:
-            return self._keys()
+            return self.keys()
         finally:
             self._database.mutex.release()
 

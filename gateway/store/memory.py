@@ -38,7 +38,7 @@ class Notes:
         )
 
     def forget(self, name: str, key: Any) -> None:
-        """Every key, if `key` is None."""
+        """Delete a fact, or all the facts of this name if `key` is None."""
         sql = "DELETE FROM facts WHERE policy = ? AND session = ? AND name = ?"
         if key is None:
             self._database.change(sql, (*self._owner, name))
@@ -53,8 +53,12 @@ class Notes:
             row = (*self._owner, self._digest(word), id)
             self._database.change("INSERT INTO words VALUES (?, ?, ?, ?)", row)
 
+    def count_texts(self, most: int) -> int:
+        sql = "SELECT 1 FROM texts WHERE policy = ? AND session = ? LIMIT ?"
+        return len(self._database.rows(sql, (*self._owner, most)))
+
     def texts_with(self, word: str, most: int) -> Iterator[str]:
-        """The newest of those that were added with this word."""
+        """Yield the newest texts that were added with this word."""
         rows = self._database.rows(
             "SELECT text FROM words WHERE policy = ? AND session = ? AND word = ? "
             "ORDER BY text DESC LIMIT ?",

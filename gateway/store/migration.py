@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gateway.base.jsonvalue import load
+from gateway.base.masking import Masker
 from gateway.core.identity import Identity
 from gateway.core.types import RAN, Result
 from gateway.store.calls import Calls
@@ -136,7 +137,8 @@ def _move_results(database: Database, keys: Keys) -> None:
         state = "finished" if result.status in (*RAN, "timeout") else "refused"
         # If the log has been pruned, only a request can say who made the call.
         asked = database.rows("SELECT policy, session FROM requests WHERE id = ?", (id,))
-        row = (id, state, result.tool, result.status, *(asked[0] if asked else ("", "")))
+        tool = Masker().text(result.tool)  # a refused call's name is whatever the model sent
+        row = (id, state, tool, result.status, *(asked[0] if asked else ("", "")))
         sql = (
             "INSERT INTO calls (id, state, tool, status, policy, session) "
             "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"

@@ -11,6 +11,7 @@ from gateway.core.states import RequestState, check_move
 from gateway.core.types import StoredRequest
 from gateway.store.database import Database
 from gateway.store.keys import Keys
+from gateway.store.truncation import share, unshare
 
 # Each index on `requests` holds only the live ones, and a query must repeat this to use it.
 LIVE = "state != 'closed'"
@@ -29,7 +30,8 @@ class Requests:
     ) -> None:
         """Open a request. A call that is asked about again keeps its id, and loses its answer."""
         check_move(old, RequestState.OPEN)
-        sealed = self._keys.seal(details, f"request {id}")
+        sent, same = share(details["sent"], details["args"])
+        sealed = self._keys.seal({**details, "sent": sent, "same": same}, f"request {id}")
         names = (details["session"], details["user"], details["tenant"])
         self._database.change(
             "INSERT INTO requests (id, policy, session, user_id, tenant, digest, state, expires, "
@@ -120,6 +122,8 @@ class Requests:
     def _unsealed(self, row: Any) -> StoredRequest:
         id, policy, session, state, expires, verdict, by, details, answer = row
         details = details and self._keys.unseal(details, f"request {id}")
+        if details:
+            details["sent"] = unshare(details["sent"], details["args"], details.pop("same", ()))
         answer = answer and self._keys.unseal(answer, f"answer {id}")
         state = RequestState(state)
         return StoredRequest(id, policy, session, state, expires, verdict, by, details, answer)
@@ -148,9 +152,6 @@ class ApprovalGrants:
 
     def remove(self, id: str) -> None:
         self._database.change("DELETE FROM grants WHERE id = ?", (id,))
-
-    def forget_expired(self) -> None:
-        self._database.change("DELETE FROM grants WHERE expires <= ?", (self._database.now(),))
 
     def _select(self, where: str, parameters: tuple[Any, ...]) -> list[dict[str, Any]]:
         rows = self._database.rows(

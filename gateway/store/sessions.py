@@ -1,7 +1,12 @@
-"""Sessions, and how far each has got in its user turn."""
+"""Sessions, and how far each has got in its user turn.
+
+A root session is `open` until retention or erasure makes it `ended`. It is `cleared` once nothing
+is left of it but its row. Only an open session and its children may make calls.
+"""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +15,9 @@ from gateway.core.identity import Identity, subject_of, user_fields
 from gateway.store.database import Database
 from gateway.store.keys import Keys
 
+USE_IS_NOTED_EVERY = 600.0  # seconds
+
+_TRUSTED_FOR = 1.0
 _WHERE = "WHERE policy = ? AND id = ?"
 
 
@@ -32,6 +40,35 @@ class Progress(NamedTuple):
 class Sessions:
     def __init__(self, database: Database, keys: Keys) -> None:
         self._database, self._keys = database, keys
+        self._seen_open: tuple[float, set[tuple[str, str]]] = (0.0, set())
+
+    def use(self, policy: str, root: str, *, exact: bool = True) -> bool:
+        """Note that a root session is in use. Returns false if it has ended.
+
+        Unless `exact`, this may miss an erasure in the last second. It never misses an expiry.
+        """
+        until, seen = self._seen_open
+        if time.monotonic() > until:
+            until, seen = self._seen_open = (time.monotonic() + _TRUSTED_FOR, set())
+        if not exact and (policy, root) in seen:
+            return True
+        database, now = self._database, self._database.true_time()
+        sql = f"SELECT state, used FROM sessions {_WHERE}"
+        for state, used in database.recent_rows(sql, (policy, root)):
+            if state != "open":
+                return False
+            if used < now - USE_IS_NOTED_EVERY:
+                with database.transaction():
+                    sql = f"UPDATE sessions SET used = ? {_WHERE} AND state = 'open'"
+                    return bool(database.changed(sql, (now, policy, root)))
+        seen.add((policy, root))
+        return True
+
+    def end(self, policy: str, root: str) -> None:
+        with self._database.transaction(("session", root)):
+            sql = f"UPDATE sessions SET state = 'ended', used = ? {_WHERE}"
+            self._database.change(sql, (self._database.true_time(), policy, root))
+        self._seen_open = (0.0, set())
 
     def find(self, policy: str, id: str) -> StoredSession | None:
         sql = f"SELECT root, principal, scopes, context, user_id, tenant FROM sessions {_WHERE}"
@@ -56,12 +93,13 @@ class Sessions:
     def save(self, policy: str, id: str, session: StoredSession) -> None:
         """Add a session, or replace its context. Nothing else of a session can change."""
         context = self._keys.seal(session.context, f"session {policy} {id}")
-        scopes, names = dump_text(sorted(session.scopes)), (session.user, session.tenant)
+        scopes = dump_text(sorted(session.scopes))
+        rest = (session.user, session.tenant, self._database.true_time())
         self._database.change(
-            "INSERT INTO sessions (policy, id, root, principal, scopes, context, user_id, tenant) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+            "INSERT INTO sessions (policy, id, root, principal, scopes, context, user_id, tenant, "
+            "used) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (policy, id) DO UPDATE SET context = excluded.context",
-            (policy, id, session.root, session.principal, scopes, context, *names),
+            (policy, id, session.root, session.principal, scopes, context, *rest),
         )
 
     def progress(self, policy: str, id: str) -> Progress:

@@ -16,6 +16,7 @@ from gateway.policy.cel.tree import Node
 from gateway.policy.memory import Key, Memory
 from gateway.policy.values import Values
 from gateway.runtime.evaluation import Evaluation
+from gateway.store.truncation import CUT
 
 # A variable, or `fact` and a fact's name, and then the fields that are read. None is any member.
 Path = tuple[str | None, ...]
@@ -34,6 +35,8 @@ def why_hidden(value: Any, path: Path = ()) -> str | None:
     if isinstance(value, str):
         if value.startswith(_UNKNOWN):
             return value.removeprefix(_UNKNOWN)
+        if CUT in value:
+            return "was cut in the log"
         return "is masked in the log" if MASK in value else None
     if not isinstance(value, dict | list):
         return None

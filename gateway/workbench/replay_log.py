@@ -17,8 +17,9 @@ from gateway.base.text import suggest
 from gateway.store import Store
 from gateway.store.database import Snapshot
 from gateway.store.keys import Keys
-from gateway.store.log import first_id_at, is_id, timestamp
+from gateway.store.log import first_id_at, time_of, timestamp
 from gateway.store.sessions import StoredSession
+from gateway.store.truncation import restore_arguments
 
 _DATA_FLOW = re.compile(r"\btrusted *\(|session\.tainted")
 
@@ -51,6 +52,7 @@ class PolicyLog:
 
     def records(self) -> Iterator[Record]:
         """Yield the records of every policy, since an outcome does not name its policy."""
+        asked: dict[str, Record] = {}  # the latest decision on each call that waits
         for stated, body, *_ in self._snapshot.records():
             try:
                 record = load(body)
@@ -60,6 +62,10 @@ class PolicyLog:
                 whole = False
             if not whole:
                 raise StoreError("The log is damaged. Run `gateway audit verify`.")
+            if record["kind"] in ("decision", "outcome"):
+                restore_arguments(record, asked.pop(record["call"], {}))
+                if record.get("verdict") == "ask":
+                    asked[record["call"]] = record
             yield record
 
     def records_and_texts(self) -> Iterator[Record]:
@@ -85,7 +91,7 @@ class PolicyLog:
         """Whether some of this session's records may have been pruned."""
         if self.pruned_before is None:
             return False
-        made_here = is_id(root) and not root.strip("0123456789abcdef")
+        made_here = re.fullmatch("[0-9a-f]{21}", root)
         return not made_here or root < first_id_at(self.pruned_before)
 
     def _texts(self) -> Iterator[Record]:
@@ -97,7 +103,7 @@ class PolicyLog:
             if not (found := self._snapshot.rows(sql, (self.name, root, id))):
                 raise StoreError("A text was removed while the log was being read. Try again.")
             source, text = self._keys.unseal(found[0][0], f"text {id}")
-            time = timestamp(int(id[:13], 16) / 1e6)
+            time = timestamp(time_of(id))
             yield {"kind": "text", "time": time, "root": root, "source": source, "text": text}
 
     def _survey(self) -> None:

@@ -58,7 +58,8 @@ def test_the_current_sample_is_what_the_gateway_writes_today(tmp_path):
     folder = ROOT / f"audit/v{RECORD_VERSION}"
     kinds = check_schemas(tmp_path / "sample.jsonl", folder)
     assert kinds == check_schemas(folder / "sample.jsonl", folder)
-    tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
+    # The kit describes the log's tables. tests/store/test_migration.py covers the others.
+    tables = "SELECT sql FROM sqlite_master WHERE tbl_name IN ('records', 'blocks', 'meta')"
     assert sql(tmp_path / "sample.db", tables) == sql(folder / "sample.db", tables), (
         "The tables changed. Before a release, run audit/make_sample.py; after it, add a version."
     )

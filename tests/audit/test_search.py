@@ -12,7 +12,7 @@ from gateway.audit.search import Filter, Search
 from gateway.store import blocks
 from gateway.store.log import new_id
 from tests.audit.logs import bodies, opened
-from tests.audit.shop import audit, listed, sql
+from tests.audit.shop import audit, listed, open_shop, sql
 
 pytestmark = pytest.mark.both_stores
 
@@ -136,3 +136,31 @@ def test_pruning_loses_no_call_that_was_decided_afterwards(store_path):
         decided = dict.fromkeys(r["call"] for r in left if r["kind"] == "decision")
         assert sorted(call["id"] for call in listed()) == sorted(decided)
         assert audit("verify").exit_code == 0
+
+
+@pytest.mark.both_stores
+def test_calls_are_found_by_user_tenant_and_policy(store_path, tmp_path, monkeypatch):
+    monkeypatch.setattr("gateway.store.blocks.SIZE", 4)
+    owners = [("ana", "acme"), ("bo", "acme"), ("ana", 'glo"bex'), (None, None)]
+    with open_shop() as gateway:
+        ids = [
+            gateway.session(user=user, tenant=tenant)
+            .call("refund", {"order_id": "A", "amount": 101})
+            .id
+            for user, tenant in owners
+        ]
+    assert sql(store_path, "SELECT 1 FROM blocks")
+
+    def found(*options):
+        return [ids.index(call["id"]) for call in listed(*options)]
+
+    assert (found("--user", "ana"), found("--tenant", "acme")) == ([0, 2], [0, 1])
+    assert found("--user", "ana", "--tenant", 'glo"bex', "--policy", "test") == [2]
+    assert found("--user", "acme") == found("--policy", "other") == []
+    story = json.loads(audit("show", ids[1], "--json").stdout)
+    assert [one["user"] for one in story["records"]] == ["bo"] * 4
+    assert "acme/bo" in audit("list").stdout
+    assert ",bo,acme," in audit("export", "--format", "csv", "--user", "bo").stdout
+    assert "1 call in" in audit("stats", "--user", "bo").stdout
+    assert "2 calls" in audit("report", "-o", tmp_path / "report", "--tenant", "acme").stdout
+    assert audit("verify").exit_code == 0

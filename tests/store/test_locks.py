@@ -313,7 +313,7 @@ def test_a_stored_result_is_dropped_once(till, overlap):
     till.one.call("look", call_id="a")
 
     def drop():
-        return retention.drop_results(till.store.database, till.store.now() + 9)
+        return sum(retention.expire_results(till.store.database, till.store.now() + 9))
 
     assert overlap(drop, "DELETE FROM results", drop) == (1, 0)
 

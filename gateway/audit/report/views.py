@@ -74,6 +74,8 @@ def group_of(status: Any) -> str:
 
 def call_row(call: Call) -> Row:
     details = {name: brief(call[name]) for name in _DETAILS if name in call}
+    if "cut" in call:
+        details["cut"] = brief(cut_notice(call["cut"]))
     seen = call.get("message") or call.get("reason") or call.get("result_start")
     details["result" if call["status"] == "ok" else "message"] = brief(call.get("result", seen))
     names = ("session", "principal", "tool", "args", "rule", "status")
@@ -120,12 +122,23 @@ def events(call: Call, records: Iterable[Record]) -> Iterator[tuple[Record, str,
             for name, value in record.items()
             if name not in _HIDDEN and (name not in shown or shown[name] != value)
         }
+        if "cut" in new_fields:
+            new_fields["cut"] = cut_notice(record["cut"])
         kind = str(record.get("verdict") or record.get("kind"))
         if kind == "answer":
             yield record, "Approved" if record.get("approved") else "Rejected", new_fields
         else:
             shown |= new_fields
             yield record, _EVENTS.get(kind, kind), new_fields
+
+
+def cut_notice(cut: Mapping[str, Any]) -> str:
+    """Say which fields of a record were too long to keep whole."""
+    return " ".join(
+        f"The log holds only part of `{name}`"
+        + (f", which had {note['length']:,} bytes." if note else ".")
+        for name, note in cut.items()
+    )
 
 
 def refusals(totals: Mapping[str, Any]) -> int:

@@ -30,7 +30,8 @@ def as_typed(call: dict[str, Any]) -> str:
         text = ", ".join(f"{name}={shorten(json_text(item), 200)}" for name, item in args.items())
     else:
         text = json_text(args)
-    return f"{shorten(str(call['tool']), 64)}({shorten(text, 300)})"
+    notice = "[cut in the log] " if "args" in call.get("cut", ()) else ""
+    return f"{notice}{shorten(str(call['tool']), 64)}({shorten(text, 300)})"
 
 
 def heading(text: str, style: str = "bold") -> None:

@@ -1,4 +1,4 @@
-"""`verify`, `checkpoint` and `prune`."""
+"""`verify`, `checkpoint`, `prune` and `erase`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gateway.store import Store
 
 _MOMENT = "%Y-%m-%d %H:%M:%S"
+_Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first.")]
 
 
 def verify_command(
@@ -102,7 +103,7 @@ def prune_command(
         str, typer.Option(metavar="TIME", help="Remove what is older: 90d, or 2027-01-31.")
     ],
     store: StoreOption = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
+    yes: _Yes = False,
 ) -> None:
     """Remove old records, leaving a signed boundary."""
     from gateway.approval.prompt.user import os_user
@@ -116,10 +117,7 @@ def prune_command(
     _require_intact(opened, "Nothing was pruned")
     if not yes:
         what = f"{counted(prunable(opened, moment), 'record')} from before "
-        what += local(timestamp(moment), _MOMENT)
-        if not sys.stdin.isatty():
-            fail(f"This would remove {what} for good. Pass --yes to do it.")
-        typer.confirm(f"Remove {what} for good?", abort=True)
+        _confirm_removal(what + local(timestamp(moment), _MOMENT))
     with contextlib.closing(opened), progress("Pruning") as shown:
         requests = end_overdue_requests(opened, moment)
         done = prune(opened, moment, os_user(), shown)
@@ -129,6 +127,41 @@ def prune_command(
         f"{counted(done.results, 'result')}, {counted(done.requests, 'request')} and "
         f"{counted(done.sessions, 'session')}."
     )
+
+
+def erase_command(
+    user: Annotated[str, typer.Argument(help="The `user` of the sessions.")],
+    store: StoreOption = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="ID", help="The user's tenant, if the sessions had one.")
+    ] = None,
+    policy: options.Policy = None,
+    yes: _Yes = False,
+) -> None:
+    """End an end user's sessions, and erase the values that are kept whole for that user."""
+    from gateway.approval.prompt.user import os_user
+    from gateway.runtime.erasure import erase
+
+    with contextlib.closing(open_store(store)) as opened:
+        if not yes:
+            _confirm_removal(f"the sessions and stored values of the user {user!r}")
+        try:
+            done = erase(opened, user, tenant, policy, os_user())
+        except ValueError as error:
+            fail(str(error))
+    if not (done.sessions or done.tokens):
+        fail(f"No session has the user {user!r}. Check --tenant and --policy.", FINDING)
+    nouns = ("session", "request", "result", "grant", "token")
+    counts = ", ".join(counted(getattr(done, f"{noun}s"), noun) for noun in nouns)
+    say(f"Erased {counts}. The log keeps its records.")
+    if done.running:
+        fail(f"Still running: {counted(done.running, 'call')}. Erase again afterwards.", FINDING)
+
+
+def _confirm_removal(what: str) -> None:
+    if not sys.stdin.isatty():
+        fail(f"This would remove {what} for good. Pass --yes to do it.")
+    typer.confirm(f"Remove {what} for good?", abort=True)
 
 
 def _require_intact(store: Store, otherwise: str) -> None:

@@ -86,7 +86,7 @@ def typed(text: str) -> str:
 
 
 def moment(text: str, option: str, *, end_of_day: bool = False) -> float:
-    from gateway.base.units import parse_duration
+    from gateway.base.units import parse_age
 
     words, now = text.strip().lower(), datetime.now()
     days = {"today": now.date(), "yesterday": now.date() - timedelta(days=1)}
@@ -95,14 +95,11 @@ def moment(text: str, option: str, *, end_of_day: bool = False) -> float:
     elif re.fullmatch(r"\d?\d:\d\d(:\d\d)?", words):
         words = f"{now.date()} {'0' * (words[1] == ':')}{words}"
     with contextlib.suppress(ValueError, OverflowError, OSError):
-        if words == "now":
+        if words in ("now", "0d"):
             return time.time()
         if re.match(r"\d{4}-", words):
             after = timedelta(days=1 if end_of_day and len(words) == len("2027-01-31") else 0)
             return max((datetime.fromisoformat(words.upper()) + after).timestamp(), 0)
-        # Logs are kept for longer than the year that a policy's durations may reach.
-        if many := re.fullmatch(r"(\d+) *(d|days?|y|years?)( ago)?", words):
-            return max(time.time() - int(many[1]) * 86400 * (365.25 if many[2][0] == "y" else 1), 0)
         if not words.replace(".", "").isdigit():  # a bare number could be in any unit
-            return time.time() - parse_duration(words.removesuffix(" ago"))
+            return max(time.time() - parse_age(words.removesuffix(" ago")), 0)
     return fail(f"{option} {text!r} is not a time. Write {_WHEN}.")

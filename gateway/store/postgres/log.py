@@ -9,7 +9,6 @@ import hashlib
 from typing import Any
 
 from gateway.store.log import NO_PREVIOUS, Log, record_hash
-from gateway.store.maintenance import Maintenance
 from gateway.store.postgres.database import PostgresDatabase
 
 # The lock lasts as long as the connection, so the next holder sees all the earlier commits.
@@ -26,9 +25,6 @@ _HEAD = (
 
 class OwnChains(Log):
     _database: PostgresDatabase
-
-    def __init__(self, database: PostgresDatabase, maintenance: Maintenance) -> None:
-        self._database, self._maintenance = database, maintenance
 
     def append(self, kind: str, call: str | None, fields: dict[str, Any]) -> None:
         with self._database.transaction() as current:

@@ -21,7 +21,7 @@ class SharedChain(Log):
     _database: SqliteDatabase
 
     def __init__(self, database: SqliteDatabase, maintenance: Maintenance) -> None:
-        self._database, self._maintenance = database, maintenance
+        super().__init__(database, maintenance)
         # The newest record that this object knows of, and the database's epoch at the time.
         self._head: tuple[int, int, str, int, str] = (-1, 0, "", 0, "")
 
