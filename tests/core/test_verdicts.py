@@ -83,8 +83,9 @@ def test_cancelling_withdraws_only_the_submissions_own_request():
     assert withdrawn.writes == [*closing(OPEN), w.ReleaseKeys()]
 
 
-def test_a_running_call_is_waited_for_and_never_started_again():
-    itself = Running(row(ANN, RUNNING), "alive")
+@pytest.mark.parametrize("maker", [ANN, person("other", "ann")])
+def test_a_running_call_is_waited_for_and_never_started_again(maker):
+    itself = Running(row(maker, RUNNING), "alive")
     assert verdict(earlier=Earlier(itself.call), running=[itself]) == Wait([itself])
 
 

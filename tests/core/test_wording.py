@@ -16,6 +16,7 @@ from tests.core.values import RULE, budget
     [
         (RULE, "Denied; nothing ran. No. Repeating"),
         (RULE._replace(fields={"reason": ""}), "Denied; nothing ran. Repeating"),
+        (RULE._replace(code=Code.CANCELLED), "Nothing ran. The call was cancelled."),
         (Refusal(Code.REJECTED, "r", {"reason": None}), "nothing ran. Do not send"),
         (Refusal(Code.REJECTED, "r", {"reason": "Late"}), "ran. Their reason: Late. Do not"),
         (Refusal(Code.NOT_STARTED, "r", {"detail": "why."}), "could not be started: why. "),

@@ -14,8 +14,6 @@ def is_on(number):
 
 def pick(number, value, without):
     """`without` is what the value would be if the check were not there."""
-    if felt is not None and number not in felt:
-        seen = bool(value) if isinstance(without, bool) else value
-        if seen is not without and seen != without:
-            felt.add(number)
+    if felt is not None and value is not without and value != without:
+        felt.add(number)
     return without if number == off else value
