@@ -151,7 +151,7 @@ class ForkServer:
             scratch = scratch_folder(self._scratch_root, worker)
             self._use_scratch(scratch)
             # Landlock confines only this thread, so no tool code may run before this point.
-            paths = _receive_paths(channel) if config.permissions.templates else NO_PATHS
+            paths = self._receive_paths(channel) if config.permissions.templates else NO_PATHS
             if self._landlock:
                 self._landlock.narrow(scratch, paths)
             if self._reporter and paths != NO_PATHS:
@@ -173,18 +173,21 @@ class ForkServer:
         finally:
             os._exit(status)
 
+    def _receive_paths(self, channel: Channel) -> SessionPaths:
+        # A call waits for everything after the paths arrive, so a spare worker gets ready first.
+        if self._tools:
+            self._tools.warm_up()
+        linux.set_batch_scheduling(False)
+        if (message := channel.receive()) is None:
+            os._exit(0)
+        return SessionPaths(*map(tuple, json.loads(message[1])))
+
     def _close_channel(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):
             os.close(channel.descriptor)
         channel.descriptor = -1
         if self._reporter:
             self._reporter.report = None
-
-
-def _receive_paths(channel: Channel) -> SessionPaths:
-    if (message := channel.receive()) is None:
-        os._exit(0)
-    return SessionPaths(*map(tuple, json.loads(message[1])))
 
 
 def _send_output_to(descriptor: int) -> None:
