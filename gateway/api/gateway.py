@@ -94,7 +94,7 @@ class Gateway:
         self._runtime.loader.reload(policy)
 
     def close(self) -> None:
-        """End the workers and close the store. Dropping the gateway and its sessions does so too."""
+        """End the workers and close the store. Dropping it and its sessions does so too."""
         self._runtime.close()
 
     def __enter__(self) -> Self:

@@ -24,7 +24,7 @@ class AsyncCaller(Caller):
     and settles its records, and `CancelledError` is raised when the block ends.
     """
 
-    __slots__ = ("_interruption", "_thread", "lends_thread")
+    __slots__ = ("_interruption", "_parent", "_thread", "lends_thread")
 
     is_async = True
     loop: asyncio.AbstractEventLoop
@@ -34,6 +34,7 @@ class AsyncCaller(Caller):
         super().__init__(asyncio.get_running_loop())
         self.lends_thread = lends_thread
         self._thread = threading.get_ident()
+        self._parent: AsyncCaller | None = None
         self._interruption: asyncio.CancelledError | None = None
 
     def __enter__(self) -> AsyncCaller:
@@ -49,12 +50,17 @@ class AsyncCaller(Caller):
 
     def interrupt(self, error: asyncio.CancelledError) -> None:
         """Cancel the call, and keep the task's `CancelledError` until the `with` block ends."""
+        if self._parent:
+            self._parent.interrupt(error)
+            return
         self._interruption = self._interruption or error
         if not self.cancelled:
             self.cancel()
 
     def detached(self) -> AsyncCaller:
-        return AsyncCaller(lends_thread=self.lends_thread)
+        caller = AsyncCaller(lends_thread=self.lends_thread)
+        caller._parent = self
+        return caller
 
     def start(
         self,

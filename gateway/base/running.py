@@ -39,6 +39,7 @@ class CallInfo:
     question: str = ""  # if asking was left to the client: why it must ask before it runs this
     within: Sequence[str] = ()  # the calls from inside which this one was made
     paths: SessionPaths = NO_PATHS
+    outer_sessions: Sequence[str] = ()  # the sessions of the calls in `within`
     abandoned: bool = False  # it is past its deadline or cancelled, and nobody waits for it
 
 

@@ -56,7 +56,7 @@ class Ask(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Nothing is decided yet. Evaluate and decide again, once the blockers (if any) have ended."""
+    """Nothing is decided yet. Decide again: at once, or when the blockers have ended."""
 
     blockers: Sequence[Running] = ()
     writes: Sequence[Write] = ()
@@ -101,13 +101,17 @@ def decide(call: Call, policy: PolicyResult, snapshot: Snapshot) -> Verdict:
     if running and (dead := [Abandon(one.call) for one in running if one.process == "dead"]):
         return Wait(writes=dead)
 
-    # 2. A call that has ended or started is never started again.
+    # 2. A call that has ended or started is never started again, and is shown only to its owner.
+    if earlier and not _is_owner(call, earlier):
+        return Deny(call.id, Refusal(Code.OWNER_CHANGED, "owner"))
     if earlier and earlier.result:
         return _replay(call, policy, earlier) if call.based_on == earlier.version else Wait()
     if call.cancelled:
         return _cancel(call, request)
     if earlier and earlier.call.state is CallState.RUNNING:
-        return _wait_for(call, running, None)
+        if running[0].is_overdue:
+            return Deny(call.id, Refusal(Code.STILL_RUNNING, "blocked", {"call": earlier.call.id}))
+        return Wait(running)
 
     # 3. A call that has a request is judged as the request has it, with any edit.
     if earlier and call.based_on != earlier.version:
@@ -151,6 +155,12 @@ def reasons_to_ask(tool: ToolTraits, policy: PolicyResult, snapshot: Snapshot) -
     if "unknown" in marks:
         asks = {approval.AFTER_UNKNOWN: wording.AFTER_UNKNOWN, **asks}
     return asks
+
+
+def _is_owner(call: Call, earlier: Earlier) -> bool:
+    """A session with no user changes owner with its context, and its pending calls go with it."""
+    stored = call.sender.owns(earlier.call.root, earlier.call.subject)
+    return stored and call.sender.owns(call.maker.root, call.maker.subject)
 
 
 def _replay(call: Call, policy: PolicyResult, earlier: Earlier) -> Replay | Deny:

@@ -30,7 +30,7 @@ class Identity:
     context: Mapping[str, Any]
     user: str | None = None
     tenant: str | None = None
-    subject: str = ""  # see `subject_of`
+    subject: str = ""  # the person that it acts for: its user, or else a digest of its context
     folder: str | None = None  # where a relative path starts, if a client runs the tool
 
     @property
@@ -74,7 +74,8 @@ def user_fields(user: str | None, tenant: str | None) -> dict[str, str]:
 def subject_of(user: str | None, context_digest: str) -> str:
     """Name the person for whom a session acts. With no user, the session's context stands in.
 
-    The names of contexts sort before those of users. `find_earlier` in ownership.py needs that.
+    The names of contexts sort before those of users. The store relies on that to find, among
+    the many calls under one replay key, a call that has no named user.
     """
     return _CONTEXT + context_digest if user is None else _USER + user
 

@@ -13,7 +13,8 @@ def find_earlier(sender: Identity, calls: Sequence[StoredCall]) -> tuple[StoredC
     """Pick the sender's own call from those that were sent with the same replay key.
 
     A cache can serve one model response to many users, so the key alone proves nothing. `calls`
-    holds the call with the sender's subject, and the call whose subject sorts first.
+    need not hold them all. It holds the call with the sender's subject, and a call that was made
+    with no named user and was not refused, if there is one.
 
     The second value is true if another of the calls may be the same person's: it takes two named
     users to be sure that it is not.

@@ -56,6 +56,8 @@ class Code(StrEnum):
     STORE_FAILED = auto()
     NOT_STARTED = auto()
     BLOCKED = auto()  # a call that must end first is far past its deadline
+    STILL_RUNNING = auto()  # this very call was sent before, and is far past its deadline
+    OWNER_CHANGED = auto()  # the session that made its request acts for somebody else now
     UNFINISHED_REPLY = auto()
     RUN_LIMIT = auto()
 
@@ -90,6 +92,8 @@ _TEMPORARY = frozenset(
         Code.STORE_FAILED,
         Code.NOT_STARTED,
         Code.BLOCKED,
+        Code.STILL_RUNNING,
+        Code.OWNER_CHANGED,
         Code.UNFINISHED_REPLY,
         Code.RUN_LIMIT,
     }

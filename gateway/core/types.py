@@ -57,7 +57,9 @@ class Call(NamedTuple):
         Identity  # the session that it runs as: the sender, or else the one that made its request
     )
     has_key: bool = False  # it has a replay key, so its sender may come back for the result
-    based_on: object = None  # the `Earlier.version` that the policy result was worked out for
+    # The `Earlier.version` that the policy was evaluated for. If the store has another version by
+    # now, the policy result may be for other arguments, and must be worked out again.
+    based_on: object = None
     refusal: Refusal | None = None  # the way in has refused it already, as for a cut-off reply
     cancelled: bool = False
     may_withdraw: bool = False  # this submission opened the request, so cancelling withdraws it
@@ -71,8 +73,10 @@ class ToolTraits(NamedTuple):
     name: str
     effect: str  # read, write or irreversible
     repeatable: bool  # a read, or marked idempotent
-    exclusive: bool  # it takes turns: all but reads, and a read whose rules heed its own effects
-    ordered: bool  # false if a client runs the tool and decides the order of calls
+    # Its calls must know of the session's other running calls. That holds for all but reads, and
+    # for a read whose rules count its own calls or read the facts that it sets.
+    exclusive: bool
+    ordered: bool  # it waits for those calls. False if a client runs the tool, in its own order.
     reads_memory: bool  # its decision depends on facts, history, taint or trust
     sets_facts: bool
     is_counted: bool  # some rule counts its calls with `history`
@@ -113,7 +117,7 @@ class StoredCall(NamedTuple):
     idempotency_key: str = ""
     unknown_scope: str = ""
     reserved: str = "[]"  # JSON: each counter's four fields, then the amount
-    at_stake: str = "{}"  # JSON: the facts and the sealed counts that the call may change
+    at_stake: str = "{}"  # JSON: the facts that it may change, and where `history` counts it
 
 
 class StoredRequest(NamedTuple):
@@ -160,7 +164,7 @@ class Running(NamedTuple):
     tool: ToolTraits | None = None  # None if the policy in force does not list it
     is_identical: bool = False
     waits_for_us: bool = False  # it can't end before this call does, so waiting would deadlock
-    is_overdue: bool = False  # this submission has waited for it far longer than its timeout
+    is_overdue: bool = False  # it has been seen running for far longer than its timeout
 
 
 class Budget(NamedTuple):

@@ -58,6 +58,10 @@ _REASONS = {
     Code.NOT_STARTED: "The tool could not be started: {detail}.",
     Code.BLOCKED: "The call {call} must end first, and is far past its deadline. Its gateway may "
     "be frozen: tell the user.",
+    Code.STILL_RUNNING: "This call was sent before, as {call}, and is still running far past its "
+    "deadline. It may yet take effect.",
+    Code.OWNER_CHANGED: "The session that asked for this call's approval has since been given "
+    "another context.",
     Code.UNFINISHED_REPLY: "{detail}",
     Code.RUN_LIMIT: "{detail}",
 }
@@ -82,6 +86,8 @@ _FRAMES_BY_CODE = {
     Code.STORE_FAILED: "Nothing ran. {}",
     Code.NOT_STARTED: "Nothing ran. {}",
     Code.BLOCKED: "Nothing ran. {}",
+    Code.STILL_RUNNING: "It was not run again. {} Do not send it anew; tell the user.",
+    Code.OWNER_CHANGED: "Nothing ran for this session. {} Send the call again.",
     Code.UNFINISHED_REPLY: "Nothing ran. {}",
 }
 _CHECK_FIRST = (

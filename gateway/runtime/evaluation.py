@@ -18,6 +18,7 @@ from gateway.policy import credentials, evaluate
 from gateway.policy.arguments import Frozen
 from gateway.policy.compiled import Policy, ToolPolicy
 from gateway.policy.evaluate import Charge, PolicyRefusal
+from gateway.policy.expressions import recalls
 from gateway.runtime.memory import SessionMemory
 from gateway.runtime.messages import ReplayKey
 from gateway.store import Store
@@ -178,19 +179,22 @@ class Evaluation:
         """Take the digest from elsewhere, for a logged call whose arguments are masked."""
         self._digest = digest
 
-    def digest_of_key(self, key: ReplayKey) -> str | None:
-        """Return the name under which the store keeps this replay key, if the call may use it."""
-        refusal, who = self.result.refusal, self.identity
+    def digests_of_key(self, key: ReplayKey) -> tuple[str, ...]:
+        """Return the names under which the store keeps this replay key, if the call may use it."""
+        refusal, who, tool = self.result.refusal, self.identity, self.tool
         if refusal and refusal.code is Code.MISSING_SCOPE:
-            return None
+            return ()
         if key.digest or key.scope is None:
-            return key.digest
+            return (key.digest,) if key.digest else ()
         # It covers what was sent and bound, since what that freezes to may change with the policy.
-        names = [self.policy.name, who.principal, key.scope, key.call_id]
-        call = [self.tool_name, self.as_sent, self.bound]
-        tenant = [] if who.tenant is None else [who.tenant]
-        paths = [*self.paths.read, *self.paths.write]
-        return self._store.keys.digest(canonical([*names, *call, *tenant, *paths]))
+        names = [self.policy.name, who.principal, key.scope, key.call_id, self.tool_name]
+        tenant, digest = [] if who.tenant is None else [who.tenant], self._store.keys.digest
+        whole = digest(canonical([*names, self.as_sent, self.bound, *tenant]))
+        if not (tool and tool.recalls and any(map(recalls, tool.bind.values()))):
+            return (whole,)
+        # A value that is bound to a fact may have changed by the time of a retry, even through the
+        # call itself. So within its own session, the call is also known without its bound values.
+        return whole, digest(canonical([*names, self.as_sent, who.root]))
 
     def joining_key(self) -> str:
         """Return a digest that two calls share only if neither can learn or do more by joining."""

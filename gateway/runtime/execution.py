@@ -38,7 +38,8 @@ async def run(submission: Submission, admit: Admit, caller: Caller) -> Run:
     runner = submission.runner()
     if call.credentials and tool.tool.confinement:  # an MCP server may repeat them in its own log
         diagnostics.hide_secrets_of(call.masker, linger=True)
-    within = submission.nested.outer_ids if submission.nested else ()
+    nested = submission.nested
+    within, sessions = (nested.outer_ids, nested.outer_sessions) if nested else ((), ())
     question = " ".join(admit.client_must_ask.values())
     deadline, result = started + tool.entry.timeout, Run([])
     attempts, is_read = result.attempts, tool.effect == "read"
@@ -49,7 +50,7 @@ async def run(submission: Submission, admit: Admit, caller: Caller) -> Run:
             outcome = Outcome("not_started", detail="the call was cancelled")
         else:
             names = (admit.id, who.session, admit.idempotency_key, len(attempts) + 1)
-            info = CallInfo(*names, admit.approver, question, within, call.paths)
+            info = CallInfo(*names, admit.approver, question, within, call.paths, sessions)
             outcome = await runner.run(frozen.typed, info, deadline, tools_caller)
             if outcome.kind == "returned" and tool.tool.reply:
                 outcome.reply = tool.tool.reply(outcome.value)

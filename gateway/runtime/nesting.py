@@ -14,6 +14,7 @@ class NestedCall:
     def __init__(self, outer: CallInfo, caller: Caller) -> None:
         self.outer, self.caller = outer, caller
         self.outer_ids = (outer.id, *outer.within)  # the calls that it is inside, innermost first
+        self.outer_sessions = (outer.session, *outer.outer_sessions)
         self.waits_for: Collection[str] = ()
         _live[self] = None
         if outer.abandoned:

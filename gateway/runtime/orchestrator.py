@@ -51,7 +51,8 @@ class Orchestrator:
                 keys = self._submission.lock_keys()
                 verdict, receipt = await self._store.transact(self._caller, self._decide, keys)
             except StoreError as error:
-                if await self._is_worth_retrying(error):
+                self._settle_if_in_doubt(error)
+                if await self._wait_for_store():
                     continue
                 return self._submission.not_recorded(error)
             if type(verdict) is Admit:
@@ -77,7 +78,7 @@ class Orchestrator:
         return verdict, receipt
 
     async def _run_and_settle(self, admit: Admit) -> Receipt:
-        """The admission is committed. `execution.run` syncs it before any tool but a read starts."""
+        """The admission is committed. Except for a read, `execution.run` syncs it first."""
         submission, caller, running = (
             self._submission,
             self._caller,
@@ -88,9 +89,10 @@ class Orchestrator:
             run = await execution.run(submission, admit, caller)
             call, row = submission.evaluation, submission.row
             conclude = partial(results.conclude, self._runtime, call, row, admit, run)
-            settlement = await host.evaluate(
-                caller, self._store, submission.evaluation.tool, conclude
-            )
+            # Concluding evaluates rules on the result. Cancellation must not cut those short.
+            tool = submission.evaluation.tool
+            patient = caller.detached() if tool and tool.calls_host else caller
+            settlement = await host.evaluate(patient, self._store, tool, conclude)
             write, keys = partial(self._settle, settlement), settlement.lock_keys
             # If the store fails now, the write is retried in the background until it succeeds.
             is_written = await self._store.transact_eventually(caller, write, keys)
@@ -153,12 +155,11 @@ class Orchestrator:
         submission = self._submission
 
         def open_request() -> Ask | Wait | None:
-            read = submission.read()
+            # The call is decided again when it is made, so there is nothing to wait for now.
+            read = submission.read(alone=True)
             if read.earlier:
                 return None
-            # The call is decided again when it is made, so there is nothing to wait for now.
-            alone = read._replace(running=(), memory_changed=False)
-            verdict = decide(submission.call(False), submission.evaluation.result, alone)
+            verdict = decide(submission.call(False), submission.evaluation.result, read)
             if isinstance(verdict, Ask) or (isinstance(verdict, Wait) and verdict.joins):
                 submission.write(verdict)
                 return verdict
@@ -194,7 +195,7 @@ class Orchestrator:
             return Receipt(results.held_back(result, is_read=False))
         return receipt._replace(replayed=False)
 
-    async def _is_worth_retrying(self, error: StoreError) -> bool:
+    def _settle_if_in_doubt(self, error: StoreError) -> None:
         submission, admit, self._unsettled = self._submission, self._unsettled, None
         if admit and isinstance(error, InDoubt):
             # The admission may have been committed. If so, the record must show that nothing ran.
@@ -204,7 +205,10 @@ class Orchestrator:
             )
             write = partial(self._settle, settlement)
             self._store.retry_queue.add(write, settlement.lock_keys, error.happened)
-        # A person may yet answer the request that this caller waits for, so it has no final result.
+
+    async def _wait_for_store(self) -> bool:
+        """Returns whether to try again, because a person may yet answer this caller's request."""
+        submission = self._submission
         request = submission.earlier and submission.earlier.request
         if not (request and self._has_waited_for_person) or self._caller.cancelled:
             return False
@@ -233,7 +237,7 @@ class Orchestrator:
             await self._after_wait()
 
     async def _wait_for_person(self) -> bool:
-        """Returns false if the call is to stay pending."""
+        """Returns whether to make another pass: after an answer, or to withdraw the request."""
         submission, caller, options = self._submission, self._caller, self._submission.options
         may_withdraw = submission.opened_request and not options.outlives_caller
         if options.on_request and not caller.cancelled:

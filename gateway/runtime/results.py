@@ -99,7 +99,7 @@ def conclude(
     writes = settle(admit, who, traits, outcome, costs, run.paused)
     # Whoever resumes a call sends no arguments, so the rules need them beside the stored result.
     kept_args = args if admit.request else None
-    target = row and Target(row, result, None, None, kept_args)
+    target = row and Target(row, result, args=kept_args)
     lock_keys = (call.digest(), who.lock_key) if traits.exclusive or updates else ()
     is_plain = result.content == text
     return Settlement(call, outcome, result, writes, target, updates, record, lock_keys, is_plain)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -29,11 +30,12 @@ if TYPE_CHECKING:
 __all__ = ["Client", "DryRun", "Functions", "PolicySource", "Runtime"]
 
 _CLOSING_SECONDS = 2.0
+_MOST_REMEMBERED = 10_000
 
 
 class _Recent(set[str]):
     def add(self, member: str) -> None:
-        if len(self) > 10_000:
+        if len(self) > _MOST_REMEMBERED:
             self.clear()
         super().add(member)
 
@@ -70,6 +72,7 @@ class Runtime:
         approvals = Approvals(self.store, self.name, lambda: loader.current().policy)
         self.approval_waiter = ApprovalWaiter(self.store, approvals, approver, option_for(store))
         self.tainted_sessions = _Recent()  # root sessions whose taint is known to be stored
+        self._first_seen: dict[str, float] = {}
         self.tracer = spans.tracer()
         self.first_id = new_id()  # the ids of calls from before this gateway sort before it
         self._finalizer = weakref.finalize(self, _close_dropped, resources)
@@ -92,6 +95,13 @@ class Runtime:
     @property
     def upstreams(self) -> Upstreams | None:
         return self.resources.upstreams
+
+    def seconds_seen_running(self, id: str) -> float:
+        """Return how long ago this process first saw the call running, by a steady clock."""
+        if len(self._first_seen) > _MOST_REMEMBERED:
+            self._first_seen.clear()
+        now = time.monotonic()
+        return now - self._first_seen.setdefault(id, now)
 
     def recover(self) -> None:
         """Settle the calls of dead processes, and end the requests that have run out of time."""

@@ -190,7 +190,7 @@ class RuntimeSession:
             return None
         # A tool that calls back into its own session would wait in the queue for itself.
         outer = running_call.get(None)
-        return None if outer and outer.session == session else session
+        return None if outer and session in (outer.session, *outer.outer_sessions) else session
 
     def _resumable(self, id: str) -> Earlier:
         """This takes no lock. The owner of a call never changes, and its state is read again."""

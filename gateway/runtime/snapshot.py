@@ -36,9 +36,10 @@ def find_by_id(store: Store, id: str) -> Earlier | None:
     return call and _with_request_or_result(store, call)
 
 
-def find_by_key(store: Store, key: str, sender: Identity) -> tuple[Earlier | None, bool]:
+def find_by_key(store: Store, keys: Sequence[str], sender: Identity) -> tuple[Earlier | None, bool]:
     """Return the sender's call under a replay key, and whether it may have sent it as another."""
-    call, may_be_repeat = ownership.find_earlier(sender, store.calls.under_key(key, sender.subject))
+    calls = [call for key in keys for call in store.calls.under_key(key, sender.subject)]
+    call, may_be_repeat = ownership.find_earlier(sender, calls)
     return call and _with_request_or_result(store, call), may_be_repeat
 
 
@@ -120,6 +121,15 @@ def _with_request_or_result(store: Store, call: StoredCall) -> Earlier:
 def _joinable(store: Store, call: Evaluation) -> StoredRequest | None:
     """Return an open request for the identical call, or this session's own even if answered."""
     for request in store.requests.identical(call.joining_key()):
-        if request.state is RequestState.OPEN or request.details["root"] == call.identity.root:
+        if request.details["root"] == call.identity.root:
+            return request
+        # The session that made the request may have been given another context since.
+        stored = store.sessions.find(request.policy, request.session)
+        maker = (
+            stored
+            and stored.context is not None
+            and store.sessions.identity(request.session, stored)
+        )
+        if request.state is RequestState.OPEN and maker and maker.owner == call.identity.owner:
             return request
     return None

@@ -6,7 +6,6 @@ orchestrator.py calls these steps in order. They hold no decision of their own.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +41,7 @@ class Submission:
     _has_ended = False  # the sender's session
     # What the last evaluation was based on.
     _based_on: object = None
-    _key: str | None = None
+    _keys: tuple[str, ...] = ()  # the digests of its replay key
 
     known_id: str | None = None  # set once it has found, opened, joined or resumed a stored call
     opened_request = False
@@ -63,7 +62,6 @@ class Submission:
         self.replay_key, self.options, self.id = replay_key, options, new_id()
         # `own` is the call as it was sent. `evaluation` differs from it only for a request.
         self.own = self.evaluation = Evaluation(self.store, sender, name, args)
-        self._first_seen: dict[str, float] = {}
         self.is_resumed = resumes is not None
         if resumes:
             self.earlier, self.known_id = resumes, resumes.call.id
@@ -74,13 +72,11 @@ class Submission:
         if earlier is None:
             self.evaluation = self.own
             self.own.evaluate_policy(loaded, self._beside)
-            if self.replay_key and not self._key:
-                self._key = self.own.digest_of_key(self.replay_key)
+            if self.replay_key:
+                self._keys = self.own.digests_of_key(self.replay_key)
         elif earlier.request is None:
             self.evaluation = self.own
             self.own.evaluate_replay(loaded, earlier, is_resumed=self.is_resumed)
-        elif earlier.version == self._based_on:
-            self.evaluation.evaluate_policy(loaded, self._beside)
         else:
             request, maker = earlier.request, self._maker_of(earlier.request)
             self.evaluation = self.evaluation.for_request(loaded, request, maker, self._beside)
@@ -91,18 +87,18 @@ class Submission:
         call, result = self.evaluation, self.evaluation.result
         shares_nothing = result.tool and not (result.tool.exclusive or result.asks or call.charges)
         if shares_nothing and not (result.refusal or result.call_limit or self.known_id):
-            return (self._key,)
-        return self._key, call.digest(), call.identity.lock_key
+            return self._keys
+        return *self._keys, call.digest(), call.identity.lock_key
 
-    def read(self) -> Snapshot:
-        """In the transaction: read all that bears on the call."""
+    def read(self, *, alone: bool = False) -> Snapshot:
+        """In the transaction: read all that bears on the call, or all but other running calls."""
         store, call, earlier, may_be_repeat = self.store, self.evaluation, None, False
-        exact = bool(self._key or call.result.asks or (call.tool and call.tool.recalls))
+        exact = bool(self._keys or call.result.asks or (call.tool and call.tool.recalls))
         self._has_ended = not store.sessions.use(self.runtime.name, self.sender.root, exact=exact)
         if self.known_id:
             earlier = snapshot.find_by_id(store, self.known_id)
-        elif self._key and self.replay_key and not self.replay_key.is_new:
-            earlier, may_be_repeat = snapshot.find_by_key(store, self._key, self.sender)
+        elif self.replay_key and not self.replay_key.is_new:
+            earlier, may_be_repeat = snapshot.find_by_key(store, self._keys, self.sender)
         self.earlier = earlier
         if earlier:
             self.known_id = earlier.call.id
@@ -111,7 +107,7 @@ class Submission:
                 return Snapshot(0.0, earlier, False, self._as_seen_from_here([itself]))
             if earlier.result or earlier.version != self._based_on:
                 return Snapshot(0.0, earlier)
-        tool, changed = call.result.tool, False
+        tool, changed = None if alone else call.result.tool, False
         running: Sequence[Running] = ()
         # A call that the policy refuses whatever the session remembers has nothing to wait for.
         if tool and tool.exclusive and (tool.reads_memory or not call.result.refusal):
@@ -134,7 +130,7 @@ class Submission:
             self.id,
             self.sender,
             self.evaluation.identity,
-            self._key is not None,
+            bool(self._keys),
             self._based_on,
             SESSION_ENDED if self._has_ended else options.refusal,
             cancelled,
@@ -214,7 +210,7 @@ class Submission:
         seen, nested = [], self.nested
         for other in running:
             id, timeout = other.call.id, other.call.timeout
-            waited = time.monotonic() - self._first_seen.setdefault(id, time.monotonic())
+            waited = self.runtime.seconds_seen_running(id)
             is_overdue = timeout is not None and waited > timeout + _GRACE_SECONDS
             waits_for_us = nested is not None and nested.is_awaited_by(id)
             seen.append(other._replace(waits_for_us=waits_for_us, is_overdue=is_overdue))
@@ -269,7 +265,8 @@ class Submission:
         if not any(isinstance(write, OpenRequest) for write in ask.writes):
             return
         before = self.earlier.request if self.earlier else None
-        self._apply(ask.writes, self.earlier.call if self.earlier else self._row(ask.id))
+        row = self.earlier.call if self.earlier else self._row(ask.id)
+        self._apply(ask.writes, row._replace(subject=self.evaluation.identity.subject))
         self.earlier = snapshot.find_by_id(self.store, ask.id)
         assert self.earlier is not None and self.earlier.request is not None
         expires = self.earlier.request.expires
@@ -283,8 +280,8 @@ class Submission:
         result: Result | None = None,
         args: dict[str, Any] | None = None,
     ) -> None:
-        key = (self._key, self.sender.subject) if self._key else None
-        writer.apply(self.store, writes, writer.Target(row, result, self.evaluation, key, args))
+        keys = [(key, self.sender.subject) for key in self._keys]
+        writer.apply(self.store, writes, writer.Target(row, result, self.evaluation, keys, args))
 
     def _row(self, id: str, *running: Any) -> StoredCall:
         call, who = self.evaluation, self.evaluation.identity

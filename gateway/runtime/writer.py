@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, assert_never
 
@@ -23,7 +23,7 @@ class Target(NamedTuple):
     row: StoredCall  # as it is to be stored, apart from its state
     result: Result | None = None  # for a move to a final state
     evaluation: Evaluation | None = None  # for all but recovery
-    key: tuple[str, str] | None = None  # the submission's replay key, and its sender's subject
+    keys: Sequence[tuple[str, str]] = ()  # the replay key's digests, each with its sender's subject
     args: dict[str, Any] | None = None  # what it ran with, if its replay key does not say
 
 
@@ -42,8 +42,8 @@ def apply(store: Store, writes: Iterable[w.Write], target: Target) -> None:
                 counter = budgets.calls_counter(row.policy, row.root)
                 store.counters.put(counter, Decimal(write.made), Decimal(write.limit), "", None)
             case w.ClaimKey():
-                assert target.key is not None
-                calls.claim_key(*target.key, write.call)
+                for key, subject in target.keys:
+                    calls.claim_key(key, subject, write.call)
             case w.ReleaseKeys():
                 calls.release_keys(row.id)
             case w.SetMark():

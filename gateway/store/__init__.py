@@ -110,7 +110,7 @@ class Store:
 
     @cached_property
     def _table_keys(self) -> Keys:
-        """The keys, once the tables have this release's format. Reading the log migrates nothing."""
+        """The keys, once the tables are migrated. Reading the log does not need this."""
         migrate(self.database, self.keys)
         return self.keys
 

@@ -71,10 +71,13 @@ class Calls:
         return Result(call.id, call.tool, status, wording.result_dropped(status)), None
 
     def under_key(self, key: str, subject: str) -> list[StoredCall]:
-        """Return this subject's call under a replay key, and the call whose subject sorts first."""
+        """Return this subject's call under a replay key, the first, and the first not refused."""
         rows = self._database.rows(
-            "SELECT call FROM replay_keys WHERE key = ?1 AND subject IN "
-            "(?2, (SELECT min(subject) FROM replay_keys WHERE key = ?1)) ORDER BY call",
+            "SELECT call FROM replay_keys WHERE key = ?1 AND subject IN (?2, "
+            "(SELECT min(subject) FROM replay_keys WHERE key = ?1), "
+            "(SELECT replay_keys.subject FROM replay_keys JOIN calls ON calls.id = call "
+            "WHERE key = ?1 AND state != 'refused' ORDER BY replay_keys.subject LIMIT 1)"
+            ") ORDER BY call",
             (key, subject),
         )
         return [call for (id,) in rows if (call := self.find(id))]

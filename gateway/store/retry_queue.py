@@ -94,6 +94,9 @@ class WriteRetryQueue:
                 queued.is_needed = _unless_committed(error)
             # Not an InDoubt, because the commit in doubt is not that of the caller of `flush`.
             raise StoreError(str(error)) from None
+        except Exception as error:  # trying again would not help, and would stop every later call
+            message = "An outcome could not be recorded, and will show as unknown: {error}"
+            diagnostics.error("outcome_lost", message, error=repr(error))
 
     def _retry(self) -> None:
         """Keep trying, since other processes may wait for these outcomes while this one is idle."""

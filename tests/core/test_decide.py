@@ -139,4 +139,5 @@ def test_every_refusal_has_a_sentence_that_keeps_its_fields_as_text(code):
     names = "detail measure type tool hint scopes reason limit amount budget left per seconds call"
     fields = dict.fromkeys([*names.split(), "path"], "{0}{rule}")
     told = wording.refused(Refusal(code, "rule", fields))
-    assert "othing ran." in told and "{" not in told.replace("{0}{rule}", "")
+    assert ("othing ran" in told) != (code is Code.STILL_RUNNING)
+    assert "{" not in told.replace("{0}{rule}", "")

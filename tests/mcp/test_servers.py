@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -54,6 +55,20 @@ def test_at_the_deadline_the_server_is_told_and_its_work_ends(toy, opened, sourc
     assert told["params"]["requestId"] == sent["id"]
     eventually(lambda: not is_running((toy.folder / "child").read_text()))
     assert session.call("echo", {"n": 1}).content.startswith('{"n": 1}')
+
+
+def test_a_reads_deadline_does_not_end_another_call(toy, opened):
+    gateway = opened(policy_for(toy.source()))
+    session = gateway.session()
+    pid = int(session.call("probe").content)
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(session.call, "hang", {"until": "go"})
+        eventually(lambda: len(toy.heard("tools/call")) == 2)
+        gateway.reload(policy_for(toy.source(), tools={"hang": READ | {"timeout": 0.1}}))
+        assert "may still be running" in session.call("hang", {"until": "never"}).content
+        (toy.folder / "go").touch()
+        assert patient.result().content == "late"
+    eventually(lambda: not is_running(pid))
 
 
 def test_a_confined_server_has_only_its_grants(toy, opened, tmp_path, monkeypatch):

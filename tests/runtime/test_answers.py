@@ -106,11 +106,12 @@ def test_a_request_whose_session_is_gone_is_not_finished_by_another(loss):
         store.sessions.save("test", "maker", maker._replace(context=None))
         if loss == "its row":
             store.database.change("DELETE FROM sessions")
-    joined = gateway.session().call("send", {"amount": 1}, wait=False)
-    assert joined.rule == "store" and f"request {id} is gone" in joined.content
+    assert gateway.session().call("send", {"amount": 1}, wait=False).id != id
     if loss == "its row":
         with pytest.raises(SessionError):
             gateway.session().resume(id)
+    else:
+        assert f"request {id} is gone" in gateway.session().resume(id).content
 
 
 def test_an_approval_does_not_cover_a_value_that_the_host_has_changed_since():

@@ -1,6 +1,10 @@
 """What a replay key keeps, and who may have a stored result."""
 
+import itertools
+import time
+
 import pytest
+from pydantic import Field
 
 from gateway import Answer, Gateway, SessionError, Tool
 from gateway.base.running import Outcome
@@ -194,3 +198,85 @@ def test_a_session_keeps_its_user_and_passes_it_on():
     for bad in ("", 17, "a\nb"):
         with pytest.raises(SessionError, match="user must be printable text"):
             gateway.session(user=bad)
+
+
+class TestChangesMeanwhile:
+    @pytest.fixture
+    def shop(self):
+        def choose(cart: str):
+            pass
+
+        def buy(cart: str, serial: int = Field(default_factory=itertools.count().__next__)):
+            bought.append(cart)
+
+        def start(effect, approver=None):
+            remember = [{"fact": "cart", "value": "args.cart"}]
+            entries = {
+                "choose": {"effect": "write", "remember": remember},
+                "buy": {"effect": effect, "bind": {"cart": "fact('cart')"}},
+            }
+            session = Gateway(policy(entries), tools=[choose, buy], approver=approver).session()
+            session.call("choose", {"cart": "a"})
+            return session, bought
+
+        bought = []
+        return start
+
+    def test_a_retry_is_known_after_the_fact_that_it_is_bound_to_has_changed(self, shop):
+        session, bought = shop("write")
+        first = session.call("buy", call_id="call")
+        session.call("choose", {"cart": "b"})
+        assert (session.call("buy", call_id="call"), bought) == (first, ["a"])
+
+    def test_one_approval_is_enough_for_a_call_with_a_default_that_varies(self, shop):
+        answers = [False, True]
+        session, bought = shop("irreversible", lambda request: answers.pop())
+        assert (session.call("buy").status, bought) == ("ok", ["a"])
+
+    def test_a_pending_call_goes_with_the_context_of_its_session(self):
+        def statement(name: str):
+            return f"canary of {name}"
+
+        entry = {"effect": "irreversible", "bind": {"name": "context.name"}}
+        gateway = Gateway(policy({"statement": entry}), tools=[statement])
+        id = gateway.session(id="kiosk", context={"name": "ann"}).call("statement", wait=False).id
+        kiosk = gateway.session(id="kiosk", context={"name": "bob"})
+        ann = gateway.session(context={"name": "ann"})
+        assert ann.call("statement", wait=False).id != id
+        assert ann.resume(id, wait=False).rule == "owner"
+        for status in ("pending", "ok"):
+            gateway.approvals.approve(id)
+            assert kiosk.resume(id, wait=False).status == status
+        with pytest.raises(SessionError):
+            ann.resume(id)
+
+    def test_a_refused_call_under_a_key_does_not_hide_one_that_ran(self):
+        shop = Shop("write", {"deny": "has(context.barred)"})
+        shop.told(user="ann")
+        assert "Denied" in shop.told(context={"barred": True})
+        shop.told(context={"name": "perhaps ann"})
+        assert shop.asked == ["possible repeat"]
+
+    def test_cancelling_after_the_tool_has_ended_does_not_cut_its_checks_short(self):
+        class Leaving(Script):
+            async def run(self, arguments, call, deadline, caller):
+                caller.cancel()
+                return DONE
+
+        def is_failure(result) -> bool:
+            time.sleep(0.05)
+            return False
+
+        tool = Tool({"name": "work"}, dict)
+        tool.runner = Leaving()
+        entry = {"effect": "write", "failed": "is_failure(result)"}
+        assert session_for(tool, entry, functions=[is_failure]).call("work").ok
+
+    def test_a_call_does_not_queue_behind_any_call_that_it_is_inside(self):
+        def work(depth: int):
+            inner = [child, parent][depth] if depth < 2 else None
+            return inner.call("work", {"depth": depth + 1}).value if inner else "innermost"
+
+        parent = session_for(work, {"effect": "write", "timeout": "20s"})
+        child = parent.child()
+        assert parent.call("work", {"depth": 0}).value == "innermost"

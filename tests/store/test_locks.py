@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
+from gateway.server.turns import Turns
 
 from gateway import Gateway, StoreError, Tool, ToolError
 from gateway.audit import prune
@@ -230,7 +231,9 @@ def test_a_call_that_is_ending_is_seen_with_its_result(till, overlap):
     result, stored = overlap(
         lambda: submit(till.one, "look", {"amount": 1}, ReplayKey(None, "", digest="key")).result,
         OUTCOME,
-        lambda: stored_result(till.store, snapshot.find_by_key, "key", till.one._session.identity),
+        lambda: stored_result(
+            till.store, snapshot.find_by_key, ["key"], till.one._session.identity
+        ),
     )
     assert stored[0].result == result
 

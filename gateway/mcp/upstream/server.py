@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -77,19 +78,19 @@ class Server:
     ) -> bool:
         """End a call that the server has not answered. Return whether it has certainly ended.
 
-        Only ending the process surely ends the work. New calls go to a new process. The old process
-        may finish its other calls, but only until `deadline`. A call that is not a read waits for
-        that end, so that its work can't overtake the session's next write.
+        Only ending the process surely ends the work. New calls go to a new process. After a read,
+        the old process may finish its other calls. After any other call it has only until
+        `deadline`, and the call waits for that end, so that it can't overtake the next write.
         """
         if not connection.transport.local:
             return False
         if self._connection is connection:
             self._connection = None
         is_first = not connection.abandoned_deadlines
-        connection.abandoned_deadlines.append(deadline)
+        connection.abandoned_deadlines.append(math.inf if is_read else deadline)
         if is_first and not start_job(partial(self._drain, connection)):
             self._discard(connection)
-        if not (is_read and connection.in_flight and time.monotonic() < deadline):
+        if not (is_read and connection.in_flight):
             await caller.wait(connection.closed, cancellable=False)
         return connection.work_ended
 
