@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from gateway.server.turns import Turns
 
 from gateway import Gateway, StoreError, Tool, ToolError
 from gateway.audit import prune
