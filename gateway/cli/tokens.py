@@ -1,4 +1,4 @@
-"""`gateway tokens`: who may use the service."""
+"""`gateway tokens`: makes, lists and revokes the service's tokens."""
 
 from __future__ import annotations
 

@@ -175,6 +175,8 @@ class Slot:
         )
 
     def start_waiting(self) -> None:
+        if self.is_waiting:  # a wait that was cancelled is followed by no `stop_waiting`
+            return None
         try:
             self._quotas.waiting.take(self._holder)
         except HttpError as error:

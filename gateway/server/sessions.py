@@ -134,7 +134,7 @@ def _open(runtime: Runtime, token: Token, **options: Any) -> RuntimeSession:
 
 
 class TimedTurns:
-    """Ends a user turn each hour for tokens that may not. Its limits would else last for good."""
+    """Starts a new user turn each hour for a token that may not, so a turn's limits do end."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

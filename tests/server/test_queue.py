@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway.base import threads
+from gateway.base.caller import Caller
 from gateway.base.errors import StoreError
 from gateway.runtime.submission import Submission
+from gateway.server.service import Slot
 from tests.server.harness import raw, reply_on, serving
 from tests.server.office import answer, ask_to_pay, call, changed, refusal
 from tests.support import eventually, policy
@@ -134,6 +136,14 @@ def test_an_open_breaker_leaves_the_key_free():
         assert call(agent, "look", key="k").json()["rule"] == "breaker"
         node.runtime.breakers.reset()
         assert call(agent, "look", key="k").json()["value"] == "seen"
+
+
+def test_a_slot_is_counted_once_however_often_it_is_told_to_wait(node):
+    service = node.service
+    with Slot(service, service.tokens.find(node.token()), Caller()) as slot:
+        slot.start_waiting(), slot.start_waiting()
+        assert (service.count_running(), service.quotas["agent"].waiting.taken) == (0, 1)
+    assert (service.count_running(), service.quotas["agent"].waiting.taken) == (0, 0)
 
 
 def test_a_keyed_read_finishes_after_its_client_has_left(start, office):

@@ -62,7 +62,7 @@ TOOLS = [get_order, refund, transfer, publish]
 class Office:
     def __init__(self, node, stack):
         self.node, self.url, self._stack = node, node.url, stack
-        self.desk, self.store = node.runtime.approvals, node.runtime.store
+        self.approvals, self.store = node.runtime.approvals, node.runtime.store
         self.agent = open_session(node.runtime, "support", id="chat-1")
 
     def call(self, tool, **args):

@@ -68,7 +68,7 @@ def test_from_request_to_result_by_keyboard(office, browse):
     expect(page.locator("#question")).to_contain_text("Takes 90 from refunds, which had 500 left")
     assert page.locator("#arguments pre").all_inner_texts() == ['"A7"', "90"]
     page.keyboard.press("Enter")
-    assert office.desk.is_open(id)
+    assert office.approvals.is_open(id)
     press(page, "Approve")
     expect(page.locator("#events")).to_contain_text("Approved")
     assert office.finish(id).approver == "lead"
@@ -99,9 +99,9 @@ def test_news_moves_nothing_and_wipes_nothing(office, browse):
     row = page.locator(f"#request-{second}")
     row.focus()
     place = row.bounding_box()
-    office.desk.reject(first)
+    office.approvals.reject(first)
     office.ask("publish", text="new")
-    office.desk.approve(second, by="controller", verified=True)
+    office.approvals.approve(second, by="controller", verified=True)
     expect(page.locator(".request")).to_have_count(3)
     expect(page.locator(".request.gone")).to_contain_text("no longer waiting")
     expect(row).to_contain_text("1 of 2 approved")
@@ -112,7 +112,7 @@ def test_news_moves_nothing_and_wipes_nothing(office, browse):
     page.fill("[name=reason]", "Half a thought")
     approve = page.locator("button:text('Approve')")
     place = approve.bounding_box()
-    office.desk.approve(
+    office.approvals.approve(
         second, args={"account": "XX00", "amount": 9}, by="controller", verified=True
     )
     expect(page.locator("#notice")).to_contain_text("has changed")

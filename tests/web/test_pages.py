@@ -57,7 +57,7 @@ def test_two_people_approve_what_the_first_edited(office):
 def test_a_bad_edit_is_handed_back_and_the_request_stays_open(office, fields, fault):
     id = office.ask()
     page = office.person().answer(id, "edit", **{"value-0": "B\u202e8"}, **fields)
-    assert page.status_code == 422 and fault in page.text and office.desk.is_open(id)
+    assert page.status_code == 422 and fault in page.text and office.approvals.is_open(id)
     assert "\nB\u202e8</textarea>" in page.text and f"\n{fields['value-1']}</" in page.text
 
 

@@ -96,7 +96,7 @@ def test_forms_from_elsewhere_are_refused(office):
         assert sign_in(office, lead.token, headers).status_code == status
     assert lead.get(f"/calls/{id}/answer", params=lead.form(id)).status_code == 405
     assert lead.client.post(f"{lead.home}/calls/{id}/answer", content=b"a=%ff").status_code == 400
-    assert office.desk.is_open(id)
+    assert office.approvals.is_open(id)
     assert lead.answer(id, headers={"origin": office.url}).status_code == 303
 
 

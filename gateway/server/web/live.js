@@ -11,7 +11,7 @@ function notify(text, label) {
   byId("notice").replaceChildren(...(text ? [text] : []), ...(label ? [link] : []));
 }
 
-// By the store's clock, which this device's may be far from.
+// Counts by the store's clock, because this device's clock may be wrong.
 function countDown() {
   const now = Number(here.now) + (Date.now() - loaded) / 1000;
   for (const time of document.querySelectorAll("[data-expires]")) {
@@ -45,7 +45,7 @@ function merge(fresh) {
     const now = fresh.getElementById(part.id);
     part.classList.toggle("gone", !now);
     if (!now || part.isEqualNode(now)) continue;
-    // In place, so that it keeps the keyboard's focus.
+    // Change the element in place, so that it keeps the keyboard's focus.
     part.replaceChildren(...now.cloneNode(true).childNodes);
     for (const name of ["href", "aria-disabled"]) {
       if (now.hasAttribute(name)) part.setAttribute(name, now.getAttribute(name));
@@ -53,7 +53,7 @@ function merge(fresh) {
     }
   }
   for (const list of document.querySelectorAll("[data-list]")) {
-    // Nobody is pointing at a hidden tab, so there it can be tidied.
+    // Nobody is pointing at a hidden tab, so its settled rows can be removed.
     if (document.hidden) list.querySelectorAll(".gone").forEach((row) => row.remove());
     list.append(...[...fresh.getElementById(list.id).children].filter((row) => !byId(row.id)));
   }
@@ -100,7 +100,7 @@ async function follow() {
   }
 }
 
-// Over plain HTTP a sign-in has a path of its own. Unlike a cookie, this is private to our port.
+// Over plain HTTP a sign-in has a path of its own. Local storage keeps that path private to our port.
 function findTheWayHome() {
   const home = localStorage.getItem("home");
   if (here.home) localStorage.setItem("home", here.home);
@@ -112,7 +112,7 @@ function findTheWayHome() {
   }
 }
 
-// A second press would be told that the first had come before it.
+// Ignore a double click, whose second answer would be refused as too late.
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (!("answer" in form.dataset)) return;
