@@ -11,7 +11,7 @@ import typer
 from gateway.base.errors import GatewayError
 from gateway.cli import approvals, audit, hook, mcp, tokens
 from gateway.cli.budgets import budgets_command
-from gateway.cli.check import check_command
+from gateway.cli.check import check_command, schema_command
 from gateway.cli.common import fail
 from gateway.cli.demo import demo_command
 from gateway.cli.doctor import doctor
@@ -21,7 +21,6 @@ from gateway.cli.init import init_command
 from gateway.cli.learn import learn_command
 from gateway.cli.replay import replay_command
 from gateway.cli.run import run_command
-from gateway.cli.schema import schema_command
 from gateway.cli.serve import serve_command
 from gateway.cli.test import test_command
 

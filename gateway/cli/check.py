@@ -1,4 +1,4 @@
-"""`gateway check`: all of a policy's load errors at once, and its likely mistakes."""
+"""`gateway check` finds a policy's mistakes, and `gateway schema` lets an editor find some."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.base.text import counted
+from gateway.base.text import counted, json_text
 from gateway.cli.common import FINDING, JsonOption, StoreOption, print_json
 from gateway.cli.dry_options import (
     FunctionsOption,
@@ -51,3 +51,11 @@ def check_command(
         warnings = counted(len(issues), "warning") if issues else "no warnings"
         say((f"{policy} loads, with {warnings}.", "green"))
     raise typer.Exit(FINDING if errors or (strict and issues) else 0)
+
+
+def schema_command() -> None:
+    """Print the JSON Schema of the policy format."""
+    from gateway.policy.model import PolicyFile
+
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    print(json_text(dialect | PolicyFile.model_json_schema(), 2))

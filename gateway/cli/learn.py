@@ -40,7 +40,7 @@ def learn_command(
 ) -> None:
     """Draft a least-privilege policy from the log. It prints a diff, and changes nothing."""
     from gateway.workbench.learn import learn
-    from gateway.workbench.learn_diff import diff
+    from gateway.workbench.yaml_writer import diff
 
     inputs = host_inputs(policy, tools, None, server, hook, store)
     with open_log(policy, logged_as, store) as (source, log):

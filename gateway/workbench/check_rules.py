@@ -19,7 +19,7 @@ from gateway.policy.compiled import Policy, Rule, ToolPolicy
 from gateway.policy.document import Place
 from gateway.policy.memory import Memory
 from gateway.policy.values import Values
-from gateway.workbench.explain_terms import TOKEN
+from gateway.workbench.explain import TOKEN
 from gateway.workbench.rule_sources import source_rules
 
 _MOST_CALLS = 2000

@@ -115,9 +115,9 @@ def ask(evaluator: Evaluator, connection: Connection, cases: Cases, question: Qu
         failure, cost = (REQUEST_FAILED, line), vars(error)["cost"]
     kind, detail = failure or (None, "")
     statuses = Counter[str](call.result.status for call in calls)
-    masked = (evaluator.policy.masker.text(printable(text, 4000)) for text in (detail, answer))
+    detail, answer = (evaluator.policy.masker.text(printable(s, 4000)) for s in (detail, answer))
     used = (_tokens_since(session, position), cost, time.monotonic() - started)
-    return Trial(question, kind, next(masked), next(masked), statuses, *used)
+    return Trial(question, kind, detail, answer, statuses, *used)
 
 
 def _checked_arguments(session: RuntimeSession, call: CallEnded) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,17 +16,28 @@ from gateway.core.budgets import left_of
 from gateway.core.decide import Admit
 from gateway.core.refusals import Code
 from gateway.core.types import Budget
+from gateway.policy.cel.analysis import ExpressionFault
 from gateway.policy.cel.compiler import RuleError, Unmet
 from gateway.policy.compiled import Rule, ToolPolicy
 from gateway.policy.evaluate import refusal_for
+from gateway.policy.values import Values
 from gateway.runtime.evaluation import Evaluation
-from gateway.workbench.explain_terms import term_values
+from gateway.tooling.shape import Shape
 from gateway.workbench.rule_sources import source_rules
 from gateway.workbench.trace import CallTrace
 
 _EFFECTS = {"deny": "denies", "require": "denies", "ask": "asks", "allow": "allows"}
 # The step at which a call stops, by the rule that refuses it before its arguments are accepted.
 _STOPS_AT = {"parse": "parse", "allowlist": "allowlist", "pinned": "allowlist", "scopes": "scopes"}
+TOKEN = re.compile(
+    r"""[rR](?:"[^"]*"|'[^']*')|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+    r"|[A-Za-z_]\w*|\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|&&|\|\||[<>=!]=|\S",
+    re.DOTALL,
+)
+_ROOTS = ("args", "context", "session", "now")
+_OPEN = Shape.of({"type": "object", "additionalProperties": True})
+_VARIABLES = dict.fromkeys(_ROOTS, _OPEN) | {"now": Shape.typed("timestamp")}
+_LONGEST_TERM = 100
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,7 @@ def _rule_report(
         outcome, reason = _EFFECTS[rule.kind], rule.reason
     text = " ".join(rule.expression.text.split())
     reason = call.masker.knowing(call.frozen.json).text(reason)
-    return RuleReport(rule.id, rule.kind, text, line, outcome, reason, *term_values(call, rule))
+    return RuleReport(rule.id, rule.kind, text, line, outcome, reason, *_term_values(call, rule))
 
 
 def _spend(budget: Budget) -> str:
@@ -158,3 +170,59 @@ def _how_it_runs(tool: ToolPolicy) -> str:
     deadline = "with no deadline" if math.isinf(timeout) else f"for up to {timeout:g} s"
     later = "".join(f" `{rule.id}` may withhold its result." for rule in tool.withholds)
     return f"It would run {where}, {deadline}.{later}"
+
+
+def _term_values(call: Evaluation, rule: Rule) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return each term's masked value and, for a term with no value, the reason."""
+    tool, policy = call.tool, call.policy
+    assert tool is not None and call.frozen is not None
+    args = call.frozen.json
+    masker = call.masker
+    values, missing = {}, {}
+    for term in dict.fromkeys(_terms(rule.expression.text, policy.compiler.is_host_function)):
+        try:
+            expression = policy.compiler.compile(term, _VARIABLES)
+        except ExpressionFault:
+            continue  # it reads a loop's variable, so it has no one value
+        label = shorten(" ".join(term.split()), _LONGEST_TERM)
+        seen = Values(
+            policy, call.identity, call.memory, expression.reads, args, None, tool.arguments.shape
+        )
+        try:
+            value = expression.evaluate_as_json(seen)
+        except RuleError as error:
+            missing[label] = masker.knowing(args).text(str(error))
+            continue
+        # Mask the value under its own name, since the name is what marks a secret.
+        secret = next(filter(masker.is_secret, re.findall(r"\w+", term)), "")
+        name = secret if not isinstance(value, bool) else ""
+        (values[label],) = masker.for_record({name: value}).values()
+    return values, missing
+
+
+def _terms(text: str, is_function: Callable[[str], bool]) -> Iterator[str]:
+    tokens = list(TOKEN.finditer(text))
+    words = [token[0] for token in tokens] + ["", "", ""]
+    closing, opened = {}, []
+    for at, word in enumerate(words):
+        if word in ("(", "["):
+            opened.append(at)
+        elif word in (")", "]") and opened:
+            closing[opened.pop()] = at
+    for start, word in enumerate(words):
+        called = is_function(word) and words[start + 1 : start + 2] == ["("]
+        if not (called or word in _ROOTS) or words[start - 1] == ".":
+            continue
+        end = closing.get(start + 1, start) if called else start
+        while True:
+            if end + 1 in closing and words[end + 1] == "[":
+                end = closing[end + 1]
+            elif words[end + 1] != "." or not words[end + 2].isidentifier():
+                break
+            elif words[end + 3] != "(":
+                end += 2
+            elif word == "now" and end + 3 in closing:
+                end = closing[end + 3]
+            else:
+                break
+        yield text[tokens[start].start() : tokens[end].end()]

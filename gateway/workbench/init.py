@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import tempfile
 from collections import Counter
@@ -17,8 +18,8 @@ from gateway.policy import document
 from gateway.runtime.runtime import Runtime
 from gateway.runtime.session import open_session
 from gateway.store import Location
+from gateway.tooling.shape import Shape
 from gateway.workbench.dry import DryRuntime, HostInputs
-from gateway.workbench.init_samples import sample
 from gateway.workbench.init_survey import Candidate, Survey
 from gateway.workbench.yaml_writer import Commented, render
 
@@ -41,6 +42,16 @@ _ABOUT_SOURCES = {
     "schemas": "for check and test; pass the handlers to Gateway(tools=[…])",
     "mcp": "a server that the gateway starts can use only what its `sandbox` grants",
 }
+_FORMATS = {
+    "date": "2027-01-04",
+    "date-time": "2027-01-04T09:30:00Z",
+    "time": "09:30:00",
+    "duration": "PT1H",
+    "email": "someone@example.com",
+    "uri": "https://example.com/",
+    "uuid": "00000000-0000-4000-8000-000000000000",
+}
+_DEEPEST, _MOST = 4, 10
 
 
 def write_policy(survey: Survey, name: str, path: Path, store: Location, *, replace: bool) -> None:
@@ -93,7 +104,7 @@ def _tests(runtime: Runtime, candidates: Sequence[Candidate]) -> Iterator[dict[s
     session, written = open_session(runtime), Counter[str]()
     for candidate in candidates:
         name, effect = candidate.tool.name, candidate.effect
-        args = sample(runtime.policy.tools[name].arguments.shape)
+        args = _sample(runtime.policy.tools[name].arguments.shape)
         expected = "ask" if effect == "irreversible" else "allow"
         if written[effect] < _TESTS_OF_AN_EFFECT and session.check(name, args).verdict == expected:
             written[effect] += 1
@@ -138,3 +149,35 @@ def _entry(candidate: Candidate) -> Commented:
         entry["sandbox"] = candidate.sandbox
     summary = shorten(candidate.tool.description.strip().partition("\n")[0], 70)
     return Commented(entry, summary, above=tuple(dict.fromkeys(candidate.notes)))
+
+
+def _sample(shape: Shape, depth: int = 0) -> Any:
+    """Guess a value that has only the required fields. The caller checks whether it fits."""
+    if depth > _DEEPEST:
+        return None
+    if shape.choices:
+        return next((choice for choice in shape.choices if choice is not None), None)
+    types = shape.types or {"object" if depth == 0 else "string"}
+    if "object" in types:
+        wanted = [name for name in shape.fields if name in shape.required]
+        return {name: _sample(shape.fields[name], depth + 1) for name in wanted}
+    if "string" in types:
+        known = (_FORMATS[name] for name in shape.keyword("format") if name in _FORMATS)
+        shortest, longest = _bound(shape, "minLength", 0), _bound(shape, "maxLength", 100)
+        return next(known, "example".ljust(min(int(shortest), 100), "x")[: int(longest)])
+    if "array" in types:
+        count = min(int(_bound(shape, "minItems", 1)), _MOST)
+        return [_sample(shape.items, depth + 1)] * count
+    if "boolean" in types or types == {"null"}:
+        return False if "boolean" in types else None
+    low = max(_bound(shape, "minimum", -math.inf), _bound(shape, "exclusiveMinimum", -math.inf) + 1)
+    high = min(_bound(shape, "maximum", math.inf), _bound(shape, "exclusiveMaximum", math.inf) - 1)
+    if low > high:
+        return (low + high) / 2
+    number = min(max(1, low), high)
+    return int(number) if number == int(number) else number
+
+
+def _bound(shape: Shape, keyword: str, otherwise: float) -> float:
+    stated = (value for value in shape.keyword(keyword) if type(value) in (int, float))
+    return float(next(stated, otherwise))

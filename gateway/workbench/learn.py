@@ -24,12 +24,11 @@ from gateway.policy.library.secret_files import has_secret_name
 from gateway.runtime.sources import source_files
 from gateway.store import locate, store_files
 from gateway.workbench.dry import HostInputs
-from gateway.workbench.learn_diff import plain
 from gateway.workbench.learn_use import MOST_CHOICES, Arguments, ToolUsage, ValueStats, usage
 from gateway.workbench.replay import Replay
 from gateway.workbench.replay_log import PolicyLog
 from gateway.workbench.replay_setup import ReplaySetup, replay_setup
-from gateway.workbench.yaml_writer import Commented
+from gateway.workbench.yaml_writer import Commented, plain
 
 _APPROVED, _UNUSED = "always-approved", "unused"
 _REPEATS_FOR_A_LIST = 5  # an argument is held to the values seen once each has come up this often

@@ -125,7 +125,7 @@ def test_a_scene_that_goes_wrong_is_reported(examples, monkeypatch, capsys):
 def test_the_wheel_carries_all_that_the_demo_copies(tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    folder.furnish(tmp_path)
+    folder.copy_shop(tmp_path)
     copied = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file()]
     assert Path(folder.POLICY) in copied
     for path in copied:

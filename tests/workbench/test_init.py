@@ -120,7 +120,7 @@ def test_an_unsure_effect_is_irreversible(name, description, argument, effect):
 
 
 @pytest.mark.parametrize(
-    ("name", "contradicts"),
+    ("name", "expected"),
     [
         ("get_and_delete", True),
         ("getOrCreate", True),
@@ -128,9 +128,9 @@ def test_an_unsure_effect_is_irreversible(name, description, argument, effect):
         ("find_and_list", False),
     ],
 )
-def test_a_second_verb_can_contradict_a_read_only_hint(name, contradicts):
+def test_a_second_verb_can_contradict_a_read_only_hint(name, expected):
     tool = Tool({"name": name, "input_schema": {"type": "object"}}, lambda: None)
-    assert contradicts(tool, "read") is contradicts
+    assert contradicts(tool, "read") is expected
 
 
 def test_grants_follow_what_each_tools_source_names(bench, monkeypatch):

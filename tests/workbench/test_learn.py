@@ -15,8 +15,8 @@ from gateway.audit.search import Filter
 from gateway.store import Store
 from gateway.workbench.dry import HostInputs
 from gateway.workbench.learn import learn
-from gateway.workbench.learn_diff import diff
 from gateway.workbench.replay_log import PolicyLog
+from gateway.workbench.yaml_writer import diff
 from tests.support import policy
 from tests.workbench.replaying import command
 

@@ -1,20 +1,62 @@
-"""The scripted model. Its replies go through `session.handle`, as a real model's would."""
+"""Shows the demo's chat. The scripted model's replies go through `session.handle`."""
 
 from __future__ import annotations
 
 import itertools
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.text import Text
 
 from gateway.api.session import Session
 from gateway.audit.calls import calls
 from gateway.base.jsonvalue import dump_text
-from gateway.base.text import json_text
+from gateway.base.text import json_text, visible
 from gateway.cli.demo.folder import DATA
-from gateway.cli.demo.stage import Stage
 from gateway.store import Store
 
 _STYLES = {"ok": "bold green", "denied": "bold red", "rejected": "bold red"}
+_WIDEST, _NARROWEST = 79, 30
+_LABEL_WIDTH = 12
+_CHARACTERS_A_SECOND = 160
+
+
+class Stage:
+    def __init__(self, *, paced: bool) -> None:
+        self._console = Console(highlight=False)
+        self._paced = paced
+        self.width = max(_NARROWEST, min(_WIDEST, self._console.width - 1))
+
+    def heading(self, text: str) -> None:
+        self.gap()
+        self._write("", _styled(text, "bold"))
+
+    def note(self, text: str, style: str = "") -> None:
+        self._write("", _styled(text, style))
+
+    def line(self, label: str, text: str, style: str = "") -> None:
+        self._write(f"  {label}".ljust(_LABEL_WIDTH), _styled(text, style))
+
+    def verbatim(self, text: str) -> None:
+        """Print text without wrapping, so that it can be pasted."""
+        self._console.out(visible(text))
+
+    def gap(self) -> None:
+        self._console.out("")
+
+    def _write(self, margin: str, text: Text) -> None:
+        for row in text.wrap(self._console, self.width - len(margin)):
+            row.rstrip()
+            self._console.print(Text.assemble((margin, "cyan"), row), soft_wrap=True)
+            margin = " " * len(margin)
+        if self._paced:
+            time.sleep(len(text) / _CHARACTERS_A_SECOND)
+
+
+def _styled(text: str, style: str) -> Text:
+    return Text(visible(text, keep="\n"), style)
 
 
 class Outcome(NamedTuple):

@@ -20,10 +20,9 @@ from gateway.audit.verify import verify
 from gateway.base.errors import SandboxError
 from gateway.cli.audit import print_calls
 from gateway.cli.common import FINDING, fail
-from gateway.cli.demo.chat import Chat
+from gateway.cli.demo.chat import Chat, Stage
 from gateway.cli.demo.folder import POLICY, copy_shop
 from gateway.cli.demo.script import SCENES, Scene
-from gateway.cli.demo.stage import Stage
 from gateway.store import Store, StoreLocation
 
 _FINE = 0
