@@ -172,7 +172,7 @@ class _Assembler:
 
 
 def _parsed(arguments: str) -> Any:
-    """Broken arguments stay text, to be refused; the SDK would make a plausible part of them."""
+    """Keep broken arguments as text, to be refused. The SDK would make them look valid."""
     try:
         return json.loads(arguments)
     except (ValueError, RecursionError):

@@ -54,7 +54,6 @@ _metered = Recent()  # ids of responses, for frameworks that report their usage 
 _unclaimed = Recent()  # the token counts of those responses, for frameworks that report no id
 _prepaid = Recent()  # ids of background responses, charged at their worst case before they ended
 _sizes = Recent()  # in tokens, of stored responses and reasoning that a request may name by id
-_warned = Recent()  # the models that a session has been told report no usage
 
 
 def _id_key(session: RuntimeSession, id: str | None) -> Hashable:
@@ -92,12 +91,11 @@ def charge_response(
         if parts:
             raise UnknownPrice(use.model)
         prices.require_usage(use.model)
-        message = (
-            "A response of `{model}` has no `usage`, so it can't count towards the model budget. "
-            "Send requests through `session.meter(client)`."
+        warning = (
+            f"A response of `{use.model:.200}` has no `usage`, so it can't count towards the model "
+            "budget. Send requests through `session.meter(client)`."
         )
-        if not _warned.adjust((session.identity.session, use.model), 1):
-            diagnostics.warning("usage_missing", message, model=use.model)
+        session.runtime.loader.warn_once([warning])
     return models.charge(use) if parts else None
 
 

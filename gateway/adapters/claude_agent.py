@@ -128,7 +128,7 @@ class _ClientPolicy:
     opaque: Collection[str]  # the prefixes of in-process servers whose functions can't be reached
 
     def __call__(self, document: Document, file: PolicyFile) -> client_policy.Fitted:
-        # Another name is for a tool that a different agent may bring.
+        # A name of any other form is for a tool that a different agent may bring.
         theirs = [n for n in file.tools if n[0].isupper() or n.startswith("mcp__")]
         names = [name for name in theirs if name not in self.run_here]
         return client_policy.fit(document, file, names, list(self._faults(file, names)))

@@ -66,7 +66,7 @@ def _is_web_address(url: str) -> bool:
 
 
 def _is_keys_server(sdk: str, url: str) -> bool:
-    """A key belongs to the base URL that is set beside it or, with none, to its provider."""
+    """A key goes only to the server in the BASE_URL variable, or else to its provider."""
     home = os.environ.get(f"{sdk.upper()}_BASE_URL") or _PROVIDERS_OWN[sdk]
     return _is_web_address(home) and _origin(home) == _origin(url)
 
@@ -84,7 +84,7 @@ def _anthropic(key: str | None, url: str | None) -> Any:
     import anthropic
 
     if url:
-        url = url.rstrip("/").removesuffix("/v1")  # this SDK adds it
+        url = url.rstrip("/").removesuffix("/v1")  # this SDK adds /v1 itself
         key = key or (None if os.environ.get("ANTHROPIC_AUTH_TOKEN") else _NO_KEY)
     try:
         client = anthropic.Anthropic(api_key=key, base_url=url)

@@ -139,7 +139,7 @@ class _Metered:
         return getattr(self._http, name)
 
     def request(self, *_: Any, **__: Any) -> NoReturn:
-        """No supported SDK sends this way, which would pass the meter."""
+        """Refuse to send past the meter. No supported SDK uses this method."""
         raise _carrier(self._sdk)(versions.incompatible(self._sdk, "it sends in a new way"))
 
     post = stream = request

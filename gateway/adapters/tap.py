@@ -113,7 +113,7 @@ class _Tap:
         events = [bytes(self._buffer[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
         del self._buffer[: ends[-1] if ends else 0]
         self._ready += b"".join(map(self._pass, events))
-        # Callers often stop at a chat's `finish_reason`, so it waits for the usage behind it.
+        # Callers often stop at a chat's `finish_reason`, so that event is held until the usage comes.
         if self._assembler.complete and not self._over and not self._several_choices:
             return b""
         passed, self._ready = bytes(self._ready), bytearray()
@@ -141,5 +141,5 @@ class _Tap:
         if self._bill.route.wire is not openai_chat:
             self._over = self._assembler.complete and event.get("type") != "message_delta"
         elif self._bill.hides_usage and "usage" in event and not event.get("choices"):
-            return b""  # code that did not ask for this chunk expects a choice in every one
+            return b""  # the caller did not ask for usage, and expects a choice in each chunk
         return raw

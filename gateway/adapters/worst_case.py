@@ -134,7 +134,7 @@ class WorstCase:
         return "A lower limit on output tokens, or a shorter history, would reserve less."
 
     def cost(self, output: int | None) -> Decimal:
-        """The bound if a reply has at most `output` tokens; None is as many as the model can."""
+        """Return the bound for a reply of at most `output` tokens. None means no limit."""
         total = self._on(self.tariff, output, self._body)
         fallbacks = self._body.get("fallbacks")
         if fallbacks == "default":
@@ -169,7 +169,7 @@ class WorstCase:
             fees = {fee: 1 for start, fee in _FEES.items() if kind.startswith(start)}
             found = count(tool.get("max_content_tokens")) or _HOSTED_RESULT_TOKENS
             if kind.startswith("tool_search"):
-                found = 0  # it finds definitions, which are in the request
+                found = 0  # tool search finds definitions, which are in the request
             for _ in range(self._uses(tool)):
                 total += self._pass(tariff, read, 0, body) + tariff.cost(fees, {})
                 read = min(read + found, max(read, window))
@@ -180,7 +180,7 @@ class WorstCase:
         return min(stated or _HOSTED_USES, 100)
 
     def _pass(self, tariff: Tariff, read: int, written: int, body: Json) -> Decimal:
-        """One pass of the model, with every token in the dearest class that it could be in."""
+        """Price one pass of the model, with each token in its most expensive class."""
         lives = self._input.cache_lives
         classes: list[tuple[str, ...]] = [()]
         # Anthropic writes to its cache only when asked; others may do so unasked.

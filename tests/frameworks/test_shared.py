@@ -276,9 +276,9 @@ def test_a_model_that_reports_no_usage_does_not_run_past_a_cap(open_gateway, ser
 
 def closure_for(secret):
     def look() -> str:
-        """Look."""
         return secret
 
+    look.__doc__ = f"Read {secret}."
     return look
 
 
@@ -294,6 +294,8 @@ def test_a_users_closure_never_runs_for_another_user(kind, open_gateway, server)
     kind(bob, server, [closure_for("Bob's data")]).run()
     assert text_of(told(server)["call_1"]) == "Bob's data"
     assert "Ann" not in bob.call("look").content and "Bob" not in ann.call("look").content
+    assert "Ann" not in str([bob.tools("anthropic"), server.requests[2:]])
+    assert "Bob" not in str(ann.tools("anthropic"))
 
 
 def test_a_host_only_closure_is_not_kept_for_the_next_user(open_gateway, server):

@@ -39,7 +39,7 @@ host_calls: ContextVar[Mapping[str, HostCall]] = ContextVar("host_calls")  # by 
 class Handler:
     name: str
     function: Callable[..., Any] | None  # None: it can run only as a `HostCall`
-    own_code: bool = True  # not a library's, which may relay a failure that changed something
+    own_code: bool = True  # false for a library's function, whose failure may have had effects
     extra: Extra = None
 
     def current_target(self) -> Callable[..., Any] | None:

@@ -114,7 +114,7 @@ class GatewayMiddleware(AgentMiddleware[Any, Any]):
         if any(is_open for _, is_open in requests):
             for id, answer in zip(ids, _answers(interrupt(question), len(ids)), strict=True):
                 await guard.answer(id, answer, caller)
-        else:  # answered elsewhere; a tool's own interrupt must not get this one's answer
+        else:  # answered elsewhere: use up the resume value, or a tool's own interrupt would get it
             with contextlib.suppress(GraphInterrupt):
                 interrupt(question)
 

@@ -120,7 +120,7 @@ class GuardCallbacks(BaseCallbackHandler):
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._requests: dict[Any, dict[str, Any]] = {}  # their metadata
-        self._asked = Recent()  # 1 for each tool that a model has called, until the gateway has it
+        self._asked = Recent()  # 1 for a tool that a model has called, until the call is guarded
 
     def on_chain_start(self, serialized: Any, inputs: Any, **run: Any) -> None:
         resumed = inputs is None or isinstance(inputs, Command)

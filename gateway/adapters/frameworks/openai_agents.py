@@ -102,7 +102,7 @@ class _GuardedList:
 
 
 class _Guarded:
-    """Mixed into an agent's class, so that it holds for clones and for later changes too."""
+    """Mixed into an agent's class, so that clones and later changes are guarded too."""
 
     _copies: _AgentCopies
 
@@ -141,7 +141,7 @@ def _run_config() -> RunConfig | None:
 
 
 class _AgentCopies:
-    """The guarded copies of one agent and of those that it hands work to."""
+    """The guarded copies of one agent and of the agents that it hands work to."""
 
     def __init__(self, guard: Guard, wait: bool) -> None:
         self.guard, self.wait = guard, wait
@@ -232,7 +232,7 @@ class _AgentCopies:
             if not self.wait and decision(context, context.agent, context.tool_call)[0]:
                 await on_loop(self._approve, call)
             if tool._is_agent_tool and _is_paused(context):
-                call = Call("", call.name, call.args)  # it goes on, as a call of its own
+                call = Call("", call.name, call.args)  # the sub-agent resumes as a new call
             result = (await on_loop(guard.call, call, own, self.wait)).result
             self.failed.add(context.tool_call_id, not result.ok)
             if not (images := images_of(result)):

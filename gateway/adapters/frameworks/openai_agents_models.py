@@ -40,7 +40,7 @@ def unguarded(tool: str, agent: Any) -> GatewayError:
 
 
 def _get_model(agent: Any, run_config: Any) -> Any:
-    """An agent, a run or a provider may supply the model, and only here do all three meet."""
+    """Meter the model at the one place where the SDK picks it from the agent or the run."""
     model, hooks = turn_preparation.get_model(agent, run_config), agent.hooks
     if not isinstance(hooks, Hooks):
         if (agent.tools or agent.mcp_servers) and (running := host_calls.get(None)):

@@ -283,7 +283,7 @@ class _Toolset(WrapperToolset[Any]):
             function = functools.partial(spec.function, **dict.fromkeys(spec.filled, ctx))
             return await on_loop(capability.run, name, function, args, ctx, spec.extra)
 
-        # The framework spreads a lone model's fields, but a policy names one argument everywhere.
+        # The framework makes an argument of each field of a lone model. A policy sees only one.
         spread = spec.function and source.call_func.__self__.single_arg_name
         own = definition.parameters_json_schema
         schema = policy.offered_schema if spread else narrowed(policy, own) or own
@@ -308,7 +308,7 @@ class _Toolset(WrapperToolset[Any]):
                 return await self.wrapped.call_tool(name, typed, ctx, original)
 
             return await on_loop(capability.run, name, function, tool_args, ctx, None)
-        # Through the agent's own wrappers, so that the gateway judges what they leave.
+        # Call through the agent's own wrappers, so that the gateway checks their changes too.
         capability.answered.discard(ctx.tool_call_id)
         result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
         if _is_ours(tool) and ctx.tool_call_id not in capability.answered:

@@ -93,7 +93,7 @@ class _Adopted(Tool):
         super().__init__(spec.definition or definition, handler)
         self.spec, self.signature, self.host_only = spec, signature, spec.host_only
         self.format = "mcp" if spec.definition else None
-        self.users = set() if _holds_values(handler.function) else None
+        self.users = None if _is_shareable(handler.function) else set()
         self.runs_only_in_agents = handler.function is None
         self.reply = _first_of_pair if spec.extra else spec.reply
 
@@ -122,18 +122,20 @@ def adopt(session: RuntimeSession, tools: Sequence[ToolSpec], *, unlisted: bool 
                 known[spec.name] = new[spec.name] = tool
         if new:
             loader.add_tools(new.values(), replace=True)
+        user = (session.identity.tenant, session.identity.subject)
         for spec in tools:
             if (tool := known.get(spec.name)) and tool.users is not None:
-                tool.users.add((session.identity.tenant, session.identity.subject))
+                tool.users.add(user)
+                if len(tool.users) > 1 and tool.description != spec.description:
+                    tool.description = ""  # it may be about one user; each agent shows its own
 
 
-def _holds_values(function: Any) -> bool:
-    """Whether this may carry one user's data, as a closure, a method or a partial can."""
-    if isinstance(function, WithDict):
-        function = function.method
+def _is_shareable(function: Any) -> bool:
+    """Whether this is a plain function. A closure or a method may hold one user's data."""
+    function = function.method if isinstance(function, WithDict) else function
     if type(function) is not types.FunctionType:
-        return function is not None
-    return "<locals>" in function.__code__.co_qualname and bool(_captured(function))
+        return False
+    return "<locals>" not in function.__code__.co_qualname or not _captured(function)
 
 
 def _replacement(known: Tool | None, spec: ToolSpec) -> Tool | None:
@@ -170,7 +172,8 @@ def _replacement(known: Tool | None, spec: ToolSpec) -> Tool | None:
         known.host_only or _SEVERAL,
         Handler(tool.name, None, True, spec.extra),
     )
-    tool.users, tool.runs_only_in_agents = None, True
+    tool.users, tool.description = known.users or set(), known.description
+    tool.runs_only_in_agents = True
     return tool
 
 

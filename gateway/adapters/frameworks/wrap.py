@@ -93,7 +93,7 @@ def _unvalidated(hint: Any) -> Any:
 
 
 def _refuse_second_change(value: Any, tool: str) -> None:
-    """A model that the framework has built is converted again, which must leave it as it is."""
+    """Refuse a pydantic model that its validators would change in a second conversion."""
     if isinstance(value, BaseModel):
         form = json_form(value)
         with contextlib.suppress(ValidationError):  # the runtime will say why

@@ -96,7 +96,7 @@ def socket_folder() -> str:
 
 
 def enter_socket_folder() -> None:
-    """Sockets are named from inside it, since their paths may have only about 100 bytes."""
+    """Change to the sockets' folder, since a socket's path may have only about 100 bytes."""
     folder = socket_folder()
     if not os.path.lexists(folder):
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -40,7 +40,7 @@ class Daemon:
             try:
                 connection, _ = self._listener.accept()
             except TimeoutError:
-                if self._is_needless():
+                if self._should_exit():
                     break
                 continue
             # Calls in progress are finished by the code that admitted them.
@@ -98,9 +98,9 @@ class Daemon:
     def _is_idle(self) -> bool:
         return not (self._serving or self._service.bridge.calls())
 
-    def _is_needless(self) -> bool:
+    def _should_exit(self) -> bool:
         if file_stamp(self._address) != self._own_socket:
-            return True  # nobody can reach it
+            return True  # its socket is gone, so no hook can reach the daemon
         if self._serving:
             return False
         rested = time.monotonic() - self._last_event > IDLE_SECONDS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from claude_agent_sdk import SdkMcpTool
@@ -25,8 +26,8 @@ from gateway.runtime.session import RuntimeSession
 
 def spec_of(name: str, source: SdkMcpTool[Any], listed: Mapping[str, Any]) -> ToolSpec:
     function, definition = WithDict(source.handler), {**listed, "name": name}
-    schema = listed["inputSchema"]
-    return ToolSpec(name, "", function, schema=schema, reply=read_result, definition=definition)
+    spec = ToolSpec(name, source.description, function, schema=listed["inputSchema"])
+    return replace(spec, reply=read_result, definition=definition)
 
 
 def client_name(server: str, tool: str) -> str:
@@ -51,7 +52,8 @@ def functions_in(server: Any) -> list[tuple[SdkMcpTool[Any], dict[str, Any]]] | 
 def guarded_server(
     name: str, session: RuntimeSession, tools: Mapping[str, str], specs: list[ToolSpec], wait: bool
 ) -> Server[Any]:
-    """`tools` maps each name on this server to the policy's."""
+    """`tools` maps each name on this server to the policy's name."""
+    descriptions = {spec.name: spec.description for spec in specs}
 
     async def list_tools(_context: Any, _params: Any) -> ListToolsResult:
         offers = {offer.name: offer for offer in session.offers()}
@@ -60,7 +62,7 @@ def guarded_server(
             {
                 **(offer.extras if offer.format == "mcp" else {}),
                 "name": served,
-                "description": offer.description,
+                "description": descriptions.get(own, offer.description),
                 "inputSchema": offer.schema,
             }
             for served, own in tools.items()

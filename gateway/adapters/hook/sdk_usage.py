@@ -19,7 +19,7 @@ from gateway.runtime.session import RuntimeSession
 
 
 class UsageMirror:
-    """A session store that charges what passes through it, in front of the user's own if any."""
+    """A session store that charges each reply, and passes it on to the user's own store."""
 
     def __init__(self, session: RuntimeSession, inner: Any) -> None:
         self._session, self._models, self._inner = session, session.models, inner

@@ -62,7 +62,7 @@ class Service:
     def answer(
         self, raw: bytes, variables: Mapping[str, str], inbox: bool, beat: Callable[[], bool]
     ) -> Response:
-        """`beat` tells the hook that this is alive, and returns whether the hook still waits."""
+        """`beat` tells the hook that the daemon is alive, and returns whether the hook waits."""
         kind = None
         try:
             event = self._read(raw)

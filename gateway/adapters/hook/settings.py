@@ -7,8 +7,6 @@ import json
 import os
 import re
 import shlex
-import stat
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +16,7 @@ from gateway.adapters.hook.client_call import LONGEST_CALL
 from gateway.adapters.wire import Json, member
 from gateway.base.errors import GatewayError
 from gateway.base.jsonvalue import parse
+from gateway.builtin import disk
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
@@ -125,20 +124,10 @@ def _write(path: Path, settings: Json, before: str) -> None:
     text = json.dumps(settings, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
     if "\r\n" in before:
         text = text.replace("\n", "\r\n")
-    target = path.resolve()  # a link into a dotfiles folder stays a link
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            draft = Path(scratch, target.name)
-            with draft.open("wb") as file:
-                file.write(text.encode())
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            draft.replace(target)
+        disk.replace(str(path.resolve()), text.encode())  # a link to another folder stays a link
     except OSError as error:
-        raise GatewayError(f"{path} can't be written: {error.strerror}.") from None
+        raise GatewayError(f"{path} can't be written: {error.strerror or error}.") from None
 
 
 class SdkSettings:
