@@ -113,7 +113,7 @@ class _Tap:
         events = [bytes(self._buffer[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
         del self._buffer[: ends[-1] if ends else 0]
         self._ready += b"".join(map(self._pass, events))
-        # Callers often stop at a chat's `finish_reason`, so that event is held until the usage comes.
+        # Callers often stop at a chat's `finish_reason`, so that event waits for the usage.
         if self._assembler.complete and not self._over and not self._several_choices:
             return b""
         passed, self._ready = bytes(self._ready), bytearray()
