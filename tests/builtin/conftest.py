@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.policy.library import library
+from tests.builtin.in_a_rule import in_a_rule
 
 
 @pytest.fixture
@@ -25,7 +26,8 @@ def work(tmp_path, monkeypatch):
 @pytest.fixture
 def rules(work):
     """The rule functions of a policy that lies beside the working folder."""
-    return SimpleNamespace(**{entry.name: entry.call for entry in library(work.parent, work)})
+    entries = library(work.parent, work)
+    return SimpleNamespace(**{entry.name: in_a_rule()(entry.call) for entry in entries})
 
 
 class _Site(BaseHTTPRequestHandler):

@@ -34,6 +34,7 @@ def test_ordinary_commands_are_read_exactly_as_bash_reads_them(script):
     assert sorted(predicted) == sorted(observe(script)[0])
 
 
+@pytest.mark.slow
 def test_bash_runs_nothing_unforeseen_in_odd_text():
     generator = random.Random(1)
     understood = 0

@@ -8,7 +8,7 @@ from gateway.base.masking import Masker
 from gateway.mcp import protocol
 from gateway.sandbox import wire
 from tests.fuzz.capped import Capped
-from tests.fuzz.doors import list_of, load, load_rule, send
+from tests.fuzz.entry_points import list_of, load, load_rule, send
 from tests.support import echo
 
 CASES = {}

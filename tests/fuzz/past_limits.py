@@ -17,7 +17,7 @@ from gateway.mcp.proxy.peer import Peer
 from gateway.mcp.proxy.stdio import Stdio
 from gateway.runtime.sources import read_definitions
 from gateway.sandbox import wire
-from tests.fuzz.doors import call, list_of, load, load_rule, nested, send
+from tests.fuzz.entry_points import call, list_of, load, load_rule, nested, send
 from tests.fuzz.targets.streams import proxy
 from tests.support import echo, policy, session_for
 

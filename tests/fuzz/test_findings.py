@@ -14,7 +14,7 @@ from gateway.mcp import protocol
 from gateway.store import Store
 from gateway.workbench.evaluate_cases import read_cases
 from gateway.workbench.replay_log import PolicyLog
-from tests.fuzz.doors import load, send
+from tests.fuzz.entry_points import load, send
 from tests.support import echo, session_for
 
 

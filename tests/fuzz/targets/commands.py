@@ -8,6 +8,7 @@ from gateway.policy.library.commands import CommandRules, may_run, only_runs
 from gateway.policy.library.paths import PathRules
 from gateway.policy.library.programs import command_line
 from gateway.policy.library.shell_words import TooLarge, Unknowable
+from tests.builtin.in_a_rule import in_a_rule
 from tests.fuzz.scratch import folder
 
 QUOTING = [*"ab-=.,/%é \t'\"\\", "''", '""', "' '", "\\\\", '\\"']
@@ -58,4 +59,5 @@ def scripts(draw):
         # Finding its files reads the disk, so it is kept to a folder of the test's own.
         (place := folder() / "commands").mkdir(exist_ok=True)
         rules = CommandRules(PathRules(str(place), str(place)))
-        assert not (rules.only_touches(text, ".") and rules.may_touch(text, "../other"))
+        with in_a_rule():
+            assert not (rules.only_touches(text, ".") and rules.may_touch(text, "../other"))

@@ -9,6 +9,8 @@ import yaml
 
 from gateway.base.errors import GatewayError, PolicyError
 from gateway.base.jsonvalue import dump
+from gateway.core import wording
+from gateway.core.identity import Identity
 from gateway.policy import document, evaluate
 from gateway.policy.build import build_policy
 from gateway.policy.permissions import Protected
@@ -151,22 +153,23 @@ def _check_report(error):
 
 
 def built(settings, tool=None):
-    """With no engine, so that no source is imported or started."""
+    """With no runtime, so that no source is imported or started."""
     text = document.from_mapping(settings)
     tools = {"echo": tool or echo(SCHEMA)}
     return build_policy(text, read_policy(text), tools, [], Protected({}, {}))
 
 
 def _verdict(loaded, arguments):
-    who = evaluate.Identity("s", "s", "p", frozenset({"pay"}), {"x": 1})
+    who = Identity("s", "s", "p", frozenset({"pay"}), {"x": 1})
     try:
         tool = evaluate.find_tool(loaded, who, "echo")
         sent = {name: value for name, value in arguments.items() if name not in tool.bind}
         frozen = evaluate.freeze(tool, sent, evaluate.bind(loaded, who, MEMORY, tool))
-        return "ask" if evaluate.judge(loaded, who, MEMORY, tool, frozen.json).asks else "allow"
-    except evaluate.Refusal as refusal:
-        assert refusal.reason
-        return "broken" if refusal.broken else refusal.status
+        asks, _, _ = evaluate.apply_rules(loaded, who, MEMORY, tool, frozen.json)
+        return "ask" if asks else "allow"
+    except evaluate.PolicyRefusal as error:
+        assert wording.reason(error.refusal)
+        return "broken" if error.refusal.is_policy_fault else error.refusal.status
 
 
 def settings(draw):
