@@ -30,7 +30,15 @@ for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
 
 # A test is slow if it uses one of these fixtures, or if its own code uses one of these names.
 # They stand for PostgreSQL, Chromium, a real terminal and the MCP programs that need Node.
-SLOW_PARTS = {"postgres", "browser", "sync_playwright", "pexpect", "Terminal", "require"}
+SLOW_PARTS = {
+    "postgres",
+    "browser",
+    "sync_playwright",
+    "pexpect",
+    "Terminal",
+    "on_terminal",
+    "require",
+}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -140,3 +140,37 @@ def test_whose_approvals_count(quorum, approvals, is_met):
 )
 def test_a_quorum_in_words(approvers, required, words):
     assert str(Quorum(tuple(approvers), required)) == words
+
+
+@pytest.mark.parametrize(
+    ("rule", "user", "counted"),
+    [
+        ("any", "ann", ["ann", "Ann", "bob"]),
+        ("only", "ann", ["ann"]),
+        ("never", "ann", ["bob"]),
+        ("never", "", ["ann", "Ann", "bob"]),
+        ("only", None, []),
+        ("never", None, []),
+    ],
+)
+def test_a_rule_about_the_calls_own_user_holds_for_approvals_and_grants(rule, user, counted):
+    traits, asked = tool(quorum=Quorum(user_rule=rule)), question(person("s", user))
+    for name in ("ann", "Ann", "bob"):
+        for verified in (True, False):
+            counts = name in counted and (verified or rule == "any")
+            stored = request(approvals=[(name, verified)])
+            assert approval.approval_covers(stored, asked, traits) is counts
+            grant = approval.new_grant(asked, [], None, name, verified)
+            assert approval.grant_covers(grant, asked, traits.quorum) is counts
+
+
+@pytest.mark.parametrize(
+    ("quorum", "words"),
+    [
+        (Quorum(user_rule="only"), "the session's user"),
+        (Quorum(("bob",), user_rule="only").for_user("ann"), "the user ann, if that is bob"),
+        (Quorum(user_rule="never").for_user("ann"), "one person other than the user ann"),
+    ],
+)
+def test_a_rule_about_the_user_in_words(quorum, words):
+    assert str(quorum) == words

@@ -212,3 +212,27 @@ def test_a_possible_repeat_stays_a_question_until_it_is_answered():
     waiting = request(RequestState.OPEN, asks={approval.POSSIBLE_REPEAT: ""})
     assert type(verdict(waiting)) is Ask
     assert type(verdict(OPEN)) is Admit
+
+
+@pytest.mark.parametrize("state", [PENDING, RUNNING, CallState.FINISHED])
+@pytest.mark.parametrize("changed", ["stored call", "maker"])
+def test_a_call_is_kept_from_a_sender_who_does_not_own_it(state, changed):
+    bob = person("bob's", "bob")
+    stored, maker = (bob, ANN) if changed == "stored call" else (ANN, bob)
+    result = ended("ok").result if state is CallState.FINISHED else None
+    earlier = Earlier(row(stored, state), request() if state is PENDING else None, result)
+    assert verdict(earlier=earlier, maker=maker) == Deny(
+        "new", Refusal(Code.OWNER_CHANGED, "owner")
+    )
+
+
+def test_an_overdue_call_that_is_sent_again_is_not_said_to_have_done_nothing():
+    itself = Running(row(ANN, RUNNING), "alive", is_overdue=True)
+    denied = verdict(earlier=Earlier(itself.call), running=[itself], has_key=True)
+    assert denied == Deny("new", Refusal(Code.STILL_RUNNING, "blocked", {"call": "call"}))
+
+
+def test_a_rule_about_the_user_refuses_a_session_that_has_none():
+    nobody, traits = person("s"), tool(quorum=Quorum(user_rule="never"))
+    assert type(verdict(asks=ASKS, tool=traits)) is Ask
+    assert verdict(asks=ASKS, tool=traits, sender=nobody, maker=nobody).refusal.code is Code.NO_USER

@@ -17,6 +17,8 @@ from tests.support import eventually, logged_calls
 RULES = [{"deny": 'may_run(args.command, "mkdir")'}, {"ask": 'args.command.contains("asked")'}]
 BASH = {"Bash": {"effect": "write", "rules": RULES}}
 
+pytestmark = pytest.mark.slow
+
 
 def install(stage):
     path = stage.project / ".claude/settings.local.json"
