@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway import Gateway, Tool
 from gateway.policy import document
-from gateway.workbench.init_effects import guess
+from gateway.workbench.init_effects import contradicts, guess
 from gateway.workbench.yaml_writer import Commented, render
 from tests.adapters.loopback import ModelServer, calls, says
 from tests.support import cli_process, logged_calls
