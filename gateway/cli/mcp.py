@@ -63,6 +63,10 @@ CommandArgument = Annotated[
 PrincipalOption = Annotated[
     str | None, typer.Option("--as", "--principal", metavar="PRINCIPAL", help="Whose scopes apply.")
 ]
+UserOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The end user for whom the client acts.")
+]
+TenantOption = Annotated[str | None, typer.Option(metavar="NAME", help="That user's organization.")]
 
 
 @app.command()
@@ -71,6 +75,8 @@ def serve(
     command: CommandArgument = None,
     store: StoreOption = None,
     principal: PrincipalOption = None,
+    user: UserOption = None,
+    tenant: TenantOption = None,
     context: Annotated[
         str | None, typer.Option(metavar="JSON", help="What rules see as `context`.")
     ] = None,
@@ -119,7 +125,8 @@ def serve(
         with contextlib.closing(Runtime(policy, store=place, proxying=proxying)) as runtime:
             if not (command or _has_runnable_source(runtime.policy.file)):
                 fail("Nothing to serve. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
-            yield Proxy(InteractiveCalls(open_session(runtime, principal, context=given), seconds))
+            session = open_session(runtime, principal, context=given, user=user, tenant=tenant)
+            yield Proxy(InteractiveCalls(session, seconds))
 
     for number in _STOP_SIGNALS:  # until the event loop runs
         signal.signal(number, lambda *_: sys.exit())
@@ -184,6 +191,8 @@ def install(
     command: CommandArgument = None,
     store: StoreOption = None,
     principal: PrincipalOption = None,
+    user: UserOption = None,
+    tenant: TenantOption = None,
     upgrade: Annotated[bool, typer.Option("--upgrade", help="Fetch again.")] = False,
     scripts: Annotated[
         bool, typer.Option("--scripts", help="Let packages run their build steps, unconfined.")
@@ -206,8 +215,8 @@ def install(
     arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute()), "--cwd", os.getcwd()]
     if store or os.environ.get("GATEWAY_STORE"):
         arguments += ["--store", for_settings(path)]
-    if principal:
-        arguments += ["--as", principal]
+    for option, name in {"--as": principal, "--user": user, "--tenant": tenant}.items():
+        arguments += [] if name is None else [option, name]
     if command:
         arguments += ["--", *fetch_server(command, path, upgrade, scripts)]
     entry = {"command": sys.executable, "args": arguments}

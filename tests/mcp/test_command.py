@@ -24,7 +24,7 @@ from tests.mcp.harness import (
     save,
     text_of,
 )
-from tests.support import cli_process, eventually, logged_calls
+from tests.support import cli, cli_process, eventually, logged_calls
 
 
 @pytest.fixture
@@ -148,6 +148,24 @@ def test_python_tools_are_served_and_cannot_write_on_the_protocol(tmp_path):
             input=None,
         )
     assert text_of(json.loads(done.stdout)) == "5" and "adding" in done.stderr
+
+
+def test_the_installed_entry_serves_its_user_and_tenant(toy, tmp_path):
+    echo = READ | {"rules": [{"require": 'args.text == session.tenant + "/" + session.user'}]}
+    path = save(policy_for(toy.source(), tools={"echo": echo}), tmp_path / "policy.json")
+    printed = cli("mcp", "install", path, "--user", "ann", "--tenant", "acme").stdout
+    arguments = json.loads(printed)["mcpServers"]["test"]["args"]
+    client = Client().spawn(*arguments[arguments.index("mcp") + 1 :])
+    for text in ("acme/ann", "acme/bob"):
+        client.call("echo", text=text)
+    client.close()
+    logged = [(call["user"], call["tenant"], call["status"]) for call in logged_calls()]
+    assert logged == [("ann", "acme", "ok"), ("ann", "acme", "denied")]
+
+
+def test_an_empty_user_serves_nothing(toy, path):
+    done = cli_process("mcp", path, "--user", "", "--", *toy.command())
+    assert (done.returncode, done.stdout) == (2, "") and "user must be printable" in done.stderr
 
 
 def test_a_faulty_policy_serves_nothing(toy, tmp_path):
