@@ -142,6 +142,8 @@ def growth():
     late, early = (case("gateway.long_session", after=calls) for calls in (9000, 0))
     title = "A call in the last thousand of a session of 10,000"
     yield grown(title, late, early, "the first thousand", 1.3, rounds=9, round_seconds=0)
+    many, one = (case("users.write", users=users) for users in (10_000, 1))
+    yield grown("A new session and a write, among 10,000 users", many, one, "one user", 1.2)
 
 
 TABLES = {
