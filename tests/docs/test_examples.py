@@ -10,6 +10,7 @@ from tests.docs.pages import examples, pages
 from tests.docs.reader import Reader
 
 PAGES = list(pages())
+SLOW_PAGES = {"docs/deployment.md"}
 
 
 def follow(page, reader):
@@ -40,7 +41,11 @@ def _follow_one(reader, hooks):
     run("after")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def _with_tier(page):
+    return pytest.param(page, marks=[pytest.mark.slow] if page in SLOW_PAGES else [])
+
+
+@pytest.mark.parametrize("page", [_with_tier(page) for page in PAGES if examples(page)])
 def test_a_page_works_as_printed(page, tmp_path):
     with contextlib.ExitStack() as stack:
         follow(page, Reader(tmp_path.resolve(), stack))

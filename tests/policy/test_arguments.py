@@ -400,6 +400,7 @@ def test_nothing_that_a_model_sends_makes_a_call_raise():
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CALLS.exists(), reason="the public data set of calls is not here")
 def test_real_calls_run_unchanged_or_not_at_all():
     rows = [json.loads(line) for line in CALLS.read_text().splitlines()]

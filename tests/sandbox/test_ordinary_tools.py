@@ -55,6 +55,7 @@ def test_programs(confined, configure, tmp_path, abi):
         assert value_of(session.call("shell", {"command": f"cd {tmp_path}; {command}"})) == output
 
 
+@pytest.mark.slow
 def test_node_under_the_default_limits(confined):
     node = os.path.realpath(needs("node", "nodejs"))
     session = confined(shell, read=[node])
