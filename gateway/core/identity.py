@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gateway.base.jsonvalue import dump_text
 
-_USER, _CONTEXT = "user ", "context "
+NAMED_USER, _CONTEXT = "user ", "context "
 
 
 class Owner(NamedTuple):
@@ -77,11 +77,11 @@ def subject_of(user: str | None, context_digest: str) -> str:
     The names of contexts sort before those of users. The store relies on that to find, among
     the many calls under one replay key, a call that has no named user.
     """
-    return _CONTEXT + context_digest if user is None else _USER + user
+    return _CONTEXT + context_digest if user is None else NAMED_USER + user
 
 
 def is_named_user(subject: str) -> bool:
-    return subject.startswith(_USER)
+    return subject.startswith(NAMED_USER)
 
 
 def scope_name(parts: tuple[str | None, ...]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.core import wording
+from gateway.core.identity import NAMED_USER, is_named_user
 from gateway.core.states import CallState, check_move
 from gateway.core.types import Mark, Result, StoredCall
 from gateway.store.database import Database
@@ -71,12 +72,17 @@ class Calls:
         return Result(call.id, call.tool, status, wording.result_dropped(status)), None
 
     def under_key(self, key: str, subject: str) -> list[StoredCall]:
-        """Return this subject's call under a replay key, the first, and the first not refused."""
+        """Return this subject's call under a replay key, the first, and the first not refused.
+
+        A cache may give one key to every user. Two named users' calls never bear on each other, so
+        the search for a named user stops before the other named users.
+        """
+        unnamed = f"AND replay_keys.subject < '{NAMED_USER}'" if is_named_user(subject) else ""
         rows = self._database.rows(
             "SELECT call FROM replay_keys WHERE key = ?1 AND subject IN (?2, "
             "(SELECT min(subject) FROM replay_keys WHERE key = ?1), "
             "(SELECT replay_keys.subject FROM replay_keys JOIN calls ON calls.id = call "
-            "WHERE key = ?1 AND state != 'refused' ORDER BY replay_keys.subject LIMIT 1)"
+            f"WHERE key = ?1 {unnamed} AND state != 'refused' ORDER BY replay_keys.subject LIMIT 1)"
             ") ORDER BY call",
             (key, subject),
         )
