@@ -16,7 +16,7 @@ from gateway.store import Store
 
 
 def balances(store: Store, file: PolicyFile | None = None) -> list[dict[str, Any]]:
-    """For the current periods: of every budget in use, or of all of one policy's."""
+    """Return this period's balance of every budget in use, or of each budget in one policy."""
     rows = list(_in_use(store))
     return rows if file is None else _under(file, rows, store.now())
 
@@ -44,7 +44,7 @@ def _in_use(store: Store) -> Iterator[dict[str, Any]]:
 
 
 def _under(file: PolicyFile, rows: list[dict[str, Any]], now: float) -> list[dict[str, Any]]:
-    """The policy's own budgets, under the limits that it states now."""
+    """Return the rows of the policy's own budgets, under the limits that its file states."""
     shown = []
     for name, budget in file.budgets.items():
         period = "each session"

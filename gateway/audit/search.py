@@ -254,22 +254,29 @@ def _candidates_query(
     dialect: Dialect, only: Filter, newest_first: bool, others: bool
 ) -> tuple[str, list[str]]:
     """Build a query for one row per call in a block, without calls that clearly don't match."""
-    needles, tests, ended = [], ["1 = 1"], "0"
-    found = f"{dialect.find.format('bodies', '?')} > 0"
+    needles: list[str] = []
+    in_block = "FROM records WHERE position BETWEEN ?1 AND ?2"
+    rows, tests, ended = in_block + ("" if others else " AND call IS NOT NULL"), ["1 = 1"], "0"
     for name, value in only.exact.items():
         needles.append(f'"{name}":{dump_text(value)}')
-        tests.append(f"({found} OR ended = 0)" if name in ("status", "rule") else found)
+        in_body, in_bodies = (
+            f"{dialect.find.format(text, f'?{len(needles) + 2}')} > 0"
+            for text in ("body", "bodies")
+        )
+        tests.append(f"({in_bodies} OR ended = 0)" if name in ("status", "rule") else in_bodies)
+        if name in ("session", "user"):  # few calls match, so leave the rest out before joining
+            rows += f" AND (call IS NULL OR call IN (SELECT call {in_block} AND {in_body}))"
     if only.text:
         needles.append(like_pattern(only.text))
-        tests.append(f"({dialect.like.format('bodies')} OR ended = 0)")
+        like = dialect.like.format("bodies").replace("?", f"?{len(needles) + 2}")
+        tests.append(f"({like} OR ended = 0)")
     if only.status or only.rule or only.text:
         ends = blocks.ends_call(dialect, dialect.parsed)
         ended = f"max(CASE WHEN {dialect.is_json} THEN {ends} ELSE 0 END)"
     bodies = dialect.joined.format("'[' || position || ',' || body || ']'")
     sql = (
         f"SELECT bodies FROM (SELECT min(position) AS start, {ended} AS ended, {bodies} AS bodies "
-        f"FROM records WHERE position BETWEEN ? AND ? {'' if others else 'AND call IS NOT NULL'} "
-        f"GROUP BY coalesce(call, CAST(position AS TEXT)) {dialect.once}) AS calls "
+        f"{rows} GROUP BY coalesce(call, CAST(position AS TEXT)) {dialect.once}) AS calls "
         f"WHERE {' AND '.join(tests)} ORDER BY start {'DESC' if newest_first else ''}"
     )
     return sql, needles

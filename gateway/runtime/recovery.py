@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import time
 from collections.abc import Callable
 
@@ -15,7 +14,6 @@ from gateway.runtime import snapshot, writer
 from gateway.store import Store, retention
 
 _PAUSE = 0.1
-_BATCHES = 10  # of expired rows; the next recovery deletes more
 
 
 def start_up(store: Store) -> None:
@@ -34,7 +32,7 @@ def recover(store: Store) -> None:
             with store.transaction(call.digest, ("session", call.root)):
                 writer.abandon(store, call.id)
     end_overdue_requests(store, store.now())
-    sum(itertools.islice(retention.expire_lapsed(store.database, store.expiry_time()), _BATCHES))
+    retention.delete_some(retention.expire_lapsed(store.database, store.expiry_time()))
     store.liveness.forget_the_dead()
 
 

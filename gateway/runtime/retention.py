@@ -29,6 +29,8 @@ class _Stopped(Exception):
 class RetentionJob:
     """It has a thread only if the policy sets a limit."""
 
+    _is_started: bool
+
     def __init__(self, store: Store, policy: str) -> None:
         self._store, self._policy, self._limits = store, policy, _NOTHING
         self._reset()

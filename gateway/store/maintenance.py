@@ -74,7 +74,7 @@ class Maintenance:
                     blocks.catch_up(database, _BLOCKS_AT_ONCE)
                     if database.format_version() == FORMAT_VERSION:
                         cutoff = database.true_time() - retention.RESULTS_ARE_KEPT
-                        next(retention.expire_results(database, cutoff), None)
+                        retention.delete_some(retention.expire_results(database, cutoff))
             except StoreError as error:
                 self._unsigned = True
                 with contextlib.suppress(StoreError):

@@ -59,7 +59,7 @@ ALTER TABLE sessions ADD COLUMN user_id TEXT;
 ALTER TABLE sessions ADD COLUMN tenant TEXT;
 ALTER TABLE sessions ADD COLUMN used REAL NOT NULL DEFAULT 0;
 ALTER TABLE sessions ADD COLUMN state TEXT NOT NULL DEFAULT 'open';
-CREATE INDEX sessions_by_root ON sessions (root);
+CREATE INDEX sessions_by_root ON sessions (root, policy, id);
 CREATE INDEX counters_by_session ON counters (period) WHERE ends IS NULL;
 
 ALTER TABLE requests ADD COLUMN user_id TEXT;
@@ -72,7 +72,7 @@ CREATE INDEX requests_live ON requests (digest) WHERE state != 'closed';
 CREATE INDEX requests_by_user ON requests (user_id, tenant) WHERE state != 'closed';
 
 DROP INDEX grants_by_tool;
-CREATE INDEX grants_by_tool ON grants (policy, tool, session);
+CREATE INDEX grants_by_session ON grants (policy, session, tool);
 
 INSERT INTO calls (
     id, state, policy, session, root, tool, effect, digest, process, idempotency_key, reserved,

@@ -6,6 +6,7 @@ any point, and may start again later.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ MARKS_OF_ENDED = (
 )
 
 _BATCH = 200
+_FEW_BATCHES = 25
 _PAST_PERIODS_ARE_KEPT = 62 * 86400.0
 _CLAIMS_OUTLAST_CALLS = 86400.0
 _PRIMARY_KEYS = {
@@ -53,11 +55,18 @@ def _batches(database: Database, table: str, where: str, values: Parameters) -> 
 
 def delete(database: Database, table: str, where: str, *values: Any) -> Iterator[int]:
     key = _PRIMARY_KEYS[table]
-    sql = f"DELETE FROM {table} WHERE {where} AND ({key}) = ({_placeholders(key)})"
     for rows in _batches(database, table, where, values):
+        listed = ", ".join([f"({_placeholders(key)})"] * len(rows))
+        batch = f"({key}) IN (SELECT * FROM (VALUES {listed}) AS batch)"
+        sql = f"DELETE FROM {table} WHERE {where} AND {batch}"
         with database.transaction("expiry"):
-            deleted = sum(database.changed(sql, (*values, *row)) for row in rows)
+            deleted = database.changed(sql, (*values, *itertools.chain(*rows)))
         yield deleted
+
+
+def delete_some(deletion: Iterator[int]) -> None:
+    """Delete a few batches, for work that comes round again soon."""
+    sum(itertools.islice(deletion, _FEW_BATCHES))
 
 
 def expire_lapsed(database: Database, now: float) -> Iterator[int]:
