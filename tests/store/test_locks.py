@@ -283,6 +283,9 @@ def test_an_abandoned_call_is_settled_under_the_locks_of_a_live_one(store, overl
 
 @pytest.mark.parametrize("table", ["grants", "writers"])
 def test_sweeps_take_turns_since_they_could_meet_rows_in_any_order(store, overlap, table):
+    with store.transaction():
+        store.database.change("INSERT INTO grants VALUES ('lapsed', '', '', '', 1, '')")
+
     def sweep():
         recovery.recover(store)
 

@@ -8,4 +8,5 @@ def prepare(reader):
 
     gateway = Gateway(policy({"refund": {"effect": "write"}}), tools=[refund])
     gateway.session().call("refund", {"order_id": "A4410", "amount": 40})
+    gateway.session(user="u-17", tenant="acme")
     gateway.close()
