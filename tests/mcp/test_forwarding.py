@@ -8,7 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.mcp.protocol import Lines
-from tests.mcp.harness import PROTOCOLS, READ, WRITE, Toy, policy_for, text_of
+from gateway.mcp.proxy.approvals import InteractiveCalls
+from gateway.mcp.proxy.dispatch import Proxy
+from gateway.mcp.upstream import Proxying
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.session import open_session
+from tests.mcp.harness import PROTOCOLS, READ, WRITE, Client, Toy, policy_for, text_of
 from tests.support import eventually, logged_calls
 
 each_pairing = pytest.mark.parametrize(
@@ -40,6 +45,25 @@ def test_progress_then_an_error_result_reach_the_client_whole(toy, proxied, ours
     (sent,) = toy.heard("tools/call")
     assert (sent["params"]["hint"], sent["params"]["_meta"]["x-trace"]) == ("new", "abc")
     assert [call["status"] for call in logged_calls()] == ["error"]
+
+
+def test_late_progress_does_not_reach_a_stranger_who_chose_the_same_token(toy, stack):
+    runtime = Runtime(policy_for(toy.source()), proxying=Proxying(shared=True))
+    stack.callback(runtime.close)
+
+    def progress_seen_by(user, noise=None):
+        client = Client().attach(Proxy(InteractiveCalls(open_session(runtime, user=user), 30)))
+        stack.callback(client.close)
+        own = [[PROGRESS, {"progress": 1, "message": user}]]
+        arguments = {"body": words("Done."), "before": own, "noise": noise}
+        client.request("tools/call", name="reply", arguments=arguments, _meta={"progressToken": 1})
+        return [one["params"] for one in client.told(PROGRESS)]
+
+    assert progress_seen_by("ann") == [{"progress": 1, "message": "ann", "progressToken": 1}]
+    token = toy.heard("tools/call")[0]["params"]["_meta"]["progressToken"]
+    late = {"method": PROGRESS, "params": {"progress": 2, "message": "ann", "progressToken": token}}
+    seen = progress_seen_by("bob", json.dumps(late))
+    assert seen == [{"progress": 1, "message": "bob", "progressToken": 1}]
 
 
 def test_a_protocol_error_passes_whole(toy, proxied):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -241,8 +242,12 @@ class Connection:
         request = self._request(method, params)
         id, meta = request["id"], dict(client.meta) if client else {}
         token = meta.get("progressToken")
-        if token is not None and self._progress_tokens.setdefault(token, id) != id:
-            token = meta["progressToken"] = f"{token}-{time.time_ns()}"  # another client uses it
+        # Clients choose their own tokens. Among strangers, a token is never used twice, because a
+        # server may report progress after the end of a call.
+        if token is not None and (
+            self._options.shared or self._progress_tokens.setdefault(token, id) != id
+        ):
+            token = meta["progressToken"] = secrets.token_hex(8)
             self._progress_tokens[token] = id
         if self.stateless:
             meta |= self._envelope(client)
