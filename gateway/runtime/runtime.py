@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from gateway.approval.manager import Approvals
@@ -72,7 +72,8 @@ class Runtime:
         approvals = Approvals(self.store, self.name, lambda: loader.current().policy)
         self.approval_waiter = ApprovalWaiter(self.store, approvals, approver, option_for(store))
         self.tainted_sessions = _Recent()  # root sessions whose taint is known to be stored
-        self._first_seen: dict[str, float] = {}
+        # A call that somebody waits for is looked up often, so other calls don't push it out.
+        self._first_seen = lru_cache(_MOST_REMEMBERED)(lambda _id: time.monotonic())
         self.tracer = spans.tracer()
         self.first_id = new_id()  # the ids of calls from before this gateway sort before it
         self._finalizer = weakref.finalize(self, _close_dropped, resources)
@@ -98,10 +99,8 @@ class Runtime:
 
     def seconds_seen_running(self, id: str) -> float:
         """Return how long ago this process first saw the call running, by a steady clock."""
-        if len(self._first_seen) > _MOST_REMEMBERED:
-            self._first_seen.clear()
-        now = time.monotonic()
-        return now - self._first_seen.setdefault(id, now)
+        first_seen = self._first_seen(id)
+        return time.monotonic() - first_seen
 
     def recover(self) -> None:
         """Settle the calls of dead processes, and end the requests that have run out of time."""

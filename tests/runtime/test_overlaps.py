@@ -1,6 +1,7 @@
 """Calls inside calls, calls side by side, and calls that another session finishes."""
 
 import asyncio
+import contextlib
 import threading
 import time
 import uuid
@@ -14,6 +15,7 @@ from gateway import Gateway, LimitReached, current_call
 from gateway.adapters.hook import client_policy
 from gateway.adapters.hook.bridge import Bridge
 from gateway.base.caller import Caller
+from gateway.runtime.runtime import Runtime
 from tests.support import ROOT, eventually, logged_calls, policy, reply, session_for
 
 PAY = {"effect": "irreversible", "rules": [{"allow": "true"}]}
@@ -204,3 +206,13 @@ def test_a_call_does_not_wait_for_the_clients_tool_that_may_be_making_it():
         assert asyncio.run(asyncio.wait_for(session.acall("note"), 10)).ok
     finally:
         bridge.abandon()
+
+
+def test_other_users_calls_do_not_restart_the_wait_for_a_frozen_call():
+    with contextlib.closing(Runtime(policy({}))) as runtime:
+        runtime.seconds_seen_running("frozen")
+        seen_by = time.monotonic()
+        for number in range(25_000):
+            runtime.seconds_seen_running(f"call {number}")
+            at_least = time.monotonic() - seen_by
+            assert runtime.seconds_seen_running("frozen") >= at_least
