@@ -10,7 +10,7 @@ from tests.docs.pages import examples, pages
 from tests.docs.reader import Reader
 
 PAGES = list(pages())
-SLOW_PAGES = {"docs/deployment.md"}
+SLOW_PAGES = {"docs/deployment.md", "docs/users.md"}
 
 
 def follow(page, reader):
