@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TypeVar
 from gateway.base import threads
 from gateway.base.caller import Caller, run_blocking
 from gateway.base.errors import StoreError, needs_extra
-from gateway.store import background
+from gateway.store import background, maintenance
 from gateway.store.calls import Calls, Claims
 from gateway.store.checkpoints import Checkpoints
 from gateway.store.counters import Counters
@@ -23,6 +24,7 @@ from gateway.store.migration import migrate
 from gateway.store.requests import ApprovalGrants, Requests
 from gateway.store.retry_queue import WriteRetryQueue
 from gateway.store.sessions import Sessions
+from gateway.store.sqlite import database as sqlite_database
 from gateway.store.sqlite.checkpoints import CheckpointFile
 from gateway.store.sqlite.database import SqliteDatabase, create_private_file
 from gateway.store.sqlite.liveness import FileLiveness
@@ -200,3 +202,13 @@ class Store:
         self.maintenance.close()
         self.liveness.close()
         self.database.close()
+
+
+# Before a fork, Python calls these hooks in the reverse order. A maintenance run takes its own lock
+# and then its database's mutex, so a fork must do the same, or each would wait for the other.
+for _module in (sqlite_database, maintenance):
+    os.register_at_fork(
+        before=_module.before_fork,
+        after_in_parent=_module.after_fork,
+        after_in_child=partial(_module.after_fork, in_child=True),
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import threading
 import time
 import weakref
@@ -171,24 +170,17 @@ def _finish() -> None:
         maintenance.run()
 
 
-def _before_fork() -> None:
+def before_fork() -> None:
     """Wait for every run to end, because its connection and file lock must not cross a fork."""
     _this_thread.running, _this_thread.held = True, sorted(_all, key=id)
     for maintenance in _this_thread.held:
         maintenance._lock.acquire()
 
 
-def _after_fork(*, in_child: bool = False) -> None:
+def after_fork(*, in_child: bool = False) -> None:
     while _this_thread.held:
         maintenance = _this_thread.held.pop()
         if in_child:
             maintenance.due = maintenance._unsigned = False  # the parent signs its own records
         maintenance._lock.release()
     _this_thread.running = False
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=_after_fork,
-    after_in_child=lambda: _after_fork(in_child=True),
-)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -200,3 +201,26 @@ class TestClosing:
                     os._exit(2)
             assert os.waitpid(child, 0)[1] == 0
             assert (store.database.rows(backend), other.liveness.is_alive(name)) == (own, True)
+
+
+@pytest.mark.one_store("sqlite")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_that_waits_for_a_maintenance_run_lets_that_run_use_the_database():
+    forking, has_begun, got_mutex = threading.get_ident(), threading.Event(), []
+    waiting = maintenance.before_fork.__code__
+
+    def run(store):
+        with store.maintenance._running():
+            has_begun.set()
+            eventually(lambda: sys._current_frames()[forking].f_code is waiting)
+            if store.database.mutex.acquire(timeout=5):
+                store.database.mutex.release()
+                got_mutex.append(True)
+
+    with opened() as store:
+        threading.Thread(target=run, args=(store,)).start()
+        has_begun.wait()
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+    assert got_mutex

@@ -359,7 +359,7 @@ class _Journal:
 _forking = threading.local()
 
 
-def _before_fork() -> None:
+def before_fork() -> None:
     """SQLite's locks don't survive a fork, so no connection may cross one."""
     held = sorted(_open_databases, key=id)
     for database in held:
@@ -368,16 +368,9 @@ def _before_fork() -> None:
     _forking.held = held
 
 
-def _after_fork(*, in_child: bool = False) -> None:
+def after_fork(*, in_child: bool = False) -> None:
     while _forking.held:
         database = _forking.held.pop()
         if in_child:
             database._sync_lock = threading.Lock()
         database.mutex.release()
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=_after_fork,
-    after_in_child=lambda: _after_fork(in_child=True),
-)
