@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 
 class Blind(NamedTuple):
-    """Inside a function, every variable, attribute, key and call of this name gives `value`."""
+    """Inside a function, every variable, attribute, key and call of this name gives `value`.
+
+    A function can lose only one name at a time, because its new code has no source.
+    """
 
     function: str  # its qualified name inside `gateway`
     name: str
