@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from gateway.core.types import Result as Result
     from gateway.tooling.tool import Tool as Tool
 
-# Imported on use: a sandboxed tool that wants only ToolError must not load the whole engine.
+# Imported on use: a sandboxed tool that wants only ToolError must not load the whole package.
 _HOMES = {
     "adapters.loop": "OutputError Run",
     "adapters.turns": "ApprovalRequested CallEnded CallEvent CallStarted",

@@ -76,11 +76,6 @@ warning = functools.partial(emit, "warning")
 error = functools.partial(emit, "error")
 
 
-def log(level: Level, text: str, **fields: Any) -> None:
-    """Report a sentence that has no event name."""
-    emit(level, "message", "{text}", text=text, **fields)
-
-
 def _host_handlers(level: int) -> list[logging.Handler]:
     """Return the handlers that the host has set up for the `gateway` logger at this level."""
     logging = sys.modules.get("logging")

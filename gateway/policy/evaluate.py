@@ -24,7 +24,6 @@ from gateway.policy.compiled import Meter, Policy, Rule, ToolPolicy
 from gateway.policy.expressions import recalls
 from gateway.policy.library.secret_files import has_secret_name
 from gateway.policy.memory import Key, Memory
-from gateway.policy.rules import rule_results
 from gateway.policy.values import Values
 from gateway.policy.variables import fill_path
 from gateway.sandbox.permissions import PathTemplate
@@ -353,3 +352,22 @@ def _broken(rule: str, why: object) -> PolicyRefusal:
     if isinstance(why, Unmet):
         return PolicyRefusal(Code.RULE_ON_MEMORY, rule, reason=str(why))
     return PolicyRefusal(Code.RULE_ERROR, rule, detail=str(why))
+
+
+def rule_results(tool: ToolPolicy, values: Values) -> Sequence[bool | RuleError]:
+    """Return the value of each of `tool.rules`, in order, or the error that prevented it.
+
+    The tool's batch is evaluated first. It also holds the budget expressions, whose results stay
+    in `values`. A rule is evaluated alone only if the batch gave no answer for that rule.
+    """
+    evaluated = values.evaluated = tool.batch.evaluate(values)
+    results: list[bool | RuleError] = []
+    for rule in tool.rules:
+        result = evaluated.get(rule.expression)
+        if type(result) is not bool:
+            try:
+                result = rule.expression.holds(values)
+            except RuleError as error:
+                result = error
+        results.append(result)
+    return results

@@ -42,7 +42,7 @@ from gateway.policy.mcp_source import McpSource
 RULE_KINDS = ("deny", "require", "ask", "allow", "withhold")
 _RESERVED_RULE_IDS = re.compile(
     "parse|allowlist|scopes|schema|pinned|breaker|store|sandbox|cancelled|turn|failed"
-    r"|already succeeded|after unknown|session ended|effect: .*|grant .*|(bind|budgets|limits)\..*"
+    r"|already succeeded|after unknown|effect: .*|grant .*|(bind|budgets|limits)\..*"
 )
 
 

@@ -82,7 +82,7 @@ def _erase(store: Store, database: Database, policy: str, user: str, tenant: str
         done.grants += sum(retention.delete(database, "grants", where, policy, scope))
     contexts = (found.context for id in sessions if (found := store.sessions.find(policy, id)))
     values = set(trust.leaves([context or {} for context in contexts])) - {tenant}
-    _erase_labels(database, policy, user, roots, values)
+    _erase_labels(database, policy, user, tenant, roots, values)
     for root in roots:
         # The gateway's own notes, such as taint, have names that begin with a tab.
         where = "policy = ? AND session = ? AND substr(name, 1, 1) != '\t'"
@@ -94,10 +94,23 @@ def _erase(store: Store, database: Database, policy: str, user: str, tenant: str
 
 
 def _erase_labels(
-    database: Database, policy: str, user: str, roots: Collection[str], values: Collection[object]
+    database: Database,
+    policy: str,
+    user: str,
+    tenant: str | None,
+    roots: Collection[str],
+    values: Collection[object],
 ) -> None:
     """Hide each value of a budget's `by` that names the user or is in the user's context."""
-    names_user = re.compile(rf"(?<!\w){re.escape(user)}(?!\w)").search
+    sql = "SELECT DISTINCT tenant FROM sessions WHERE policy = ? AND user_id = ? AND tenant != ?"
+    other_tenants = [name for (name,) in database.rows(sql, (policy, user, tenant or ""))]
+
+    def names_user(label: str) -> bool:
+        """Another tenant may have a user of the same name, whose label then names that tenant."""
+        is_ours = tenant is not None and _has_word(label, tenant)
+        is_theirs = any(_has_word(label, other) for other in other_tenants)
+        return _has_word(label, user) and (is_ours or not is_theirs)
+
     periods = {budgets.SESSION_PERIOD + root for root in roots}
     sql = "SELECT budget, period, split, label FROM counters WHERE policy = ? AND label != ''"
     for budget, period, split, label in database.rows(sql, (policy,)):
@@ -108,3 +121,7 @@ def _erase_labels(
                     "WHERE policy = ? AND budget = ? AND period = ? AND split = ?",
                     (_ERASED_LABEL, policy, budget, period, split),
                 )
+
+
+def _has_word(text: str, word: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text) is not None

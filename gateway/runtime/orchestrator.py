@@ -18,6 +18,7 @@ from gateway.base.caller import Caller, Event
 from gateway.base.errors import StoreError
 from gateway.base.running import Outcome, running_call
 from gateway.core.decide import Admit, Ask, Verdict, Wait, decide
+from gateway.core.refusals import Code
 from gateway.core.types import Result
 from gateway.runtime import edits, execution, host, nesting, results, snapshot, spans, writer
 from gateway.runtime.messages import Receipt
@@ -79,11 +80,8 @@ class Orchestrator:
 
     async def _run_and_settle(self, admit: Admit) -> Receipt:
         """The admission is committed. Except for a read, `execution.run` syncs it first."""
-        submission, caller, running = (
-            self._submission,
-            self._caller,
-            self._runtime.resources.running,
-        )
+        submission, caller = self._submission, self._caller
+        running = self._runtime.resources.running
         ended = running[admit.id] = Event()
         try:
             run = await execution.run(submission, admit, caller)
@@ -191,7 +189,7 @@ class Orchestrator:
     async def _collect_for_sender(self, result: Result) -> Receipt:
         """The call ran as another session. Its sender gets the result as any stored result."""
         receipt = await self._run_until_final()
-        if receipt.result.rule == "store" and not receipt.replayed:
+        if receipt.refusal and receipt.refusal.code is Code.STORE_FAILED:
             return Receipt(results.held_back(result, is_read=False))
         return receipt._replace(replayed=False)
 

@@ -89,11 +89,8 @@ def conclude(
     updates = memory_updates.after_call(
         call, result, outcome, values, last.result, is_tainted, warn
     )
-    if (
-        last.kind != "cancelled"
-        and not run.paused
-        and last.stopped_by not in ("cancelled", "store")
-    ):
+    was_cut_short = last.kind == "cancelled" or last.stopped_by in ("cancelled", "store")
+    if not (was_cut_short or run.paused):
         runtime.breakers.call_ended(tool, who, is_outage=failures.is_outage(traits, last))
 
     writes = settle(admit, who, traits, outcome, costs, run.paused)
@@ -107,11 +104,8 @@ def conclude(
 
 def deliver(runtime: Runtime, settlement: Settlement, is_written: bool) -> Receipt:
     """Return the receipt for a settled call. `is_written` is false if its write is still queued."""
-    call, outcome, root = (
-        settlement.evaluation,
-        settlement.outcome,
-        settlement.evaluation.identity.root,
-    )
+    call, outcome = settlement.evaluation, settlement.outcome
+    root = call.identity.root
     if outcome.taints and is_written:
         runtime.tainted_sessions.add(root)
     elif outcome.taints and call.policy.follows_data and root not in runtime.tainted_sessions:

@@ -125,11 +125,8 @@ def _joinable(store: Store, call: Evaluation) -> StoredRequest | None:
             return request
         # The session that made the request may have been given another context since.
         stored = store.sessions.find(request.policy, request.session)
-        maker = (
-            stored
-            and stored.context is not None
-            and store.sessions.identity(request.session, stored)
-        )
-        if request.state is RequestState.OPEN and maker and maker.owner == call.identity.owner:
+        if request.state is not RequestState.OPEN or stored is None or stored.context is None:
+            continue
+        if store.sessions.identity(request.session, stored).owner == call.identity.owner:
             return request
     return None

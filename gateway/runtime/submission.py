@@ -243,11 +243,8 @@ class Submission:
         fields = records.refused(call, self.replay_key, deny)
         self.store.log.append("decision", deny.id, fields)
         if refusal.is_policy_fault:
-            message, about = (
-                "`{tool}` was denied. {reason}",
-                {"tool": fields["tool"], "call": deny.id},
-            )
-            diagnostics.warning("policy_fault", message, reason=fields["reason"], **about)
+            about = {"tool": fields["tool"], "call": deny.id, "reason": fields["reason"]}
+            diagnostics.warning("policy_fault", "`{tool}` was denied. {reason}", **about)
         return Receipt(result, refusal)
 
     def _write_replay(self, replay: Replay) -> Receipt:

@@ -1,1 +1,1 @@
-"""Writing, checking and trying out policies. Every verdict comes from the real pipeline."""
+"""Writing, checking and trying out policies. Every verdict comes from the real core."""

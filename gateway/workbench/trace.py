@@ -9,8 +9,7 @@ from gateway.core.refusals import Refusal
 from gateway.core.types import Decision, Snapshot
 from gateway.policy.cel.compiler import RuleError, Unmet
 from gateway.policy.compiled import Rule
-from gateway.policy.evaluate import values_for
-from gateway.policy.rules import rule_results
+from gateway.policy.evaluate import rule_results, values_for
 from gateway.runtime.evaluation import Evaluation
 from gateway.runtime.session import RuntimeSession
 from gateway.runtime.snapshot import as_decision, try_call

@@ -245,6 +245,20 @@ def test_erasure_removes_one_users_values_and_loosens_nothing(start, store_path,
     assert paid == [1, 100, 5, 1, 100]
 
 
+def test_erasure_leaves_the_label_of_a_namesake_in_another_tenant(store_path):
+    def pay():
+        return "paid"
+
+    budgets = {"each": {"limit": 9, "per": "day", "by": "session.tenant + '/' + session.user"}}
+    rules = policy({"pay": {"effect": "write", "spend": {"each": 1}}}, budgets=budgets)
+    with Gateway(rules, tools=[pay]) as gateway:
+        for tenant in ("acme", "globex"):
+            assert gateway.session(user="ana", tenant=tenant).call("pay").ok
+        gateway.erase("ana", tenant="acme")
+    labels = sorted(sql(store_path, "SELECT label FROM counters WHERE budget = 'each'"))
+    assert labels == [("[erased]",), ("globex/ana",)]
+
+
 def test_the_command_asks_first_and_covers_every_policy(start):
     sessions = [use(start(name)) for name in ("test", "other")]
     assert "Pass --yes" in audit("erase", "ana", "--tenant", "acme").stderr

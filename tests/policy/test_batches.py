@@ -9,10 +9,10 @@ from gateway.core.identity import Identity
 from gateway.policy import document
 from gateway.policy.build import build_policy
 from gateway.policy.cel.compiler import RuleError
+from gateway.policy.evaluate import rule_results
 from gateway.policy.library import RuleFunction
 from gateway.policy.permissions import Protected
 from gateway.policy.reading import read_policy
-from gateway.policy.rules import rule_results
 from gateway.policy.values import Values
 from tests.support import echo, policy, session_for
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,7 +69,6 @@ class Request:
     """A client's request. It gets one response in its protocol version, or none if cancelled."""
 
     __slots__ = (
-        "arrived",
         "caller",
         "capabilities",
         "channel",
@@ -89,7 +87,6 @@ class Request:
         self.id, self.method = message["id"], message["method"]
         self.params = member(message, "params")
         self.meta = meta = member(self.params, "_meta")
-        self.arrived = time.monotonic()
         self.caller = AsyncCaller()
         self.dismissed = False  # it repeats a call whose approval dialog was closed unanswered
         self.stateless = protocol.VERSION_KEY in meta and self.method != "initialize"
