@@ -50,7 +50,7 @@ class Session:
         return self._session.identity.scopes_under(self._session.runtime.policy.principals)
 
     def child(self, scopes: Iterable[str] | None = None, *, id: str | None = None) -> Session:
-        """Open a session for a sub-agent, with no more scopes than this one and the same budgets."""
+        """Open a session for a sub-agent, with the same budgets and no more scopes."""
         runtime, parent = self._session.runtime, self._session.identity
         return Session(open_session(runtime, id=id, scopes=scopes, parent=parent))
 

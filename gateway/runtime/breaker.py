@@ -24,9 +24,13 @@ class _Outage:
     def affects(self, owner: Owner, threshold: int) -> bool:
         """One owner's failures open the breaker for that owner alone.
 
-        It opens for all once the other owners have half of the failures that it takes.
+        It opens for all once others have half of the failures that it takes. One tenant's users
+        count as one there, because they may share a quota that is used up.
         """
-        total, most = self.failures.total(), max(self.failures.values(), default=0)
+        sources: Counter[object] = Counter()
+        for failed, count in self.failures.items():
+            sources[failed if failed.tenant is None else failed.tenant] += count
+        total, most = sources.total(), max(sources.values(), default=0)
         is_shared = total >= threshold and total - most >= threshold / 2
         return is_shared or self.failures[owner] >= threshold
 

@@ -171,6 +171,8 @@ class Evaluation:
             if self.frozen and self.tool and self.tool.arguments.generated:
                 stated = self.sent if self.stated is None else self.stated
                 args = self.tool.arguments.chosen(args, (stated or {}) | self.bound)
+            if self.identity.user is not None and isinstance(args, dict):
+                args = self._without_credentials(args)
             whole = dump((self.policy.name, self.identity.principal, self.tool_name, ordered(args)))
             self._digest = self._store.keys.digest(whole)
         return self._digest
@@ -189,17 +191,21 @@ class Evaluation:
         # It covers what was sent and bound, since what that freezes to may change with the policy.
         names = [self.policy.name, who.principal, key.scope, key.call_id, self.tool_name]
         tenant, digest = [] if who.tenant is None else [who.tenant], self._store.keys.digest
-        whole = digest(canonical([*names, self.as_sent, self.bound, *tenant]))
-        if not (tool and tool.recalls and any(map(recalls, tool.bind.values()))):
-            return (whole,)
-        # A value that is bound to a fact may have changed by the time of a retry, even through the
-        # call itself. So within its own session, the call is also known without its bound values.
-        return whole, digest(canonical([*names, self.as_sent, who.root]))
+        keys = [digest(canonical([*names, self.as_sent, self.bound, *tenant]))]
+        if tool and tool.recalls and any(map(recalls, tool.bind.values())):
+            # A value that is bound to a fact may have changed by the time of a retry, even through
+            # the call itself. So within its own session, the call is also known without it.
+            keys.append(digest(canonical([*names, self.as_sent, who.root])))
+        if (bound := self._without_credentials(self.bound)) != self.bound:
+            person = who.root if who.user is None else [who.tenant, who.user]
+            keys.append(digest(canonical([*names, self.as_sent, bound, person, "renewed"])))
+        return tuple(keys)
 
     def joining_key(self) -> str:
         """Return a digest that two calls share only if neither can learn or do more by joining."""
         who = self.identity
-        names = [] if who.user is None and who.tenant is None else [who.tenant, who.user]
+        is_named = who.user is not None or who.tenant is not None
+        names = [who.tenant, who.user, self.bound] if is_named else []
         whole = [self.digest(), dict(who.context), sorted(who.scopes), *names]
         return self._store.keys.digest(canonical(whole))
 
@@ -224,6 +230,13 @@ class Evaluation:
         if any(frozen.json.get(name) != value for name, value in self.bound.items()):
             self._hide(tool, credentials.bound_credentials(tool, who, frozen.json))
         return frozen
+
+    def _without_credentials(self, args: dict[str, Any]) -> dict[str, Any]:
+        """Mask the bound credentials. A side effect is the same one when its key is renewed."""
+        if not self.credentials or self.tool is None or self.tool.effect == "read":
+            return args
+        bound = self.bound.keys() & args.keys()
+        return args | {name: self.masker.for_model(args[name]) for name in bound}
 
     def _hide(self, tool: ToolPolicy, found: set[str]) -> None:
         if not found <= self.credentials:

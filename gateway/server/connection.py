@@ -17,9 +17,7 @@ _HEAD_TOO_LONG = (
 
 
 def bounded_connection(limits: Limits) -> type[HttpToolsProtocol]:
-    idle: dict[
-        HttpToolsProtocol, None
-    ] = {}  # those serving no request, longest idle first
+    idle: dict[HttpToolsProtocol, None] = {}  # those serving no request, longest idle first
 
     class Connection(HttpToolsProtocol):
         # The deadline for a request's headers. Bytes that trickle in do not extend it.

@@ -280,3 +280,56 @@ class TestChangesMeanwhile:
         parent = session_for(work, {"effect": "write", "timeout": "20s"})
         child = parent.child()
         assert parent.call("work", {"depth": 0}).value == "innermost"
+
+
+def test_one_tenants_users_do_not_open_the_breaker_for_another_tenant():
+    entry = {"attempts": 1, "breaker": {"failures": 2}}
+    gateway = scripted(Script(*[raised(ConnectionError())] * 4), entry)
+    for user in ("ann", "bob") * 2:
+        assert gateway.session(user=user, tenant="acme").call("work").status == "error"
+    assert gateway.session(user="ann", tenant="acme").check("work").rule == "breaker"
+    assert gateway.session(user="ann", tenant="globex").check("work").verdict == "allow"
+
+
+class TestRenewedCredentials:
+    @pytest.fixture
+    def paid(self):
+        return []
+
+    @pytest.fixture
+    def signed_in(self, paid):
+        def pay(key: str, customer_id: str, amount: int):
+            paid.append((key, amount))
+            if amount == 13:
+                raise ConnectionResetError
+            return "paid"
+
+        def signed_in(key, customer="C1", **session):
+            return gateway.session(context={"key": key, "customer_id": customer}, **session)
+
+        bind = {"key": "context.key", "customer_id": "context.customer_id"}
+        entry = {"effect": "irreversible", "bind": bind, "rules": [{"allow": "true"}]}
+        with Gateway(policy({"pay": entry}), tools=[pay]) as gateway:
+            yield signed_in
+
+    @pytest.mark.parametrize("session", [{"user": "ann"}, {"id": "chat"}])
+    def test_a_response_does_not_run_again(self, signed_in, paid, session):
+        for key in ("first secret", "second secret"):
+            _, results = signed_in(key, **session).handle(reply(("pay", {"amount": 1})))
+            assert results["content"][0]["content"] == "paid"
+        assert paid == [("first secret", 1)]
+
+    def test_another_user_or_customer_makes_another_call(self, signed_in, paid):
+        turn = reply(("pay", {"amount": 1}))
+        signed_in("first secret", user="ann").handle(turn)
+        signed_in("second secret", user="bob").handle(turn)
+        signed_in("third secret", "C2", user="ann").handle(turn)
+        signed_in("fourth secret", "C3").handle(turn)
+        signed_in("fifth secret", "C3").handle(turn)
+        assert len(paid) == 5
+
+    @pytest.mark.parametrize("user", ["ann", "bob"])
+    def test_the_hold_after_unknown_stays(self, signed_in, user):
+        first = signed_in("first secret", user="ann", tenant="acme").call("pay", {"amount": 13})
+        again = signed_in("second secret", user=user, tenant="acme").check("pay", {"amount": 13})
+        assert (first.status, again.rule) == ("unknown", "after unknown")

@@ -289,7 +289,7 @@ class SqliteDatabase(Database):
         cursor = self._connect(0).cursor()
         cursor.execute("PRAGMA synchronous = NORMAL")
         cursor.execute("PRAGMA fullfsync = ON")
-        # Each checkpoint syncs twice, so they are made rare. The limit shrinks a log that has grown.
+        # Each checkpoint syncs twice, so they are made rare. The limit shrinks a grown log.
         cursor.execute("PRAGMA wal_autocheckpoint = 4000")
         cursor.execute("PRAGMA journal_size_limit = 17000000")
         self._cursor = cursor
