@@ -26,7 +26,6 @@ from gateway.cli.common import (
     print_json,
     print_table,
 )
-from gateway.core.identity import user_fields
 
 if TYPE_CHECKING:
     from gateway.approval.manager import Approvals
@@ -275,6 +274,7 @@ def _request_row(request: Request) -> tuple[str, ...]:
 
 def _grant_lines(grant: Grant, width: int) -> Iterator[str]:
     from gateway.approval.prompt import card, layout
+    from gateway.core.identity import user_fields
 
     sessions = card.owners_sessions(grant.user, grant.tenant)
     left = "" if grant.expires is None else layout.duration(grant.expires - time.time())

@@ -101,7 +101,9 @@ def test_blocks_indexed_during_verification_are_no_alarm(store):
 def test_the_write_ahead_log_shrinks_after_it_has_grown(store_path):
     log = store_path.with_name(f"{store_path.name}-wal")
     with contextlib.closing(Store()) as store:
-        store.log.append("note", None, {"text": "x" * 20_000_000})
+        with store.transaction():  # the log cuts a long field, so this takes many records
+            for _ in range(400):
+                store.log.append("note", None, {"text": "x" * 55_000})
         assert log.stat().st_size > 20_000_000
         for _ in range(3):
             store.log.append("note", None, {})

@@ -183,7 +183,7 @@ def test_columns_that_would_hide_a_call_from_listings_are_caught(day, store_path
     [
         ["ALTER TABLE records RENAME TO real", "CREATE VIEW records AS SELECT * FROM real"],
         ["CREATE INDEX few ON records (call)"],
-        ["CREATE TRIGGER quiet AFTER INSERT ON running BEGIN DELETE FROM running; END"],
+        ["CREATE TRIGGER quiet AFTER INSERT ON calls BEGIN DELETE FROM calls; END"],
     ],
 )
 def test_a_changed_table_is_caught(day, store_path, changes):

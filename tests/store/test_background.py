@@ -41,7 +41,8 @@ def open_request(store, id=None):
 
 def close_request(store, id):
     with store.transaction():
-        store.database.change("UPDATE requests SET sealed = NULL WHERE id = ?", (id,))
+        sql = "UPDATE requests SET state = 'closed', sealed = NULL WHERE id = ?"
+        store.database.change(sql, (id,))
         store.database.notify()
 
 

@@ -269,7 +269,10 @@ def test_answers_take_turns_since_a_grant_answers_other_requests(till, overlap):
 
 
 @pytest.mark.parametrize("name", ["digest", ("session", "root")])
-def test_an_abandoned_call_is_settled_under_the_locks_of_a_live_one(store, overlap, name):
+def test_an_abandoned_call_is_settled_under_the_locks_of_a_live_one(
+    store, overlap, name, monkeypatch
+):
+    monkeypatch.setattr("gateway.store.postgres.liveness.GRACE", 0)
     names = ("test", "child", "root", "", "pay", "write", "digest", "", "gone", 0, "call")
     with store.transaction():
         store.calls.move(CallState.NEW, StoredCall("call", CallState.RUNNING, *names))
