@@ -102,9 +102,10 @@ def test_the_write_ahead_log_shrinks_after_it_has_grown(store_path):
     log = store_path.with_name(f"{store_path.name}-wal")
     with contextlib.closing(Store()) as store:
         with store.transaction():  # the log cuts a long field, so this takes many records
-            for _ in range(400):
+            for _ in range(800):
                 store.log.append("note", None, {"text": "x" * 55_000})
-        assert log.stat().st_size > 20_000_000
+        assert log.stat().st_size > 40_000_000
         for _ in range(3):
             store.log.append("note", None, {})
-        assert log.stat().st_size < 10_000_000
+        # It keeps room for the 4,000 pages that are written between two checkpoints.
+        assert log.stat().st_size <= 17_000_000
