@@ -113,7 +113,7 @@ class Store:
     @cached_property
     def _table_keys(self) -> Keys:
         """The keys, once the tables are migrated. Reading the log does not need this."""
-        migrate(self.database, self.keys)
+        migrate(self.database, self.keys, self.liveness)
         return self.keys
 
     @cached_property

@@ -119,6 +119,9 @@ class ProcessLiveness(Protocol):
     def is_dead(self, name: str) -> bool:
         """For a moment after a process has lost its connection, it is neither."""
 
+    def is_any_alive(self) -> bool:
+        """Return whether a gateway is using a store that has format version 1."""
+
     def forget_the_dead(self) -> None: ...
 
     def close(self) -> None: ...

@@ -11,12 +11,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gateway.base.errors import StoreError
 from gateway.base.jsonvalue import load
 from gateway.base.masking import Masker
 from gateway.core.identity import Identity
 from gateway.core.types import RAN, Result
 from gateway.store.calls import Calls
-from gateway.store.database import Database
+from gateway.store.database import Database, ProcessLiveness
 from gateway.store.keys import Keys
 from gateway.store.requests import ApprovalGrants
 from gateway.store.schema import FORMAT_VERSION
@@ -99,13 +100,19 @@ _BATCH = 200
 FindMaker = Callable[[str, str], Identity | None]
 
 
-def migrate(database: Database, keys: Keys) -> None:
+def migrate(database: Database, keys: Keys, liveness: ProcessLiveness) -> None:
     """Migrate the store if it needs that. Any number of processes may do so at once."""
     if database.format_version() == FORMAT_VERSION:
         return
     with database.migration():
         if database.format_version() == FORMAT_VERSION:
             return
+        if liveness.is_any_alive():
+            raise StoreError(
+                "A gateway of an older release is using the store, and would stop working if this "
+                "release migrated the store to its own format. The store is unchanged. Stop every "
+                "older gateway and try again, or run this with the older release."
+            )
         sessions = Sessions(database, keys)
 
         @functools.lru_cache(maxsize=1024)

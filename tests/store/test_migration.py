@@ -1,6 +1,8 @@
 """Stores that the release with format version 1 has made (v1/make.py) work after the migration."""
 
 import contextlib
+import fcntl
+import hashlib
 import json
 import shutil
 import subprocess
@@ -17,7 +19,7 @@ from tests.audit.logs import verdicts
 from tests.audit.shop import audit, listed, sql
 from tests.store.server import connect
 from tests.store.v1.make import ANA, HERE, NOW, POLICY, RESPONSE, SCHEMA, tools
-from tests.support import ROOT, stored_bytes
+from tests.support import ROOT, cli, records, stored_bytes
 
 pytestmark = pytest.mark.both_stores
 
@@ -167,19 +169,72 @@ def test_reading_the_log_migrates_nothing_and_the_log_verifies(store_path, ids, 
     assert (verdicts(store_path), version()) == ((0, 0), 2)
 
 
-def test_a_failed_migration_leaves_version_1_whole(store_path, ids, ran, monkeypatch):
-    def contents():
-        if not isinstance(store_path, Path):
-            return sorted(stored_bytes(store_path))
-        names = sql(store_path, "SELECT name, sql FROM sqlite_master WHERE type = 'table'")
-        return names, [sql(store_path, f"SELECT * FROM {name}") for name, _ in names]
+def contents(store_path):
+    if not isinstance(store_path, Path):
+        return sorted(stored_bytes(store_path))
+    names = sql(store_path, "SELECT name, sql FROM sqlite_master WHERE type = 'table'")
+    return names, [sql(store_path, f"SELECT * FROM {name}") for name, _ in names]
 
-    before = contents()
+
+@contextlib.contextmanager
+def older_gateway(store_path, *, has_chain=False, schema=None):
+    """Hold a lock as a live gateway of format version 1 does."""
+    name = next(record["owner"] for record in records() if "owner" in record)
+    if isinstance(store_path, Path):
+        (folder := store_path.with_name("gateway.db.owners")).mkdir()
+        with (folder / name).open("wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+        return  # the file stays, as after `kill -9`
+
+    def key(lock, size):
+        text = ascii((schema or store_path.partition("?schema=")[2], lock)).encode()
+        return int.from_bytes(hashlib.blake2b(text, digest_size=size).digest(), signed=True)
+
+    with connect(store_path) as server:
+        if has_chain:
+            server.execute("SELECT pg_advisory_lock(%s, 1)", (key("chains", 4),))
+        else:
+            server.execute("SELECT pg_advisory_lock_shared(%s)", (key(("owner", name), 8),))
+        yield
+        server.execute("SELECT pg_advisory_unlock_all()")
+
+
+def test_nothing_is_migrated_while_an_older_gateway_lives(store_path, ids, ran):
+    with older_gateway(store_path):
+        before = contents(store_path)
+        with pytest.raises(StoreError, match="Stop every older gateway"):
+            Gateway(POLICY, tools=tools(ran))
+        refused = cli("budgets")
+        assert refused.returncode and "older release" in refused.stderr
+        assert (version(), contents(store_path)) == (1, before)
+    with Gateway(POLICY, tools=tools(ran)) as gateway:
+        assert gateway.session(id="chat").resume(ids["approved"]).ok
+
+
+@pytest.mark.one_store("postgresql")
+def test_an_older_gateway_that_has_made_no_call_is_noticed(store_path):
+    with older_gateway(store_path, has_chain=True), pytest.raises(StoreError, match="older"):
+        Store()
+
+
+@pytest.mark.one_store("postgresql")
+def test_the_gateways_of_another_schema_are_not_in_the_way(store_path):
+    with (
+        older_gateway(store_path, schema="other"),
+        older_gateway(store_path, has_chain=True, schema="other"),
+    ):
+        Store().close()
+    assert version() == 2
+
+
+def test_a_failed_migration_leaves_version_1_whole(store_path, ids, ran, monkeypatch):
+    before = contents(store_path)
     with monkeypatch.context() as patch:
         patch.setattr(migration, "_OLD_TABLES", f"{migration._OLD_TABLES};\nDROP TABLE absent")
         with pytest.raises(StoreError, match="absent"):
             Store()
-    assert (version(), contents()) == (1, before)
+    assert (version(), contents(store_path)) == (1, before)
     with Gateway(POLICY, tools=tools(ran)) as gateway:
         assert gateway.session(id="chat").resume(ids["approved"]).ok
 

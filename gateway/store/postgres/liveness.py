@@ -24,6 +24,17 @@ _IS_HELD = (
     "CASE WHEN pg_try_advisory_lock(?1) THEN NOT pg_advisory_unlock(?1) ELSE true END, "
     "pg_advisory_unlock(?2)"
 )
+# Each advisory lock that another session holds: whether it is shared, and its key or first key.
+_OTHERS_LOCKS = (
+    "SELECT mode = 'ShareLock', CASE objsubid WHEN 2 THEN CAST(classid AS integer) "
+    "ELSE (CAST(classid AS bigint) << 32) | CAST(objid AS bigint) END FROM pg_locks "
+    "WHERE locktype = 'advisory' AND granted AND pid != pg_backend_pid() "
+    "AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+)
+_NAMES_IN_LOG = (
+    """SELECT DISTINCT (regexp_matches(body, '"owner":"([0-9]+-[0-9a-f]+)"', 'g'))[1] """
+    "FROM records"
+)
 
 
 class LockLiveness:
@@ -59,6 +70,19 @@ class LockLiveness:
             since = now
         self._missing[name] = (since, failures)
         return now >= since + GRACE
+
+    def is_any_alive(self) -> bool:
+        """Look for a leased chain, and then for the lock of a gateway that the log names.
+
+        A gateway leases a chain as soon as it records its policy. After a restart of the server,
+        an idle gateway has only its own lock. That lock's key does not show which store it is for.
+        """
+        locks = self._database.rows(_OTHERS_LOCKS)
+        if (False, self._database.target.lock_key("chains", 4)) in locks:
+            return True
+        shared = {key for is_shared, key in locks if is_shared}
+        names = self._database.rows(_NAMES_IN_LOG) if shared else []
+        return any(self._lock_key(name) in shared for (name,) in names)
 
     def forget_the_dead(self) -> None:
         for name, (since, _) in list(self._missing.items()):

@@ -39,6 +39,9 @@ class FileLiveness:
     def is_dead(self, name: str) -> bool:
         return not self.is_alive(name)
 
+    def is_any_alive(self) -> bool:
+        return any(self.is_alive(path.name) for path in self.folder.glob("*"))
+
     def forget_the_dead(self) -> None:
         with contextlib.suppress(OSError):
             for path in self.folder.iterdir():
