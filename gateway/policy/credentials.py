@@ -20,6 +20,11 @@ _IDENTIFIER_WORDS = frozenset(
     {"id", "uuid", "number", "name", "username", "email", "phone"}
     | {"user", "customer", "account", "owner", "tenant", "org", "organization"}
 )
+# A word with one of these endings, such as `apikey` or `oauth`, suggests a credential.
+_CREDENTIAL_ENDINGS = (
+    *("key", "token", "secret", "password", "passwd", "passphrase", "passcode", "pwd", "cookie"),
+    *("auth", "authorization", "authentication", "credential", "cred", "bearer", "jwt"),
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+s?(?![a-z])")
 _EMAIL = re.compile(r"[\w.+'-]{1,64}@(?:[\w-]+\.)+[A-Za-z]{2,}")
 
@@ -30,6 +35,7 @@ class _Leaf(NamedTuple):
     text: str
     is_named_secret: bool
     is_plain: bool  # a number, a short text, an email address or an identifier
+    is_likely_secret: bool = False  # not plain, and its name has a word such as `key`
 
 
 def bound_credentials(tool: ToolPolicy, who: Identity, args: Mapping[str, Any]) -> set[str]:
@@ -47,6 +53,7 @@ def bound_credentials(tool: ToolPolicy, who: Identity, args: Mapping[str, Any]) 
             if (
                 leaf.is_named_secret
                 or any(part.is_named_secret for part in parts)
+                or any(part.is_likely_secret and part.text not in own_names for part in parts)
                 or not (leaf.is_plain or is_made_plainly or leaf.text in own_names)
             ):
                 found.update((leaf.text, *(part.text for part in parts), *_inner_parts(leaf.text)))
@@ -77,14 +84,16 @@ def _leaves(name: str, value: Any, masker: Masker, in_secret: bool = False) -> I
         yield _Leaf(str(value), in_secret, True)
     elif type(value) is str and value:
         is_short = len(value) < MIN_UNNAMED_SECRET_LENGTH
-        is_plain = is_short or _names_an_identifier(name) or bool(_EMAIL.fullmatch(value))
-        yield _Leaf(value, in_secret, is_plain)
+        words = [word.lower().removesuffix("s") for word in _WORD.findall(name)] or [""]
+        suggests_credential = any(word.endswith(_CREDENTIAL_ENDINGS) for word in words)
+        is_identifier = _names_an_identifier(words) and not suggests_credential
+        is_plain = is_short or is_identifier or bool(_EMAIL.fullmatch(value))
+        yield _Leaf(value, in_secret, is_plain, suggests_credential and not is_plain)
 
 
-def _names_an_identifier(name: str) -> bool:
-    words = [word.lower() for word in _WORD.findall(name)] or [""]
+def _names_an_identifier(words: list[str]) -> bool:
     # Whoever knows the id of a web session can act as its user.
-    return words[-1].removesuffix("s") in _IDENTIFIER_WORDS and "session" not in words
+    return words[-1] in _IDENTIFIER_WORDS and "session" not in words
 
 
 def _inner_parts(text: str) -> Iterator[str]:

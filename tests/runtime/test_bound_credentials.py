@@ -46,6 +46,10 @@ def assert_hidden(*shown):
         ("user", "context.me", {"me": {"id": 7, "keys": [{"k": SECRET}]}}),
         ("account", "context.api_key", {"api_key": SECRET}),
         ("session_id", "context.session_id", {"session_id": SECRET}),
+        ("x", "context.key_for_user", {"key_for_user": SECRET}),
+        ("x", "context.oauthTokensOwner", {"oauthTokensOwner": SECRET}),
+        ("account", "context.api_key_id", {"api_key_id": SECRET}),
+        ("password_of_user", "context.k", {"k": SECRET}),
     ],
 )
 def test_a_credential_reaches_only_the_tool(name, expression, context, call):
@@ -64,6 +68,7 @@ def test_a_credential_reaches_only_the_tool(name, expression, context, call):
         ("customer_id", "context.c", {"c": "cus_0123456789"}, "cus_0123456789"),
         ("x", "context.customerId", {"customerId": "cus_0123456789"}, "cus_0123456789"),
         ("x", "context.me.id", {"me": {"id": "u-0123456789", "k": SECRET}}, "u-0123456789"),
+        ("x", "context.author_id", {"author_id": "u-0123456789"}, "u-0123456789"),
         ("x", "context.me", {"me": "ann@example.com"}, "ann@example.com"),
         ("x", "context.p", {"p": 123456789}, 123456789),
         ("x", "context.p", {"p": "gold"}, "gold"),
