@@ -6,13 +6,13 @@ Each pattern matches as little as it can, because masked text is hidden from a r
 from __future__ import annotations
 
 import base64
+import bisect
 import functools
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import quote, quote_plus
 
 Span = tuple[int, int]
 
@@ -89,6 +89,12 @@ _FORMATS = {
     "://": r"(?P<value>[^\s:/@]{0,256}+:[^\s/@]{1,256}+)@",  # a password in a URL
 }
 _NEVER_ESCAPED = re.compile(r"[\w.~-]+", re.ASCII)
+_NEXT_BYTE = "(?:%[89ab][0-9a-f])"
+_PERCENT_ESCAPE = re.compile(  # one character, in UTF-8
+    rf"%(?:[cd][0-9a-f]{_NEXT_BYTE}|e[0-9a-f]{_NEXT_BYTE}{{2}}|f[0-4]{_NEXT_BYTE}{{3}}|[0-7][0-9a-f])",
+    re.ASCII | re.IGNORECASE,
+)
+_MAX_DECODINGS = 3  # a URL inside another URL is encoded again
 _ANY_FORMAT = re.compile("|".join(map(re.escape, _FORMATS)))
 _MIN_FORMAT_LENGTH = 15  # of every format that has no `:` in it
 # For very short and very long texts, one search for all prefixes is quicker than one for each.
@@ -127,7 +133,7 @@ def find_secrets(
 
 
 def spellings_of(secrets: Iterable[str]) -> set[str]:
-    """Return each secret as it looks in plain text, JSON, an exception, a URL and base64."""
+    """Return each secret as it looks in plain text, JSON, an exception, a form and base64."""
     spellings = set()
     for secret in secrets:
         if len(secret) >= _MIN_SECRET_LENGTH:
@@ -136,8 +142,18 @@ def spellings_of(secrets: Iterable[str]) -> set[str]:
             if not _NEVER_ESCAPED.fullmatch(secret):
                 once = {secret, secret.strip(), repr(data)[2:-1], *_escaped(secret)}
                 spellings |= once.union(*map(_escaped, once))
-                spellings |= {quote(data), quote(data, safe=""), quote_plus(data)}
+                spellings |= {secret.replace(" ", "+"), *_misread_in_url(secret)}
     return {spelling for spelling in spellings if len(spelling) >= _MIN_SECRET_LENGTH}
+
+
+def _misread_in_url(secret: str) -> Iterator[str]:
+    """Yield what decoding a URL makes of a secret whose own characters look like an escape."""
+    if _PERCENT_ESCAPE.match(after_percent := f"%{secret}"):
+        yield _percent_decoded(after_percent)
+    for _ in range(_MAX_DECODINGS if "%" in secret else 0):
+        yield (secret := _percent_decoded(secret))
+        # An escape that is not UTF-8 stays as it is, but a library may write it in capitals.
+        yield re.sub("%[0-9a-fA-F]{2}", lambda escape: escape[0].upper(), secret)
 
 
 def _in_base64(data: bytes) -> Iterator[str]:
@@ -153,7 +169,51 @@ def _escaped(text: str) -> set[str]:
     return {repr(f'{text}"')[1:-2], *(quoted[1:-1] for quoted in (repr(text), *in_json))}
 
 
-def find_spellings(text: str, spellings: Iterable[str]) -> list[Span]:
+def find_spellings(text: str, spellings: Sequence[str]) -> list[Span]:
+    """Return the spans of these spellings, whichever of their characters are percent-encoded."""
+    spans = _find_exactly(text, spellings)
+    if "%" in text and _PERCENT_ESCAPE.search(text):
+        spans += _find_encoded(text, {one.replace("+", " ") for one in spellings}, _MAX_DECODINGS)
+    return spans
+
+
+def _find_encoded(text: str, spellings: set[str], decodings: int) -> list[Span]:
+    """Search the decoded text. Each URL library encodes other characters, so no list would do.
+
+    A `+` may stand for a space or for itself, so both `spellings` and the search use a space.
+    """
+    if not decodings or (decoded := _percent_decoded(text)) == text:
+        return []
+    spans = _find_exactly(decoded.replace("+", " "), spellings)
+    spans += _find_encoded(decoded, spellings, decodings - 1)
+    return _before_decoding(text, spans) if spans else spans
+
+
+def _percent_decoded(text: str) -> str:
+    """Replace each escape with exactly one character."""
+    return _PERCENT_ESCAPE.sub(lambda escape: _character_of(escape[0]), text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _character_of(escape: str) -> str:
+    return bytes.fromhex(escape.replace("%", "")).decode(errors="replace")[0]
+
+
+def _before_decoding(text: str, spans: list[Span]) -> list[Span]:
+    """Translate spans in the decoded text to spans in `text`."""
+    places: list[int] = []  # of each escape's character in the decoded text
+    shifts = [0]  # how many characters the escapes before that place have lost
+    for escape in _PERCENT_ESCAPE.finditer(text):
+        places.append(escape.start() - shifts[-1])
+        shifts.append(shifts[-1] + len(escape[0]) - 1)
+
+    def original(place: int) -> int:
+        return place + shifts[bisect.bisect_left(places, place)]
+
+    return [(original(start), original(end)) for start, end in spans]
+
+
+def _find_exactly(text: str, spellings: Iterable[str]) -> list[Span]:
     spans = []
     for spelling in spellings:
         if spelling in text:  # far quicker than `find`, and seldom true
