@@ -79,6 +79,13 @@ class Gateway:
             )
         )
 
+    async def asession(self, principal: str | None = None, **options: Any) -> Session:
+        """`session`, which leaves the event loop free while the store is busy."""
+        from gateway.base.caller import async_caller
+
+        with async_caller() as caller:
+            return await caller.offload(lambda: self.session(principal, **options))
+
     def erase(self, user: str, *, tenant: str | None = None, by: str | None = None) -> Erased:
         """End an end user's sessions, and erase what this policy keeps whole for that user.
 

@@ -54,6 +54,12 @@ class Session:
         runtime, parent = self._session.runtime, self._session.identity
         return Session(open_session(runtime, id=id, scopes=scopes, parent=parent))
 
+    async def achild(
+        self, scopes: Iterable[str] | None = None, *, id: str | None = None
+    ) -> Session:
+        with async_caller() as caller:
+            return await caller.offload(lambda: self.child(scopes, id=id))
+
     def new_turn(self) -> None:
         """Start counting steps, calls and repeats afresh, as after a final answer."""
         self._session.new_turn()

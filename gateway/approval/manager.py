@@ -11,8 +11,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from gateway.approval.request import Answer, Grant, Request
+from gateway.approval.request import Answer, FailedAnswer, Grant, Request
 from gateway.approval.stored import answers_to, as_request
+from gateway.base import diagnostics
 from gateway.base.errors import ApprovalError, NotCounted
 from gateway.base.jsonvalue import BadJson, canonical, checked_copy
 from gateway.base.masking import Masker
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from gateway.policy.compiled import Policy
 
 _SHORTEST_ID = 6
+_LONGEST_REASON = 4000
 _NOT_AS_STORED = {"confinement", "verified", "free", "rules", "subject", "shown", "pinned"}
 
 
@@ -87,6 +89,22 @@ class Approvals:
         `shown`, and the answer counts only for that one.
         """
         answer = dataclasses.replace(answer, by=_storable(answer.by or _user_name()))
+        if isinstance(answer, FailedAnswer):
+            self._fail(id, answer, shown)
+            return 0
+        return self._answer(id, answer, shown)
+
+    def _fail(self, id: str, answer: FailedAnswer, shown: Request | None) -> None:
+        """End a request whose answer can't be used, and tell the operator why."""
+        stored = self._open(id)
+        # An exception's message may hold the policy's secrets, or the call's.
+        problem = diagnostics.masker().text(_storable(answer.reason or ""))
+        problem = shorten(_masker(stored, answers_to(stored)).text(problem), _LONGEST_REASON)
+        self._answer(id, dataclasses.replace(answer, reason=problem), shown)
+        message, tool = "`{tool}` did not run. {problem}", stored.details["tool"]
+        diagnostics.error("approver_failed", message, tool=tool, problem=problem, request=stored.id)
+
+    def _answer(self, id: str, answer: Answer, shown: Request | None) -> int:
         view = self._viewer()
         _ = self._store.requests, self._store.grants  # loading the key may need a transaction
         with self._store.transaction("answers"):
@@ -246,31 +264,39 @@ class Approvals:
         grant: str | None,
     ) -> int:
         """Store and log an answer, which `answers` includes. Return the approvals still needed."""
-        reason = answer.reason and shorten(_storable(answer.reason), 4000)
+        reason = answer.reason and shorten(_storable(answer.reason), _LONGEST_REASON)
         people = request.quorum.counted(answers.get("approvals", ()))
         needed = max(request.quorum.required - len(people), 0) if answer.approved else 0
         kept = answers | {"reason": reason}
+        if has_failed := isinstance(answer, FailedAnswer):
+            kept["approver_failed"] = True
         if needed:
             self._store.requests.save_answers(stored.id, kept)
         elif answer.approved:
             self._store.requests.answer(stored, RequestState.APPROVED, ", ".join(people), kept)
         else:
             self._store.requests.answer(stored, RequestState.REJECTED, str(answer.by), kept)
-        secrets = [stored.details["args"], request.args, answers.get("edit")]
-        masker = Masker(stored.details.get("credentials", ()), stored.details["secret_names"])
-        masker = masker.knowing({"each": secrets})
         fields = {
             "approved": answer.approved,
             "by": answer.by,
-            "reason": reason and masker.text(reason),
+            "reason": reason and _masker(stored, answers).text(reason),
             # The edited values go into the next decision, masked by the policy that judges them.
             "edited": answers.get("changed", request.created) != request.created,
             "grant": grant,
             **user_fields(request.user, request.tenant),
         }
         fields |= {"verified": True} if answer.verified else {}
+        fields |= {"approver_failed": True} if has_failed else {}
         self._store.log.append("answer", stored.id, fields | ({"needed": needed} if needed else {}))
         return needed
+
+
+def _masker(stored: StoredRequest, answers: Answers) -> Masker:
+    """Return a masker that knows the secrets in a request's arguments, and in any edit of them."""
+    details = stored.details
+    versions = [details["args"], answers_to(stored).get("edit"), answers.get("edit")]
+    masker = Masker(details.get("credentials", ()), details["secret_names"])
+    return masker.knowing({"each": versions})
 
 
 def _check_may_answer(request: Request, answer: Answer) -> None:

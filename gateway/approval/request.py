@@ -95,6 +95,13 @@ class Answer:
             raise ValueError("`verified` is True or False, and goes with a person's name in `by`.")
 
 
+class FailedAnswer(Answer):
+    """Stands for an answer that can't be used. It ends the call, but is nobody's rejection.
+
+    Its `reason` is for the operator and the log. The model does not see that reason.
+    """
+
+
 @dataclass(frozen=True)
 class Grant:
     """A standing approval. It never overrides a denial or a budget."""

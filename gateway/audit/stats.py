@@ -76,7 +76,7 @@ class Tally:
         for record in records:
             if record.get("verdict") == "ask":
                 self._prompts[str(record.get("rule")), tool] += 1
-            elif record.get("kind") == "answer":
+            elif record.get("kind") == "answer" and not record.get("approver_failed"):
                 answers = self._answers[str(record.get("by"))]
                 answers["approved" if record.get("approved") else "rejected"] += 1
                 answers["edited"] += bool(record.get("edited"))

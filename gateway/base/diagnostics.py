@@ -3,7 +3,8 @@
     diagnostics.warning("policy_not_reloaded", "The old policy stays: {error}", error=error)
 
 The message is a template, which is filled in from the fields. Each event goes to the `gateway`
-logger of the host's `logging`, and to stderr unless the host's logging already writes there.
+logger of the host's `logging`. It is printed on stderr if that logger has no handler, or if
+GATEWAY_LOG asks for it.
 """
 
 from __future__ import annotations
@@ -14,13 +15,10 @@ import string
 import sys
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from gateway.base.masking import Masker
 from gateway.base.text import json_text, visible
-
-if TYPE_CHECKING:
-    import logging
 
 Level = Literal["debug", "info", "warning", "error"]
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "off": 100}
@@ -48,18 +46,15 @@ def masker() -> Masker:
 
 def emit(level: Level, event: str, message: str, /, **fields: Any) -> None:
     """Report one event. `message` must be a constant: text from elsewhere goes in a field."""
-    to_stderr = _LEVELS[level] >= _LEVELS.get(os.environ.get("GATEWAY_LOG", "").lower(), 30)
-    handlers = _host_handlers(_LEVELS[level])
-    streams = [getattr(handler, "stream", None) for handler in handlers]
-    to_stderr &= sys.stderr not in streams and sys.stdout not in streams
-    if not (to_stderr or handlers):
+    to_host, to_stderr = _destinations(_LEVELS[level])
+    if not (to_host or to_stderr):
         return
     # Importing structlog takes longer than a thousand calls, so wait until there is an event.
     import structlog
 
     processors = structlog.processors
     steps: list[Any] = [functools.partial(_mask_and_format, message)]
-    if handlers:
+    if to_host:
         steps.append(_pass_to_host)
     if os.environ.get("GATEWAY_LOG_FORMAT", "").lower() == "json":
         steps += [processors.add_log_level, processors.TimeStamper("iso")]
@@ -76,17 +71,15 @@ warning = functools.partial(emit, "warning")
 error = functools.partial(emit, "error")
 
 
-def _host_handlers(level: int) -> list[logging.Handler]:
-    """Return the handlers that the host has set up for the `gateway` logger at this level."""
-    logging = sys.modules.get("logging")
-    logger = logging.getLogger("gateway") if logging else None
-    if logger is None or not logger.isEnabledFor(level):
-        return []
-    handlers = []
-    while logger is not None:
-        handlers += [handler for handler in logger.handlers if handler.level <= level]
-        logger = logger.parent if logger.propagate else None
-    return handlers
+def _destinations(level: int) -> tuple[bool, bool]:
+    """Return whether an event goes to the host's logging, and whether it is printed on stderr."""
+    to_host, as_last_resort = False, level >= _LEVELS["warning"]
+    if logging := sys.modules.get("logging"):
+        logger = logging.getLogger("gateway")
+        is_enabled, has_handlers = logger.isEnabledFor(level), logger.hasHandlers()
+        to_host, as_last_resort = is_enabled and has_handlers, is_enabled and not has_handlers
+    lowest = _LEVELS.get(os.environ.get("GATEWAY_LOG", "").lower())
+    return to_host, as_last_resort if lowest is None else level >= lowest
 
 
 def _mask_and_format(message: str, _logger: Any, _level: str, entry: Any) -> dict[str, Any]:

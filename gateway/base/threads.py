@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from queue import Empty, SimpleQueue
@@ -24,6 +26,7 @@ _Job = tuple[contextvars.Context, Callable[[], Any], Done]
 _idle: list[SimpleQueue[_Job]] = []
 _loop: AbstractEventLoop | None = None
 _loop_lock = threading.Lock()
+_this_thread = threading.local()
 
 
 def start(work: Callable[[], Any], done: Done, context: contextvars.Context | None = None) -> None:
@@ -175,10 +178,38 @@ def _background_loop() -> AbstractEventLoop:
         return _loop
 
 
+class _ThreadLoop:
+    """An event loop that is closed when its thread ends and so drops this object."""
+
+    def __init__(self) -> None:
+        import asyncio
+        import selectors
+
+        # A forked child would share an epoll object, and closing it there would break this loop.
+        self.loop = loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        weakref.finalize(self, lambda: None if loop.is_running() else loop.close())
+
+
+def idle_loop() -> AbstractEventLoop | None:
+    """Return this thread's own loop, or None if the thread is running a loop already.
+
+    The loop lasts as long as the thread, so that async clients stay usable between calls.
+    """
+    import asyncio
+
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return None
+    own: _ThreadLoop | None = getattr(_this_thread, "own", None)
+    if own is None:
+        own = _this_thread.own = _ThreadLoop()
+    return own.loop
+
+
 def _forget_threads() -> None:
-    global _loop, _loop_lock
+    global _loop, _loop_lock, _this_thread
     _idle.clear()
-    _loop, _loop_lock = None, threading.Lock()
+    _loop, _loop_lock, _this_thread = None, threading.Lock(), threading.local()
 
 
 if hasattr(os, "register_at_fork"):

@@ -64,6 +64,7 @@ class Answers(TypedDict, total=False):
     changed: float  # when it was last edited
     reason: str | None
     by_grant: bool
+    approver_failed: bool  # nobody said no: the approver raised, or its answer can't be used
 
 
 def question_for(
@@ -150,6 +151,8 @@ def refusal_of(request: StoredRequest, now: float) -> Refusal | None:
     """Return the refusal for a request that was rejected or has run out of time."""
     rule = next(iter(request.details["asks"]))
     if request.state is RequestState.REJECTED:
+        if request.answer.get("approver_failed"):
+            return Refusal(Code.APPROVER_FAILED, rule)
         return Refusal(Code.REJECTED, rule, {"reason": request.answer["reason"]})
     if request.expires > now:
         return None

@@ -46,6 +46,7 @@ class Code(StrEnum):
     NO_USER = auto()  # who may approve depends on the session's user, and it has none
     REJECTED = auto()
     REJECTED_EARLIER = auto()
+    APPROVER_FAILED = auto()  # it raised, or its answer can't be used
     NO_ANSWER = auto()
     APPROVAL_LAPSED = auto()
     WITHDRAWN = auto()  # the caller left while the call waited for a person
@@ -71,6 +72,7 @@ _STATUSES: Mapping[Code, Status] = {
     Code.MODEL_BUDGET: "over_budget",
     Code.REJECTED: "rejected",
     Code.REJECTED_EARLIER: "rejected",
+    Code.APPROVER_FAILED: "rejected",
     Code.NO_ANSWER: "expired",
     Code.APPROVAL_LAPSED: "expired",
     Code.WITHDRAWN: "expired",
@@ -85,6 +87,7 @@ _TEMPORARY = frozenset(
         Code.DEFINITION_CHANGED,
         Code.RULE_ERROR,
         Code.SANDBOX_PATH,
+        Code.APPROVER_FAILED,
         Code.WITHDRAWN,
         Code.SESSION_ENDED,
         Code.CANCELLED,

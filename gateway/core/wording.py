@@ -47,6 +47,8 @@ _REASONS = {
     "user. The host must open the session with `user`.",
     Code.REJECTED: "Their reason: {reason}",
     Code.REJECTED_EARLIER: "{reason}",
+    Code.APPROVER_FAILED: "The call needs approval, and the approver failed or its answer could "
+    "not be used.",
     Code.NO_ANSWER: "No answer came in time.",
     Code.APPROVAL_LAPSED: "The call was approved, but too long ago.",
     Code.WITHDRAWN: "The call was cancelled.",
@@ -79,6 +81,7 @@ _FRAMES_BY_CODE = {
     Code.RULE_ON_MEMORY: "Denied; nothing ran. {}",
     Code.APPROVAL_LAPSED: "Nothing ran. {} If it is still wanted, send it again for a new "
     "approval.",
+    Code.APPROVER_FAILED: "Nothing ran. {} Nobody said no. Send it again, or tell the user.",
     Code.DEFINITION_CHANGED: "Nothing ran. {}",
     Code.WITHDRAWN: "Nothing ran. {}",
     Code.CANCELLED: "Nothing ran. {}",

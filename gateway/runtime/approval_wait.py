@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 from gateway.approval.manager import Approvals
-from gateway.approval.request import Answer, Approver, Request
+from gateway.approval.request import Answer, Approver, FailedAnswer, Request
 from gateway.base import clock, diagnostics
 from gateway.base.caller import Caller, Event
 from gateway.base.errors import ApprovalError, NotCounted, StoreError
+from gateway.base.failure import describe
 from gateway.base.forks import on_fork
 from gateway.runtime.host import is_async
 from gateway.store import Store
@@ -126,7 +127,7 @@ class ApprovalWaiter:
     def _as_answer(
         self, request: Request, value: Any, error: BaseException | None
     ) -> Answer | None:
-        """The built-in prompt may give no answer. From the host's approver, that is a rejection."""
+        """The built-in prompt may give no answer. From the host's approver, that ends the call."""
         if self._approver is None:
             if not isinstance(value, Answer):
                 self._prompt_failed(request, error)
@@ -134,10 +135,7 @@ class ApprovalWaiter:
             return value
         answer = Answer(value) if isinstance(value, bool) else value
         if not isinstance(answer, Answer):
-            what = f"raised {type(error).__name__}" if error else f"returned {value!r:.40}"
-            message = "The approver {what}. It must return True, False or an Answer."
-            diagnostics.error("approver_failed", message, what=what)
-            answer = Answer(False, reason="The approver gave no usable answer.")
+            answer = FailedAnswer(False, reason=_what_went_wrong(value, error))
         name = getattr(self._approver, "__name__", type(self._approver).__name__)
         by = f"approver {name}" if name.isidentifier() else "approver"
         return dataclasses.replace(answer, by=answer.by or by)
@@ -151,9 +149,8 @@ class ApprovalWaiter:
             self._say_it_waits(request)
         except ApprovalError as error:
             if self._approvals.is_open(request.id):  # or else another answer came first
-                message = "The approver's answer can't be used: {error}"
-                diagnostics.error("answer_unusable", message, error=error)
-                refusal = Answer(False, reason="The answer could not be used.", by=answer.by)
+                problem = f"The approver's answer can't be used: {error}"
+                refusal = FailedAnswer(False, reason=problem, by=answer.by)
                 with contextlib.suppress(ApprovalError):
                     self._approvals.answer(request.id, refusal, shown=request)
 
@@ -201,6 +198,13 @@ class ApprovalWaiter:
         self._asking: dict[tuple[str, float], _Asking] = {}
         self._waiters: dict[str, list[Event]] = {}
         self._subscription, self._lock = contextlib.ExitStack(), threading.Lock()
+
+
+def _what_went_wrong(value: Any, error: BaseException | None) -> str:
+    if error is None:
+        return f"The approver must return True, False or an Answer, but it returned {value!r}."
+    failure = describe(error)
+    return f"The approver raised {failure.name}: {failure.message}".removesuffix(": ")
 
 
 def _can_prompt(request: Request) -> bool:

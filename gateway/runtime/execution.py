@@ -21,6 +21,9 @@ from gateway.tooling.jsonform import json_form
 if TYPE_CHECKING:
     from gateway.runtime.submission import Submission
 
+# sqlite3 and Django both use these words.
+_WRONG_THREAD = "objects created in a thread can only be used in that same thread"
+
 
 @dataclass(slots=True)
 class Run:
@@ -77,6 +80,12 @@ async def run(submission: Submission, admit: Admit, caller: Caller) -> Run:
         last = attempts[-1]
         if last.error and last.failure and failures.is_control_flow(last.error, last.failure):
             result.interruption, result.paused = last.error, True
+        elif last.error and last.failure and _WRONG_THREAD in last.failure.message:
+            message = (
+                "`{tool}` used an object that works only on the thread that made it. Give the tool "
+                "`timeout: none`, and call it from that thread: with `acall` if a loop runs there."
+            )
+            diagnostics.warning("wrong_thread", message, tool=tool.name, call=admit.id)
     attempts[-1].error = None  # its traceback would keep this frame, and so the gateway, alive
     result.seconds = time.monotonic() - started
     return result

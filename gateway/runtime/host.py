@@ -7,11 +7,11 @@ import inspect
 import math
 import time
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from gateway.base import interrupts
+from gateway.base import interrupts, threads
 from gateway.base.caller import Caller, Event, run_blocking
 from gateway.base.failure import describe
 from gateway.base.jsonvalue import load
@@ -21,6 +21,9 @@ from gateway.policy.library import RuleFunction
 from gateway.runtime import nesting
 from gateway.store import Store
 from gateway.tooling.signature import type_hints
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
 _Ended = tuple[Any, BaseException | None]  # what a function returned, or else what it raised
@@ -140,14 +143,35 @@ async def _on_callers_thread(
         if caller.is_async:
             interrupts.hold_again(level)
             return await value, None
+        if caller.loop is None and (loop := threads.idle_loop()):
+            return _run_on_idle_loop(loop, value, caller)
     except (Exception, SystemExit) as error:
         return None, error
     finally:
         interrupts.hold_again(level)
         running_call.reset(token)
+    # The caller blocks its thread's own loop, or acts for a loop on another thread.
     context = contextvars.copy_context()
     context.run(running_call.set, call)
     return await _within(math.inf, lambda: value, caller, context)
+
+
+def _run_on_idle_loop(
+    loop: AbstractEventLoop, work: Awaitable[Any], caller: Caller
+) -> _Ended | None:
+    """Run async work to its end on this thread. Returns None if the caller gave up."""
+    import asyncio
+
+    task = asyncio.ensure_future(work, loop=loop)
+    try:
+        with caller.on_cancel(partial(loop.call_soon_threadsafe, task.cancel)):
+            return loop.run_until_complete(task), None
+    except asyncio.CancelledError as error:
+        return None if caller.cancelled else (None, error)
+    finally:
+        # After Ctrl-C the task must unwind here, or it would go on during the thread's next call.
+        if task.cancel():
+            loop.run_until_complete(asyncio.gather(task, return_exceptions=True))
 
 
 async def evaluate(

@@ -17,7 +17,7 @@ from gateway.core import wording
 from gateway.core.decide import Admit, Ask, Deny
 from gateway.core.failures import is_tool_error
 from gateway.core.identity import Identity
-from gateway.core.refusals import Refusal
+from gateway.core.refusals import Code, Refusal
 from gateway.core.settle import CallOutcome
 from gateway.core.types import StoredRequest
 from gateway.policy.compiled import Policy
@@ -78,6 +78,8 @@ def refused(call: Evaluation, key: ReplayKey | None, deny: Deny) -> Fields:
     fields |= {"status": refusal.status, "reason": recorded_text(masker, wording.reason(refusal))}
     if refusal.is_policy_fault:
         fields["rule_error"] = True
+    if refusal.code is Code.APPROVER_FAILED:
+        fields["approver_failed"] = True
     if request and request.answered_by:
         fields["approver"] = request.answered_by
     return fields
@@ -115,6 +117,8 @@ def _decision(
         "verdict": verdict,
         "rule": rule,
     }
+    if not frozen and isinstance(sent, str) and len(sent) > RECORDED_LENGTH and args != MASK:
+        fields["cut"] = {"args": {}}  # they were never read whole, so they have no length or digest
     if call.tool:
         fields["effect"] = call.tool.effect
     if frozen and frozen.json != sent:

@@ -210,7 +210,8 @@ def _pickling_error(
         f"to another process ({error}). Create it inside the function; or move the tool and it to "
         "a module of their own, which the sandbox imports; or build it in a function named by "
         "`sandbox: {mode: warm, setup: MODULE:FUNCTION}`; or run the tool unconfined with "
-        "`sandbox: none`."
+        "`sandbox: none`, and add `timeout: none` if the object works only on its own thread, as a "
+        "sqlite3 or Django connection does."
     )
 
 

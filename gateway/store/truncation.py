@@ -26,7 +26,12 @@ def cut_fields(fields: Mapping[str, Any], digest: Callable[[bytes], str]) -> dic
         if len(whole := dump(value)) > LONGEST_FIELD:
             kept[name] = _cut(value, LONGEST_FIELD, 0)
             notes[name] = {"length": len(whole), "digest": digest(whole)}
-    return kept | {"cut": notes} if notes else kept
+    return kept | {"cut": fields.get("cut", {}) | notes} if notes else kept
+
+
+def cut_to(value: Any, room: int) -> Any:
+    """Return the value, cut as the log would cut it if it is over `room` bytes of JSON."""
+    return _cut(value, room, 0) if len(dump(value)) > room else value
 
 
 def share(arguments: Any, source: Any) -> tuple[Any, list[str]]:

@@ -99,7 +99,7 @@ def usage(
             if record["verdict"] == "allow":
                 use.ran.add(record["args"])
                 use.principals.add(record["principal"])
-        elif kind == "answer" and id in open_calls:
+        elif kind == "answer" and id in open_calls and not record.get("approver_failed"):
             use, asked = open_calls[id]
             if not record["approved"] or record["edited"]:
                 use.objections += 1

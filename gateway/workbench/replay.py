@@ -139,7 +139,7 @@ class Replay:
         if call.decision.verdict == "allow" and not call.doubt:
             if call.start():
                 self._end(call, None)
-        elif record["status"] == "rejected":
+        elif record["status"] == "rejected" and not record.get("approver_failed"):
             note = [record["rule"], "A person had rejected the identical call."]
             with self._store.transaction():
                 self._store.calls.set_mark(call.row.root, call.row.digest, "rejected", note)

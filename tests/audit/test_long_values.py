@@ -117,6 +117,24 @@ def test_readers_say_that_a_value_was_cut(tmp_path):
         assert "The log holds only part of `args`, which had 300," in shown
 
 
+@pytest.mark.parametrize("text", [LONG, list(range(50_000))], ids=["text", "list"])
+def test_show_shortens_a_long_argument_and_keeps_its_neighbours(text):
+    id = session_for(save).call("save", {"text": text, "path": "notes.txt"}).id
+    shown = audit("show", id).stdout
+    assert len(shown) < 12_000 and shown.count("\n") < 60
+    assert "notes.txt" in shown and "--json" in shown
+    assert len(audit("show", id, "--json").stdout) > 30_000
+
+
+def test_arguments_that_were_refused_unread_are_marked_as_cut(store_path, tmp_path):
+    session = session_for(save)
+    for args in ({"text": "y" * 9_000_000}, "{" + LONG, "{short"):
+        assert session.call("save", args).status == "invalid"
+    assert ["cut" in record for record in records("decision")] == [True, True, False]
+    assert audit("list").stdout.count("[cut in the log]") == 2
+    check_schemas(export(store_path, tmp_path / "log"), ROOT / "audit/v1")
+
+
 def test_a_replay_doubts_only_the_verdicts_that_need_a_cut_value():
     from tests.workbench.test_replay import replay
 

@@ -118,6 +118,34 @@ def test_an_approver_that_raises_is_no_approval(shop):
     assert shop.session().call("refund", {"amount": 1}).status == "rejected"
 
 
+@pytest.mark.parametrize(
+    "first, problem",
+    [
+        (OSError("no route for plum-and-pear"), "OSError: no route for [masked]"),
+        ("yes", "returned 'yes'"),
+        (Answer(True, grant="session", free=["x"]), "`x` can't be left free"),
+    ],
+)
+def test_a_failed_approver_blames_nobody_and_is_asked_again(first, problem, caplog):
+    answers = [True, first]
+
+    def approver(request):
+        if isinstance(answer := answers.pop(), Exception):
+            raise answer
+        return answer
+
+    def send(password: str):
+        return "sent"
+
+    session = session_for(send, {"effect": "irreversible"}, approver=approver)
+    result = session.call("send", {"password": "plum-and-pear"}, call_id="1")
+    assert result.status == "rejected" and "Nobody said no" in result.content
+    (answer,) = records("answer")
+    assert answer["approver_failed"] and problem in answer["reason"]
+    assert problem in caplog.text and problem not in result.content
+    assert session.call("send", {"password": "plum-and-pear"}, call_id="1").ok
+
+
 def test_an_async_approver(call):
     async def approver(request):
         await asyncio.sleep(0)

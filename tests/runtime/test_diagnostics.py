@@ -2,7 +2,8 @@
 
 import json
 import logging
-import sys
+import logging.handlers
+import queue
 
 import pytest
 
@@ -43,7 +44,18 @@ def test_the_hosts_logging_gets_the_event(caplog, capsys, monkeypatch, level):
     assert bool(capsys.readouterr().err) == (level != "off")
 
 
-def test_a_host_that_logs_to_the_terminal_sees_each_event_once(capsys, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stderr)])
+def test_a_host_with_any_handler_gets_the_event_in_place_of_stderr(capsys, monkeypatch):
+    monkeypatch.delenv("GATEWAY_LOG")
+    events = queue.SimpleQueue()
+    monkeypatch.setattr(logging.root, "handlers", [logging.handlers.QueueHandler(events)])
     report()
-    assert capsys.readouterr().err == f"{LINE}\n"
+    assert (events.qsize(), capsys.readouterr().err) == (1, "")
+
+
+@pytest.mark.parametrize("level, lines", [(logging.NOTSET, 1), (logging.ERROR, 0)])
+def test_with_no_handler_the_loggers_level_decides(level, lines, caplog, capsys, monkeypatch):
+    monkeypatch.delenv("GATEWAY_LOG")
+    monkeypatch.setattr(logging.root, "handlers", [])
+    caplog.set_level(level, "gateway")
+    report()
+    assert capsys.readouterr().err.count(LINE) == lines

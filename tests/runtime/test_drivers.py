@@ -85,6 +85,21 @@ def test_the_loop_goes_on_while_another_process_holds_the_store(store_path):
     asyncio.run(main())
 
 
+def test_opening_a_session_leaves_the_loop_free_while_the_store_is_locked(store_path):
+    async def main():
+        gateway = Gateway(policy({}))
+        parent = gateway.session(user="ann")
+        with contextlib.closing(sqlite3.connect(store_path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            opening = asyncio.gather(gateway.asession(user="bob"), parent.achild())
+            await asyncio.sleep(0.05)
+            assert not opening.done()
+            other.execute("ROLLBACK")
+        assert [session.user for session in await opening] == ["bob", "ann"]
+
+    asyncio.run(main())
+
+
 class TestNoTimeout:
     NONE = {"timeout": "none"}  # noqa: RUF012
 
@@ -100,6 +115,52 @@ class TestNoTimeout:
             _, answers = session.handle(reply(("add", {"n": 1}), ("add", {"n": 2})))
             assert [block["content"][:2] for block in answers["content"]] == ["[2", "[3"]
             assert "thread" in call(session_for(add), "add", {"n": 1}).content
+
+    def test_each_blocking_thread_keeps_one_loop_until_it_ends(self):
+        loops, values = [], []
+
+        async def look():
+            await asyncio.sleep(0)
+            loops.append(asyncio.get_running_loop())
+            return [threading.get_ident(), current_call().attempt]
+
+        session = session_for(look, self.NONE)
+        thread = threading.Thread(
+            target=lambda: values.extend(session.call("look").value for _ in range(2))
+        )
+        thread.start()
+        thread.join()
+        assert values == [[thread.ident, 1]] * 2 and loops[0] is loops[1]
+        eventually(loops[0].is_closed)
+
+        async def inside_a_loop():
+            return session.call("look").value[0]
+
+        assert asyncio.run(inside_a_loop()) != threading.get_ident()
+
+    def test_ctrl_c_unwinds_an_async_tool_under_the_blocking_call(self):
+        unwound = []
+
+        async def hang():
+            asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                unwound.append(True)
+
+        session = session_for(hang, self.NONE)
+        with pytest.raises(KeyboardInterrupt):
+            session.call("hang")
+        assert unwound and len(records("outcome")) == 1
+
+    def test_the_operator_is_told_the_fix_for_a_wrong_thread(self, caplog):
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+
+            def look():
+                database.execute("SELECT 1")
+
+            assert session_for(look).call("look").status == "error"
+        assert "`timeout: none`" in caplog.text
 
     def test_an_async_tool_runs_in_the_callers_task_and_context(self):
         seen = contextvars.ContextVar("seen")

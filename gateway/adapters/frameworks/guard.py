@@ -14,7 +14,7 @@ from gateway.adapters.frameworks.handler import HostCall, host_calls
 from gateway.adapters.frameworks.tools import ToolSpec, adopt
 from gateway.adapters.meter import Metering
 from gateway.adapters.wire import Json, Usage
-from gateway.approval.request import Answer, Request
+from gateway.approval.request import Answer, FailedAnswer, Request
 from gateway.approval.stored import as_request
 from gateway.base import diagnostics
 from gateway.base.caller import Caller, Event, async_caller, run_blocking
@@ -183,9 +183,8 @@ class Guard:
             diagnostics.warning("answer_not_counted", message, error=error, request=id)
         except ApprovalError as error:
             if (await self.request(id, caller))[1]:
-                message = "The answer to {request} can't be used: {error}"
-                diagnostics.error("answer_unusable", message, error=error, request=id)
-                refusal = Answer(False, reason="The answer could not be used.", by=answer.by)
+                problem = f"The answer can't be used: {error}"
+                refusal = FailedAnswer(False, reason=problem, by=answer.by)
                 await self.answer(id, refusal, caller)
 
     async def decline(self, call: Call, id: str, answer: Answer, caller: Caller) -> None:

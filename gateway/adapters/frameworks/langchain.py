@@ -32,8 +32,7 @@ from gateway.adapters.frameworks.langchain_models import (
 )
 from gateway.adapters.frameworks.langchain_tools import GuardedTool, message, spec_of
 from gateway.adapters.wire import member, objects
-from gateway.approval.request import Answer, Request
-from gateway.base import diagnostics
+from gateway.approval.request import Answer, FailedAnswer, Request
 from gateway.base.caller import Caller, run_blocking
 
 _BY = "LangGraph resume"
@@ -186,12 +185,11 @@ def _answer(decision: Any) -> Answer:
         return Answer(True, args=edit if kind == "edit" else None, by=_BY)
     if kind == "reject":
         return Answer(False, reason=decision.get("message"), by=_BY)
-    text = (
-        "The graph was resumed with {value}, which approves nothing. Pass True, False "
-        'or {{"decisions": […]}} with one decision for each request.'
+    problem = (
+        f"The graph was resumed with {decision!r}, which approves nothing. Pass True, False "
+        'or {"decisions": […]} with one decision for each request.'
     )
-    diagnostics.error("answer_unusable", text, value=f"{decision!r:.60}")
-    return Answer(False, reason="The answer could not be used.", by=_BY)
+    return FailedAnswer(False, reason=problem, by=_BY)
 
 
 def guard_graph(guard: Guard, graph: Any, wait: bool) -> Any:

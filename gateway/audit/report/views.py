@@ -50,7 +50,7 @@ _EVENTS = {
     "repeat": "Sent again",
     "late": "Ended, after another process had given it up",
 }
-_HIDDEN = {*BOOKKEEPING, "approved", "args_digest", "result_digest"}
+_HIDDEN = {*BOOKKEEPING, "approved", "approver_failed", "args_digest", "result_digest"}
 
 
 class Row(NamedTuple):
@@ -126,7 +126,8 @@ def events(call: Call, records: Iterable[Record]) -> Iterator[tuple[Record, str,
             new_fields["cut"] = cut_notice(record["cut"])
         kind = str(record.get("verdict") or record.get("kind"))
         if kind == "answer":
-            yield record, "Approved" if record.get("approved") else "Rejected", new_fields
+            refused = "Approver failed" if record.get("approver_failed") else "Rejected"
+            yield record, "Approved" if record.get("approved") else refused, new_fields
         else:
             shown |= new_fields
             yield record, _EVENTS.get(kind, kind), new_fields

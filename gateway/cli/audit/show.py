@@ -35,6 +35,8 @@ _HOST_EVENTS = {
 }
 _OF_SESSION = ("principal", "user", "tenant", "policy")
 _SHORT_DIGEST = 12
+_LONGEST_SHOWN = 4000
+_MOST_LINES = 60
 
 
 def show_command(
@@ -116,12 +118,28 @@ def _readable(name: str, value: Any) -> Any:
 
 
 def _print_fields(fields: Record) -> None:
+    from gateway.store.truncation import cut_to
+
     for name, value in fields.items():
         if name == "result" or (value is not None and value is not False):
-            text = value if isinstance(value, str) else json_text(value)
-            if len(text) > 62 and not isinstance(value, str):
-                text = json_text(value, 2)
-            say(text, f"  {shorten(visible(name), 14):<15}")
+            text = _laid_out(value)
+            shown = cut_to(value, _LONGEST_SHOWN) if len(text) > _LONGEST_SHOWN else value
+            say(_laid_out(shown), f"  {shorten(visible(name), 14):<15}")
+            if shown != value:
+                say("Shortened here. Add --json to get all that the log holds.", " " * 17)
+
+
+def _laid_out(value: Any) -> str:
+    """Indent a value's JSON, as far as that does not take too many lines."""
+    if isinstance(value, str):
+        return value
+    line, indented = json_text(value), json_text(value, 2)
+    if len(line) > 62 and indented.count("\n") < _MOST_LINES:
+        return indented
+    if len(line) > 62 and isinstance(value, dict) and len(value) < _MOST_LINES:
+        members = (f"  {json_text(name)}: {json_text(item)}" for name, item in value.items())
+        return "{\n" + ",\n".join(members) + "\n}"
+    return line
 
 
 def _show_session(store: Store, session: str, as_json: bool) -> None:
