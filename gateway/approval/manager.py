@@ -161,8 +161,17 @@ class Approvals:
             self._store.log.append("revoke", None, fields | {"by": _storable(by or _user_name())})
         self._store.database.sync()
 
-    def withdraw(self, name: str, *, by: str) -> int:
-        """Void this person's verified grants and unused approvals. Returns how many there were."""
+    def withdraw(
+        self,
+        name: str,
+        *,
+        by: str,
+        covers: Callable[[str | None, str | None], bool] = lambda user, tenant: True,
+    ) -> int:
+        """Void this person's verified grants and unused approvals. Returns how many there were.
+
+        `covers` selects the users and tenants, since another tenant may have the same name.
+        """
         assert self._policy is not None
         requests, count = self._store.requests, 0
 
@@ -170,13 +179,18 @@ class Approvals:
             return verified and person(given_by) == person(name)
 
         for grant in self._store.grants.standing(self._policy):
-            if is_theirs(grant["by"], grant["verified"]):
+            if is_theirs(grant["by"], grant["verified"]) and covers(grant["user"], grant["tenant"]):
                 with contextlib.suppress(ApprovalError):  # it has just ended
                     self.revoke(grant["id"], by=by)
                     count += 1
         for id in requests.live_ids(self._policy):
             with self._store.transaction("answers"):
-                answers = answers_to(stored) if (stored := requests.find(id)) else Answers()
+                stored = requests.find(id)
+                if not (stored and stored.details):  # it has just closed
+                    continue
+                if not covers(stored.details["user"], stored.details["tenant"]):
+                    continue
+                answers = answers_to(stored)
                 given = answers.get("approvals", [])
                 if (kept := [one for one in given if not is_theirs(*one)]) != given:
                     requests.save_answers(id, answers | {"approvals": kept})

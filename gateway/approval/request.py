@@ -58,6 +58,11 @@ class Request:
         default=None, compare=False, repr=False
     )
 
+    def approvers_text(self) -> str:
+        """Complete the sentence "It is for …". A user is named with the user's tenant."""
+        has_tenant = self.quorum.user_rule == "only" and self.tenant is not None
+        return f"{self.quorum}, in the tenant {self.tenant}" if has_tenant else str(self.quorum)
+
     def is_approved_by(self, name: str) -> bool:
         """Whether this person has approved, and the request waits for somebody else."""
         waits = len(self.approved_by) < self.quorum.required  # or the policy has been loosened

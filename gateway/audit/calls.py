@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from gateway.audit.search import Filter, Progress, Record, Search, ends_call
@@ -37,7 +37,7 @@ def calls_with_records(
     newest_first: bool = False,
     progress: Progress | None = None,
     others: bool = True,
-) -> Iterator[tuple[Call | None, list[Record]]]:
+) -> Generator[tuple[Call | None, list[Record]], None, None]:
     """Yield each call with its records. With `others`, also yield records that have no call."""
     with store.snapshot() as snapshot:
         for records in Search(snapshot).candidates(only, newest_first, others, progress):

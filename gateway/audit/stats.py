@@ -77,7 +77,7 @@ class Tally:
             if record.get("verdict") == "ask":
                 self._prompts[str(record.get("rule")), tool] += 1
             elif record.get("kind") == "answer" and not record.get("approver_failed"):
-                answers = self._answers[str(record.get("by"))]
+                answers = self._answers[_who_answered(record)]
                 answers["approved" if record.get("approved") else "rejected"] += 1
                 answers["edited"] += bool(record.get("edited"))
 
@@ -119,6 +119,12 @@ class Tally:
                 for tool, timing in tools
             ],
         }
+
+
+def _who_answered(record: Record) -> str:
+    """Name an end user with the tenant, since two tenants can have users with the same name."""
+    by, tenant = record.get("by"), record.get("tenant")
+    return f"{by} at {tenant}" if tenant and by == record.get("user") else str(by)
 
 
 def spend_of(call: Call) -> dict[str, Decimal]:

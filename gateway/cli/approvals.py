@@ -81,7 +81,9 @@ def list_requests(
         for request in requests:
             print_json(_request_json(request))
     elif requests:
-        print_table(("ID", "TOOL", "LEFT", "ARGUMENTS"), map(_request_row, requests))
+        owners = [key for key in ("user", "tenant") if any(getattr(one, key) for one in requests)]
+        headings = ("ID", "TOOL", *map(str.upper, owners), "LEFT", "ARGUMENTS")
+        print_table(headings, (_request_row(request, owners) for request in requests))
     else:
         print("No request is waiting.")
 
@@ -265,11 +267,12 @@ def _request_json(request: Request) -> dict[str, Any]:
     return fields | times | {"budgets": budgets}
 
 
-def _request_row(request: Request) -> tuple[str, ...]:
+def _request_row(request: Request, owners: list[str]) -> tuple[str, ...]:
     from gateway.approval.prompt import layout
 
     left = layout.duration(request.expires - time.time())
-    return request.id, request.tool, left, json_text(request.args)
+    names = (getattr(request, key) or "-" for key in owners)
+    return request.id, request.tool, *names, left, json_text(request.args)
 
 
 def _grant_lines(grant: Grant, width: int) -> Iterator[str]:

@@ -67,6 +67,9 @@ UserOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="The end user for whom the client acts.")
 ]
 TenantOption = Annotated[str | None, typer.Option(metavar="NAME", help="That user's organization.")]
+ContextOption = Annotated[
+    str | None, typer.Option(metavar="JSON", help="What rules see as `context`.")
+]
 
 
 @app.command()
@@ -77,9 +80,7 @@ def serve(
     principal: PrincipalOption = None,
     user: UserOption = None,
     tenant: TenantOption = None,
-    context: Annotated[
-        str | None, typer.Option(metavar="JSON", help="What rules see as `context`.")
-    ] = None,
+    context: ContextOption = None,
     cwd: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", exists=True, file_okay=False, help="Work from this folder."),
@@ -94,19 +95,13 @@ def serve(
     ] = "45s",
 ) -> None:
     """Serve the policy's tools. The word `serve` may be left out."""
-    from gateway.base.jsonvalue import parse
     from gateway.base.units import parse_duration
 
     try:
         seconds = parse_duration(patience)
     except ValueError as error:
         fail(f"--patience: {error}")
-    try:
-        given = parse(context) if context else None
-    except ValueError as error:
-        fail(f"--context: {error}.")
-    if not isinstance(given, dict | None):
-        fail("--context must be a JSON object.")
+    given = _parsed_context(context)
 
     from gateway.store.location import locate
 
@@ -138,6 +133,18 @@ def serve(
     stdio = Stdio()
     with opened(stdio.proxying(command or [])) as proxy:
         _run_until_signal(stdio.serve(proxy))
+
+
+def _parsed_context(text: str | None) -> dict[str, Any] | None:
+    from gateway.base.jsonvalue import parse
+
+    try:
+        given = parse(text) if text else None
+    except ValueError as error:
+        fail(f"--context: {error}.")
+    if not isinstance(given, dict | None):
+        fail("--context must be a JSON object.")
+    return given
 
 
 def _has_runnable_source(file: PolicyFile) -> bool:
@@ -193,6 +200,7 @@ def install(
     principal: PrincipalOption = None,
     user: UserOption = None,
     tenant: TenantOption = None,
+    context: ContextOption = None,
     upgrade: Annotated[bool, typer.Option("--upgrade", help="Fetch again.")] = False,
     scripts: Annotated[
         bool, typer.Option("--scripts", help="Let packages run their build steps, unconfined.")
@@ -203,6 +211,7 @@ def install(
 
     if policy.name in ("npx", "uvx"):
         fail("Name the policy first: gateway mcp install POLICY -- SERVER COMMAND…")
+    _parsed_context(context)
     file = read_policy_file(policy)
     if not (command or _has_runnable_source(file)):
         fail("Nothing to install. Add `-- SERVER COMMAND…`, or give the policy `sources`.")
@@ -215,12 +224,31 @@ def install(
     arguments = ["-P", "-m", "gateway", "mcp", str(policy.absolute()), "--cwd", os.getcwd()]
     if store or os.environ.get("GATEWAY_STORE"):
         arguments += ["--store", for_settings(path)]
-    for option, name in {"--as": principal, "--user": user, "--tenant": tenant}.items():
-        arguments += [] if name is None else [option, name]
+    options = {"--as": principal, "--user": user, "--tenant": tenant, "--context": context}
+    for option, value in options.items():
+        arguments += [] if value is None else [option, value]
     if command:
         arguments += ["--", *fetch_server(command, path, upgrade, scripts)]
-    entry = {"command": sys.executable, "args": arguments}
-    print(json_text({"mcpServers": {file.name: entry}}, indent=2))
+    plain, secret = _needed_variables(policy)
+    entry = {"command": sys.executable, "args": arguments} | ({"env": plain} if plain else {})
+    print(json_text({"mcpServers": {file.name: entry}}, indent=2), flush=True)
+    if secret:
+        note = (
+            f"The policy also needs these variables: {', '.join(secret)}. Their values may be "
+            "secrets, so they are not printed. Add each variable to the entry's `env`."
+        )
+        print(visible(note), file=sys.stderr)
+
+
+def _needed_variables(policy: Path) -> tuple[dict[str, str], list[str]]:
+    """Return the policy's plain variables with their values, and the names of the secret ones."""
+    from gateway.policy import document
+    from gateway.policy.variables import host_variables
+
+    uses = sorted(host_variables(document.from_file(policy.absolute(), str(policy)).data))
+    secret = {name for name, is_secret in uses if is_secret}
+    plain = {name: os.environ[name] for name, _ in uses if name in os.environ.keys() - secret}
+    return plain, sorted(secret)
 
 
 def fetch_server(

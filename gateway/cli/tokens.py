@@ -54,8 +54,8 @@ def create(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Fixed `context` for rules. KEY:=JSON for data."),
     ] = None,
-    user: Annotated[str | None, _name_option("The end user of all its sessions.")] = None,
-    tenant: Annotated[str | None, _name_option("The tenant of all its sessions.")] = None,
+    user: Annotated[str | None, _name_option("Confine the token to this end user.")] = None,
+    tenant: Annotated[str | None, _name_option("Confine the token to this tenant.")] = None,
     may: Annotated[
         list[str] | None,
         typer.Option(metavar="WHAT", help="Any of sessions, context, trust, turns and users."),
@@ -81,12 +81,12 @@ def create(
     file, terms = read_policy_file(policy), {}
     if role == "agent":
         terms = _agent_terms(file, name, principal, scope, context or [], may or [])
-        for option, value in (("user", user), ("tenant", tenant)):
-            if value is not None and not (0 < len(value) <= 200 and value.isprintable()):
-                fail(f"--{option} must be printable text of 1 to 200 characters.")
-            terms[option] = value
-    elif principal or scope or context or may or user or tenant:
-        fail("--as, --scope, --context, --user, --tenant and --may are for agents' tokens.")
+    elif principal or scope or context or may:
+        fail("--as, --scope, --context and --may are for agents' tokens.")
+    for option, value in (("user", user), ("tenant", tenant)):
+        if value is not None and not (0 < len(value) <= 200 and value.isprintable()):
+            fail(f"--{option} must be printable text of 1 to 200 characters.")
+        terms[option] = value
     lifetime = None if expires is None else _lifetime(expires)
     with contextlib.closing(Store(store)) as opened:
         tokens = Tokens(opened, file.name)
@@ -213,5 +213,7 @@ def revoke(
         tokens.revoke(token := found[0], by=os_user())
         print(visible(f"Revoked {token.id}, of the {token.role} {token.name}."))
         approvals = Approvals(opened, token.policy)
-        if token.role == "approver" and (count := approvals.withdraw(token.name, by=os_user())):
+        if token.role != "approver":
+            return
+        if count := approvals.withdraw(token.name, by=os_user(), covers=token.covers):
             print(f"Their grants and unused approvals are void too: {count:,} in all.")

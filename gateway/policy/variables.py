@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from gateway.core.identity import Identity
 
@@ -11,6 +13,24 @@ _HOST_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 SESSION_VARIABLE = re.compile(r"\$\{(session\.(?:tenant|user)|context\.\w+)\}")
 _ANY_VARIABLE = re.compile(r"\$\{[^}/]*\}?")
 _MAX_NAME_BYTES = 255
+_PLAIN_SETTINGS = ("read", "write", "network", "limit")
+_SECRET_SETTINGS = ("url", "headers", "webhook")
+
+
+def host_variables(data: Any, key: str = "") -> Iterator[tuple[str, bool]]:
+    """Yield each host variable that a policy's data uses, and whether that use may be a secret."""
+    if key == "env" and isinstance(data, str) and "=" not in data:
+        yield data, True
+    elif isinstance(data, list):
+        for item in data:
+            yield from host_variables(item, key)
+    elif isinstance(data, dict):
+        for name, value in data.items():
+            if key == "env" and value is None:
+                yield name, True
+            yield from host_variables(value, key if key == "headers" else name)
+    elif isinstance(data, str) and key in (*_PLAIN_SETTINGS, *_SECRET_SETTINGS):
+        yield from ((name, key in _SECRET_SETTINGS) for name in _HOST_VARIABLE.findall(data))
 
 
 def expand(text: str, used: list[str] | None = None) -> str:

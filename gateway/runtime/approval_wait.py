@@ -162,6 +162,8 @@ class ApprovalWaiter:
         self._say_it_waits(request)
 
     def _say_it_waits(self, request: Request) -> None:
+        if request.quorum.user_rule == "only":
+            return  # the application asks its user, and the operator can't answer
         diagnostics.warning(
             "approval_needed",
             "`{tool}` waits up to {seconds} s for {whose}. Answer it with `{command}`.",

@@ -81,11 +81,11 @@ class Requests:
         """Return the open requests, oldest first. `only` may name a user, tenant or session."""
         return self._select(*self._waiting(policy, only))
 
-    def waiting_tools(self, policy: str, **only: str | None) -> list[tuple[str, str, Any]]:
-        """Return the id, tool and user of each open request, oldest first."""
+    def waiting_tools(self, policy: str, **only: str | None) -> list[tuple[str, str, Any, Any]]:
+        """Return the id, tool, user and tenant of each open request, oldest first."""
         where, parameters = self._waiting(policy, only)
         tool = "SELECT tool FROM calls WHERE calls.id = requests.id"
-        sql = f"SELECT id, ({tool}), user_id FROM requests WHERE {where}"
+        sql = f"SELECT id, ({tool}), user_id, tenant FROM requests WHERE {where}"
         return sorted(self._database.rows(sql, parameters))
 
     def overdue_ids(self, now: float) -> list[str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 from gateway.store.log import new_id, timestamp
 
 if TYPE_CHECKING:
+    from gateway.core.quorum import Quorum
     from gateway.store import Store
 
 Role = Literal["agent", "approver", "auditor"]
@@ -35,8 +36,28 @@ class Token(NamedTuple):
     scopes: list[str] | None = None  # None: all of the principal's
     context: dict[str, Any] | None = None  # what its sessions' rules see, whatever the agent says
     may: tuple[Permission, ...] = ()
-    user: str | None = None  # if set, every session of the token has this user
+    # An agent's sessions all have this user and tenant. A person's token is confined to them.
+    user: str | None = None
     tenant: str | None = None
+
+    @property
+    def is_confined(self) -> bool:
+        return self.user is not None or self.tenant is not None
+
+    def covers(self, user: str | None, tenant: str | None) -> bool:
+        """Whether the holder may learn of a call, request or grant with this user and tenant.
+
+        A user's name is unique only within a tenant, so a user's token needs both to be equal.
+        """
+        return not self.is_confined or (self.tenant == tenant and self.user in (None, user))
+
+    def may_answer(self, quorum: Quorum, user: str | None, tenant: str | None) -> bool:
+        """Whether the holder may answer for a call with this quorum, user and tenant."""
+        if self.role != "approver" or not self.covers(user, tenant):
+            return False
+        if quorum.user_rule == "only" and self.tenant != tenant:
+            return False  # the same name outside the call's tenant is another person
+        return quorum.for_user(user).includes(self.name)
 
     def described(self) -> dict[str, Any]:
         """Return the fields for lists and records, without the context's private values."""

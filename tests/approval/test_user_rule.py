@@ -108,3 +108,12 @@ def test_the_key_is_inherited_and_one_user_is_never_two_approvers(bank):
         assert request.quorum.user_rule == expected
     with pytest.raises(PolicyError, match="only its user may answer"):
         bank(paying({"required": 2}) | {"approval": ONLY})
+
+
+@pytest.mark.parametrize(("approval", "warns"), [(ONLY, False), (NEVER, True)])
+def test_the_operator_is_told_only_of_requests_that_are_not_the_users(
+    bank, capsys, approval, warns
+):
+    session = bank(paying(approval | {"timeout": "0.2s"})).session(user="ann")
+    assert session.call("pay", {"amount": 900}).status == "expired"
+    assert ("Answer it with" in capsys.readouterr().err) == warns

@@ -163,6 +163,22 @@ def test_the_installed_entry_serves_its_user_and_tenant(toy, tmp_path):
     assert logged == [("ann", "acme", "ok"), ("ann", "acme", "denied")]
 
 
+def test_the_installed_entry_has_its_context_and_variables_but_no_secret(tmp_path, monkeypatch):
+    plain = {"DAILY": "5", "DATA": str(tmp_path / "data")}
+    for name, value in (plain | dict.fromkeys(("BEARER", "GRANTED", "BOTH"), "canary")).items():
+        monkeypatch.setenv(name, value)
+    remote = {"url": "http://127.0.0.1:1/${BOTH}", "headers": {"authorization": "${BEARER}"}}
+    sandbox = {"read": ["${DATA}/${BOTH}/${session.tenant}"], "env": ["GRANTED", "FIXED=1"]}
+    echo = READ | {"sandbox": sandbox, "rules": [{"deny": 'args.text == "${HOME}"'}]}
+    budgets = {"calls": {"limit": "${DAILY}", "per": "day"}}
+    policy = {"version": 1, "name": "test", "sources": [{"mcp": remote}], "budgets": budgets}
+    path = save(policy | {"tools": {"echo": echo}}, tmp_path / "policy.json")
+    done = cli("mcp", "install", path, "--context", '{"a": 1}')
+    entry = json.loads(done.stdout)["mcpServers"]["test"]
+    assert entry["env"] == plain and entry["args"][-2:] == ["--context", '{"a": 1}']
+    assert "BEARER, BOTH, GRANTED." in done.stderr and "canary" not in done.stdout + done.stderr
+
+
 def test_an_empty_user_serves_nothing(toy, path):
     done = cli_process("mcp", path, "--user", "", "--", *toy.command())
     assert (done.returncode, done.stdout) == (2, "") and "user must be printable" in done.stderr

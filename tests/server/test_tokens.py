@@ -63,7 +63,7 @@ def test_a_token_is_revoked_by_its_id_or_itself_but_never_by_a_guess(tokens):
         ("--agent a --approver b", "Say whose it is"),
         ("--approver ' '", "printable"),
         ("--approver b --may trust", "for agents"),
-        ("--auditor b --tenant acme", "for agents"),
+        ("--auditor b --may users", "for agents"),
         ("--agent clerk --user ''", "--user must be printable"),
         ("--agent a", "--as: clerk, guest"),
         ("--agent a --as clark", "clerk"),

@@ -15,7 +15,7 @@ from gateway.approval.prompt.screen import Closed
 from gateway.approval.prompt.terminal import open_terminal
 from gateway.approval.prompt.user import signed
 from gateway.approval.request import Answer, Request
-from gateway.base.errors import ApprovalError, StoreError
+from gateway.base.errors import ApprovalError, NotCounted, StoreError
 
 if TYPE_CHECKING:
     from gateway.approval.manager import Approvals
@@ -59,14 +59,19 @@ class Inbox:
         return list(filter(self._can_approve, unskipped))
 
     def _can_approve(self, request: Request) -> bool:
-        me, quorum = signed(Answer(True), request, self._token), request.quorum
-        if not quorum.counted([(str(me.by), me.verified)]):
-            if request.id not in self._mentioned:
-                self._mentioned.add(request.id)
-                how = "" if me.verified else " Put an approver's token in GATEWAY_APPROVER_TOKEN."
-                self._report(f"{request.id} ({request.tool}) waits for {quorum}.{how}")
+        if self._token and not self._token.covers(request.user, request.tenant):
             return False
-        return not request.is_approved_by(str(me.by))
+        hint = ""
+        with contextlib.suppress(NotCounted):
+            me = signed(Answer(True), request, self._token)
+            if request.quorum.counted([(str(me.by), me.verified)]):
+                return not request.is_approved_by(str(me.by))
+            hint = " Put an approver's token in GATEWAY_APPROVER_TOKEN."
+        if request.id not in self._mentioned:
+            self._mentioned.add(request.id)
+            whom = request.approvers_text()
+            self._report(f"{request.id} ({request.tool}) waits for {whom}.{hint}")
+        return False
 
     def _prompt(self, request: Request, counter: str) -> None:
         request = dataclasses.replace(request, closed=threading.Event())

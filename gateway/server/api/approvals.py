@@ -80,16 +80,22 @@ def answer_request(api: ApiRequest) -> Any:
 
 def _find(api: ApiRequest) -> tuple[Request, bool]:
     """Return the request in the path, and whether it has been edited or asked again."""
-    runtime, id = api.runtime, api.path["id"]
+    runtime, token, id = api.runtime, api.token, api.path["id"]
+    missing = HttpError(404, "not_found", "There is no such request.")
     stored = runtime.store.requests.find(id) if re.fullmatch(schemas.ID, id) else None
     if stored is None or stored.policy != runtime.name:
-        raise HttpError(404, "not_found", "There is no such request.")
+        raise missing
     try:
         request = runtime.approvals.get(id)
     except ApprovalError as error:
+        # The error names who answered. Only the log says whose a closed request was.
+        if token.is_confined and not queries.records_of(runtime, token, id):
+            raise missing from None
         raise HttpError(409, "conflict", str(error)) from None
-    if not request.quorum.includes(api.token.name):
-        raise HttpError(403, "forbidden", f"This request is for {request.quorum}.")
+    if not token.covers(request.user, request.tenant):
+        raise missing
+    if not token.may_answer(request.quorum, request.user, request.tenant):
+        raise HttpError(403, "forbidden", f"This request is for {request.approvers_text()}.")
     # If the times differ, the request has changed between the two reads.
     return request, stored.details["again"] or stored.details["created"] != request.created
 
@@ -132,5 +138,5 @@ def _grants(api: ApiRequest) -> Iterator[Grant]:
     tools = api.runtime.current_policy().tools
     for grant in api.runtime.approvals.grants():
         tool = tools.get(grant.tool)
-        if tool and tool.quorum.for_user(grant.user).includes(api.token.name):
+        if tool and api.token.may_answer(tool.quorum, grant.user, grant.tenant):
             yield grant

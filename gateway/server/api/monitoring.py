@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.balances import balances
 from gateway.audit.calls import summary
 from gateway.base.async_caller import AsyncCaller
 from gateway.base.errors import StoreError
@@ -37,20 +36,20 @@ async def describe_token(api: ApiRequest) -> Any:
 @OPERATIONS.add("GET /v1/budgets", PEOPLE, schemas.Budgets)
 def list_budgets(api: ApiRequest) -> Any:
     """Show each budget's limit, what is spent and what running calls hold."""
-    return {"budgets": balances(api.runtime.store, api.runtime.current_policy().file)}
+    return {"budgets": queries.budgets(api.runtime, api.token)}
 
 
 @OPERATIONS.add("GET /v1/log", ("auditor",), schemas.Log, query=schemas.LogQuery)
 def search_log(api: ApiRequest) -> Any:
     """Search the policy's calls, newest first. Secrets are masked."""
-    calls, cursor = queries.log_page(api.runtime, api.query)
+    calls, cursor = queries.log_page(api.runtime, api.token, api.query)
     return {"calls": calls, "next": cursor}
 
 
 @OPERATIONS.add("GET /v1/log/{id}", ("auditor",), schemas.Story, statuses={404: "No such call."})
 def get_story(api: ApiRequest) -> Any:
     """Show one call, with all of its records."""
-    if not (records := queries.records_of(api.runtime, api.path["id"])):
+    if not (records := queries.records_of(api.runtime, api.token, api.path["id"])):
         raise HttpError(404, "not_found", "The log has no such call.")
     return {"call": summary(api.runtime.store, records), "records": records}
 
@@ -58,6 +57,7 @@ def get_story(api: ApiRequest) -> Any:
 @OPERATIONS.add("GET /metrics", ("auditor",), "text/plain")
 def get_metrics(api: ApiRequest) -> Response:
     """Get this node's metrics, for Prometheus."""
+    queries.require_unconfined(api.token, "Metrics")
     return api.slot.service.metrics.response()
 
 

@@ -24,7 +24,7 @@ _FOR_AUDITORS = ("policy_digest", "call_id", "isolation", "verified")
 
 
 def call_detail(web: WebRequest) -> Page:
-    records = queries.records_of(web.runtime, web.id)
+    records = queries.records_of(web.runtime, web.token, web.id)
     call = summary(web.runtime.store, records) if records else {}
     if not (records and _may_follow(web, call, records)):
         raise HttpError(404, "not_found", "There is no such call, or it was not put to you.")
@@ -49,10 +49,13 @@ def _may_follow(web: WebRequest, call: Record, records: list[Record]) -> bool:
     if web.token.role == "auditor":
         return True
     name, tool = web.token.name, web.runtime.current_policy().tools.get(str(call["tool"]))
-    if any(record.get("verified") and person(record["by"]) == person(name) for record in records):
+    user, tenant = call.get("user"), call.get("tenant")
+    answered = any(one.get("verified") and person(one["by"]) == person(name) for one in records)
+    is_namesake = person(name) == person(user or "") and web.token.tenant != tenant
+    if answered and not is_namesake:
         return True
     was_asked = any(record.get("verdict") == "ask" for record in records)
-    return was_asked and tool is not None and tool.quorum.for_user(call.get("user")).includes(name)
+    return was_asked and tool is not None and web.token.may_answer(tool.quorum, user, tenant)
 
 
 def _fields(fields: Record, hidden: tuple[str, ...]) -> list[tuple[str, str]]:

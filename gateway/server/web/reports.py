@@ -10,7 +10,6 @@ from urllib.parse import urlencode
 
 from markupsafe import Markup
 
-from gateway.api.balances import balances
 from gateway.audit.report import views
 from gateway.audit.stats import Tally
 from gateway.core.refusals import Status
@@ -31,7 +30,9 @@ _FILTERS = [name for name in LogQuery.model_fields if name not in ("limit", "cur
 def log(web: WebRequest) -> Page:
     context, home, cursor = _search_form(web), web.home.path, web.query.get("before")
     try:
-        found, older = queries.log_page(web.runtime, _log_query(context["given"], cursor))
+        found, older = queries.log_page(
+            web.runtime, web.token, _log_query(context["given"], cursor)
+        )
     except HttpError as error:
         return Page("log", context | {"fault": error.message, "rows": None}, error.status)
     rows = []
@@ -49,7 +50,7 @@ def totals(web: WebRequest) -> Page:
         only = queries.log_filter(_log_query(context["given"], None))
     except HttpError as error:
         return Page("totals", context | {"fault": error.message, "totals": None}, error.status)
-    with contextlib.closing(queries.matches(web.runtime, only, others=True)) as found:
+    with contextlib.closing(queries.matches(web.runtime, web.token, only, others=True)) as found:
         for call, records in islice(found, _MOST_TOTALLED):
             tally.add(call, records)
         context["is_partial"] = next(found, None) is not None
@@ -59,7 +60,7 @@ def totals(web: WebRequest) -> Page:
 
 
 def budgets(web: WebRequest) -> Page:
-    rows = balances(web.runtime.store, web.runtime.current_policy().file)
+    rows = queries.budgets(web.runtime, web.token)
     # There can be a row for each session or customer, so the shared budgets come first.
     rows.sort(key=lambda row: (bool(row["session"] or row["by"]), -_share_used(row)))
     text = web.query.get("from", "")

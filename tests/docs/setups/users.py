@@ -10,7 +10,7 @@ import httpx
 from tests.adapters.loopback import calls, says
 from tests.docs.hooks import after, instead
 from tests.docs.pages import examples
-from tests.support import eventually, logged_calls
+from tests.support import cli, eventually, logged_calls
 
 ACCOUNTS = """
 import os
@@ -127,6 +127,7 @@ def users_share_the_back_end_and_nothing_else(reader):
     assert os.listdir(reader.folder / "notes/acme") == ["plan"]
     each_user_has_budgets_that_span_the_workers(one, other)
     leaving_withdraws_the_request(one, other)
+    an_erased_users_chat_has_ended(one)
     saved = [call for call in logged_calls() if call.get("approver") and call["status"] == "ok"]
     approvers = [f"{call['tenant']}/{call['approver']}" for call in saved]
     assert approvers == [ANN, ANN, NAMESAKE, COLLEAGUE]
@@ -176,3 +177,10 @@ def leaving_withdraws_the_request(one, other):
     assert [question(events)] == waiting(other, COLLEAGUE)
     events.close()
     eventually(lambda: not waiting(other, COLLEAGUE))
+
+
+def an_erased_users_chat_has_ended(client):
+    assert ending(chat(client, "acme/cy", "read_note", name="plan"))[0] == "ok"
+    cli("audit", "erase", "cy", "--tenant", "acme", "--yes")
+    path = f"/chats/{uuid.UUID(int=1)}"
+    assert client.post(path, json={"prompt": "Hi"}, headers={"who": "acme/cy"}).status_code == 410
