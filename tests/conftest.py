@@ -105,7 +105,7 @@ def store_path(request, tmp_path_factory, monkeypatch):
         monkeypatch.setenv("GATEWAY_KEY", "5e" * 32)
         path = request.getfixturevalue("postgres").new_store()
     monkeypatch.setenv("GATEWAY_STORE", str(path))
-    monkeypatch.setenv("GATEWAY_LOG", "warning")  # or pytest's log handlers would replace stderr
+    monkeypatch.delenv("GATEWAY_LOG", raising=False)
     monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY", "false")
     for name in ("ANTHROPIC", "OPENAI"):
         monkeypatch.delenv(f"{name}_API_KEY", raising=False)

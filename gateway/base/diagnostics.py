@@ -3,8 +3,7 @@
     diagnostics.warning("policy_not_reloaded", "The old policy stays: {error}", error=error)
 
 The message is a template, which is filled in from the fields. Each event goes to the `gateway`
-logger of the host's `logging`. It is printed on stderr if that logger has no handler, or if
-GATEWAY_LOG asks for it.
+logger of the host's `logging`. It is also printed on stderr, unless the host's logging shows it.
 """
 
 from __future__ import annotations
@@ -73,13 +72,22 @@ error = functools.partial(emit, "error")
 
 def _destinations(level: int) -> tuple[bool, bool]:
     """Return whether an event goes to the host's logging, and whether it is printed on stderr."""
-    to_host, as_last_resort = False, level >= _LEVELS["warning"]
+    to_host, to_stderr = False, level >= _LEVELS["warning"]
     if logging := sys.modules.get("logging"):
         logger = logging.getLogger("gateway")
-        is_enabled, has_handlers = logger.isEnabledFor(level), logger.hasHandlers()
-        to_host, as_last_resort = is_enabled and has_handlers, is_enabled and not has_handlers
+        to_host = logger.isEnabledFor(level) and logger.hasHandlers()
+        to_stderr &= level >= logger.level and not (to_host and _may_print(logger, level))
     lowest = _LEVELS.get(os.environ.get("GATEWAY_LOG", "").lower())
-    return to_host, as_last_resort if lowest is None else level >= lowest
+    return to_host, to_stderr if lowest is None else level >= lowest
+
+
+def _may_print(logger: Any, level: int) -> bool:
+    """Whether a handler writes to the terminal, or to a queue, which usually leads there."""
+    for handler in logger.handlers:
+        is_terminal = getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
+        if handler.level <= level and (is_terminal or hasattr(handler, "queue")):
+            return True
+    return bool(logger.propagate and logger.parent) and _may_print(logger.parent, level)
 
 
 def _mask_and_format(message: str, _logger: Any, _level: str, entry: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import logging
 import logging.handlers
 import queue
+import sys
 
 import pytest
 
@@ -44,8 +45,13 @@ def test_the_hosts_logging_gets_the_event(caplog, capsys, monkeypatch, level):
     assert bool(capsys.readouterr().err) == (level != "off")
 
 
-def test_a_host_with_any_handler_gets_the_event_in_place_of_stderr(capsys, monkeypatch):
-    monkeypatch.delenv("GATEWAY_LOG")
+def test_a_host_that_logs_to_the_terminal_sees_each_event_once(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stderr)])
+    report()
+    assert capsys.readouterr().err == f"{LINE}\n"
+
+
+def test_a_host_with_a_queue_gets_the_event_in_place_of_stderr(capsys, monkeypatch):
     events = queue.SimpleQueue()
     monkeypatch.setattr(logging.root, "handlers", [logging.handlers.QueueHandler(events)])
     report()
@@ -54,7 +60,6 @@ def test_a_host_with_any_handler_gets_the_event_in_place_of_stderr(capsys, monke
 
 @pytest.mark.parametrize("level, lines", [(logging.NOTSET, 1), (logging.ERROR, 0)])
 def test_with_no_handler_the_loggers_level_decides(level, lines, caplog, capsys, monkeypatch):
-    monkeypatch.delenv("GATEWAY_LOG")
     monkeypatch.setattr(logging.root, "handlers", [])
     caplog.set_level(level, "gateway")
     report()
