@@ -15,6 +15,7 @@ import pytest
 from gateway import Gateway, PolicyError, current_call
 from gateway.base import threads
 from gateway.store import Store
+from gateway.store.location import locate
 from tests.support import eventually, logged_calls, policy, records, reply, session_for
 
 MANY = 200
@@ -236,13 +237,16 @@ def test_a_refused_thread_leaves_nothing_stuck(call, entry, monkeypatch):
 @pytest.mark.both_stores
 class TestDropping:
     @pytest.fixture
-    def closed(self, monkeypatch):
-        closed, close = [], Store.close
-        monkeypatch.setattr(
-            Store, "close", lambda store: (close(store), closed.append(store.place))
-        )
-        gc.collect()
-        closed.clear()
+    def closed(self, monkeypatch, store_path):
+        """The stores of this test that were closed. An earlier test's may close at any time."""
+        closed, close, place = [], Store.close, locate(str(store_path))
+
+        def close_and_note(store):
+            close(store)
+            if store.place == place:
+                closed.append(store.place)
+
+        monkeypatch.setattr(Store, "close", close_and_note)
         gc.disable()  # a cycle of references would put the closing off until a collection
         yield closed
         gc.enable()

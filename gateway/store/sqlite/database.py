@@ -27,6 +27,7 @@ APPLICATION_ID = 0x54474159
 # SQLite's own waits grow to 100 ms, which lets a busy process starve the others, and would block
 # an event loop. So they are off, and this class waits in short steps.
 _BUSY_PAUSES = (0.0001, 0.0002, 0.0005, 0.001)
+_LONGEST_PAUSE = 0.05
 _LOOP_WAIT = 0.002  # how long an event loop waits for another thread's transaction
 _MIGRATION_WAIT = 3600.0
 _LOCK_GAP = 1.0  # after this long unseen, a lock is taken to be a new one
@@ -60,6 +61,7 @@ class SqliteDatabase(Database):
         self._depth, self._thread = 0, 0  # of the transaction, if one has begun
         self._locked_since: float | None = None
         self._last_found_locked = 0.0
+        self._waiting: set[int] = set()  # the threads that wait for another process
         self._closed = False
         self._listeners: list[threading.Event] = []
         self._identity, self._present_until = self._file_identity(), 0.0
@@ -258,18 +260,23 @@ class SqliteDatabase(Database):
     def _wait_while_busy(self, outcome: Any, attempt: Callable[[], Any]) -> Any:
         """Try again until another process lets go. The mutex is free between the tries.
 
-        Threads share one time limit, so that ten of them don't wait ten times as long.
+        Threads share one time limit, so that ten of them don't wait ten times as long. Each of
+        ten also pauses ten times as long, so that their tries don't slow the lock's holder.
         """
         pauses = itertools.chain(_BUSY_PAUSES, itertools.repeat(_BUSY_PAUSES[-1]))
-        while isinstance(outcome, sqlite3.Error):
-            now, since = time.monotonic(), self._locked_since
-            if since is None or now > self._last_found_locked + _LOCK_GAP:
-                since = self._locked_since = now
-            self._last_found_locked = now
-            if now >= since + self._lock_wait:
-                raise self._failure(outcome)
-            time.sleep(next(pauses))
-            outcome = attempt()
+        self._waiting.add(threading.get_ident())
+        try:
+            while isinstance(outcome, sqlite3.Error):
+                now, since = time.monotonic(), self._locked_since
+                if since is None or now > self._last_found_locked + _LOCK_GAP:
+                    since = self._locked_since = now
+                self._last_found_locked = now
+                if now >= since + self._lock_wait:
+                    raise self._failure(outcome)
+                time.sleep(min(next(pauses) * len(self._waiting), _LONGEST_PAUSE))
+                outcome = attempt()
+        finally:
+            self._waiting.discard(threading.get_ident())
         return outcome
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
