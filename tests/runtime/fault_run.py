@@ -95,17 +95,21 @@ def spawn(folder, cap, is_async):
 
 def fault_run(folder, kills, is_async, seed=1):
     """The store is the one that GATEWAY_STORE names."""
-    chance, cap = random.Random(seed), kills // 2 + 10
+    chance, cap = random.Random(seed), kills + 10
     (folder / "done").touch()
     (folder / "effects").touch()
     with start(folder, cap) as warm_up:  # so that victims find every module imported
         asyncio.run(warm_up.session().ahandle(turn(-3)))
+        warm_up.session().handle(turn(-3))  # its warning imports the library for diagnostics
+        began = time.monotonic()
+        warm_up.session().handle(turn(-6))
+        lifetime = max(0.03, 1.5 * (time.monotonic() - began))  # over a turn, on any machine
     victims = [spawn(folder, cap, is_async) for _ in range(VICTIMS)]
     for count in range(kills):
         pid, waiting = victims.pop(0)
         if chance.random() < 0.9:  # the others die while they start, or settle an earlier death
             os.read(waiting, 1)
-        time.sleep(chance.uniform(0, 0.03))
+        time.sleep(chance.uniform(0, lifetime))
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL, (folder / "crash").read_text()
         os.close(waiting)
