@@ -67,8 +67,8 @@ def turn(number):
 
 def work(folder, cap, ready, is_async):
     session, loop = start(folder, cap).session(), asyncio.new_event_loop()
-    os.write(ready, b"x")
     while True:
+        os.write(ready, b"x")
         number = (folder / "done").stat().st_size
         if is_async:
             loop.run_until_complete(session.ahandle(turn(number)))
@@ -101,15 +101,13 @@ def fault_run(folder, kills, is_async, seed=1):
     with start(folder, cap) as warm_up:  # so that victims find every module imported
         asyncio.run(warm_up.session().ahandle(turn(-3)))
         warm_up.session().handle(turn(-3))  # its warning imports the library for diagnostics
-        began = time.monotonic()
-        warm_up.session().handle(turn(-6))
-        lifetime = max(0.03, 1.5 * (time.monotonic() - began))  # over a turn, on any machine
     victims = [spawn(folder, cap, is_async) for _ in range(VICTIMS)]
     for count in range(kills):
         pid, waiting = victims.pop(0)
-        if chance.random() < 0.9:  # the others die while they start, or settle an earlier death
+        # It dies as it starts and settles earlier deaths, in its first turn, or in a later one.
+        for _ in range(chance.choices((0, 1, 2), (1, 5, 4))[0]):
             os.read(waiting, 1)
-        time.sleep(chance.uniform(0, lifetime))
+        time.sleep(chance.uniform(0, 0.03))
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL, (folder / "crash").read_text()
         os.close(waiting)
