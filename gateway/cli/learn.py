@@ -65,4 +65,4 @@ def learn_command(
             say(note)
         basis = f"{counted(learned.calls, 'call')} to {counted(learned.tools, 'tool')}"
         ending = "Nothing was changed." if patch else "The policy needs no change."
-        say(f"LearnedPolicy from {basis}. {ending}")
+        say(f"Learnt from {basis}. {ending}")

@@ -101,7 +101,7 @@ def test_the_command_prints_a_diff_that_allows_what_ran_and_no_more(path):
     log(path, [*SAME, ("look", {"id": "A7"}), ("pay", {"amount": 900, "to": "x"})])
     done = command("learn", path)
     assert (done.exit_code, path.read_text()) == (0, POLICY)
-    assert "LearnedPolicy from 6 calls to 2 tools." in done.stderr
+    assert "Learnt from 6 calls to 2 tools." in done.stderr
     apply(path, done.stdout)
     assert verdicts(path, *SAME, ("look", {"id": "B12"})) == ["allow"] * 6
     usual = SAME[0][1]
