@@ -23,6 +23,7 @@ def run(session, server, is_async, format="anthropic", **options):
     return session.run(client, "Go.", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_each_call_reports_its_start_request_and_end(open_shop, server, format, is_async):
     shop, events = open_shop(approver=never), []

@@ -175,6 +175,7 @@ any_json = st.recursive(
 any_id = st.sampled_from([None, "", " ", "a", "a", "b", 7, "\ud800", ["a"]])
 
 
+@pytest.mark.slow
 @given(st.sampled_from(FORMATS), st.lists(st.tuples(any_json, any_json, any_id), max_size=4))
 def test_any_calls_give_a_history_that_can_be_sent(format, asked):
     body = body_of(calls(*asked), format)
@@ -190,6 +191,7 @@ def test_any_calls_give_a_history_that_can_be_sent(format, asked):
 arguments = st.dictionaries(st.text(max_size=5), st.text(max_size=9) | st.none(), max_size=3)
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(FORMATS),
     st.text(max_size=30),

@@ -9,6 +9,7 @@ SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 MCP = {"type": "mcp", "server_label": "wiki", "server_url": "http://127.0.0.1:1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format, options, name",
     [
@@ -60,6 +61,7 @@ def test_the_prompt_of_a_run_is_trusted(server):
     assert [result.status for result in run.results] == ["ok", "denied"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["anthropic", "openai", "openai-responses"])
 def test_results_carried_into_a_new_session_taint_it(server, format):
     def run(session, messages=None):
@@ -103,6 +105,7 @@ WEB = {"type": "web_search"}
 DEFINED = {"definition": WEB}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format, added",
     [

@@ -42,6 +42,7 @@ def pauses(monkeypatch):
     return asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_run_to_its_answer(run, shop, server, format, stream):
     asked = (ORDER, ("refund", {"amount": 5000}), ("nope", {}), ("refund", {"amount": "x"}))
@@ -62,6 +63,7 @@ def test_a_run_to_its_answer(run, shop, server, format, stream):
     assert (later.results, later.cost) == ([], USUAL_COST[format])
 
 
+@pytest.mark.slow
 def test_a_denied_call_repeated_for_ever_stops_and_is_paid_for(run, shop, server, format):
     server.play(calls(("refund", {"amount": 5000})))
     with pytest.raises(LimitReached) as raised:
@@ -74,6 +76,7 @@ def test_a_denied_call_repeated_for_ever_stops_and_is_paid_for(run, shop, server
     assert run(shop, "Stop that.", messages=error.messages).text == "Sorry."
 
 
+@pytest.mark.slow
 def test_the_budget_stops_a_run_before_it_is_passed(run, open_shop, server):
     shop = open_shop(cap="0.05")
     server.play(lambda _: calls(("get_order", {"order_id": str(len(shop.ran))}), usage=(900, 250)))
@@ -85,6 +88,7 @@ def test_the_budget_stops_a_run_before_it_is_passed(run, open_shop, server):
     assert shop.spent() <= 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["cut_short", "refused"])
 def test_an_unfinished_turn_ends_the_run_and_runs_nothing(run, shop, server, ending):
     server.play(calls(NOTE, ending=ending))
@@ -92,11 +96,13 @@ def test_an_unfinished_turn_ends_the_run_and_runs_nothing(run, shop, server, end
     assert (done.state, shop.ran, history_fault(done.messages)) == (ending, [], None)
 
 
+@pytest.mark.slow
 def test_a_stream_that_breaks_off_runs_nothing(run, shop, server, format):
     server.play(calls(NOTE, keep_events=-1 if format == "openai-responses" else -3))
     assert (run(shop, stream=True).state, shop.ran) == ("cut_short", [])
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_stream_is_understood(run, shop, server, format):
     server.play(Raw(body_of(says("Whole."), format)))
     assert run(shop, stream=True).text == "Whole."
@@ -113,6 +119,7 @@ def test_a_paused_turn_is_sent_back_within_the_step_limit(open_shop, server):
         session.run(server.client(), "Search.", model=CLAUDE)
 
 
+@pytest.mark.slow
 def test_a_parked_run_goes_on_later(run, open_shop, server):
     shop = open_shop(approver=None)
     server.play(calls(NOTE, ("refund", {"amount": 5})), says("Refunded."))
@@ -124,6 +131,7 @@ def test_a_parked_run_goes_on_later(run, open_shop, server):
     assert (done.text, shop.ran) == ("Refunded.", [("add_note", "hi"), ("refund", 5)])
 
 
+@pytest.mark.slow
 def test_transient_failures_are_retried_by_one_layer(run, shop, server, pauses):
     server.play(fails(429, retry_after=2), HANG_UP, says("Hi."), fails(529))
     assert run(shop).text == "Hi."
@@ -193,6 +201,7 @@ class Whereabouts(BaseModel):
     days: int
 
 
+@pytest.mark.slow
 def test_structured_output(run, shop, server):
     server.play(calls(ORDER), says('{"city": "臺北市", "days": 2}'))
     assert run(shop, output=Whereabouts).output == Whereabouts(city="臺北市", days=2)

@@ -47,6 +47,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_route_is_charged_and_capped(open_shop, server, format, route):
     shop, client = open_shop(cap=1), server.client(format)
@@ -164,6 +165,7 @@ def test_a_cancelled_request_is_settled(shop, server):
     assert USUAL_COST["anthropic"] < shop.spent() < Decimal("0.01")
 
 
+@pytest.mark.slow
 def test_compressed_streams_are_read(shop, server, format):
     server.play(says("臺北市", gzip=True))
     assert "臺北市" in str(stream_helper(shop.session.meter(server.client(format)), format))
@@ -232,6 +234,7 @@ def test_a_server_that_renames_the_model_is_priced_by_the_request(open_shop, ser
     assert (len(shop.ran), shop.spent()) == (1, Decimal("0.0002"))
 
 
+@pytest.mark.slow
 def test_routes_that_cannot_be_metered_are_refused_under_a_cap(shop, open_shop, server):
     server.play(Raw({"input_tokens": 5}))
     claude, gpt = (shop.session.meter(server.client(sdk)) for sdk in ("anthropic", "openai"))

@@ -66,6 +66,7 @@ def notebook(tmp_path_factory):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_the_call_appears_in_the_cell_even_when_print_is_captured(notebook):
     notebook.start("""
         import contextlib, io
@@ -88,6 +89,7 @@ def test_a_front_end_that_takes_no_input_has_no_prompt(notebook):
     assert notebook.finish() == "None\n"
 
 
+@pytest.mark.slow
 def test_the_box_of_a_closed_request_does_not_answer_the_next(notebook, tmp_path):
     cue = tmp_path / "close"
     notebook.start(f"""
@@ -124,6 +126,7 @@ def test_a_prompt_ends_with_its_cell(notebook, tmp_path):
     assert notebook.finish() == "[None]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["session.call", "await session.acall"])
 def test_a_real_call_is_approved_in_its_cell(notebook, call):
     notebook.start(f"""
@@ -135,6 +138,7 @@ def test_a_real_call_is_approved_in_its_cell(notebook, call):
     assert "amount = 90" in output and "GOT refunded 90 of A7" in output
 
 
+@pytest.mark.slow
 def test_interrupting_the_kernel_withdraws_the_request(notebook):
     notebook.start("""
         gateway = shop()

@@ -225,6 +225,7 @@ STEP = st.tuples(
 )
 
 
+@pytest.mark.slow
 def test_nothing_runs_but_what_two_listed_people_saw_last(office):
     here, amounts = office(paying(TWO)), itertools.count(1)
 

@@ -32,6 +32,7 @@ def verdict():
     return json.loads(audit("verify", "--json").stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [
@@ -63,6 +64,7 @@ def test_a_process_that_falls_idle_covers_its_tail(monkeypatch):
             time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_two_processes_append_while_a_third_verifies(store_path):
     open_shop().close()
     writers = [start("work(1500)", delay=0.005) for _ in range(2)]

@@ -37,6 +37,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(_VALUES)
 @example({f"{n}{chr(0) * 99}": chr(0) * 999 for n in range(999)})

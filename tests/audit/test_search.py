@@ -83,6 +83,7 @@ def log(tmp_path_factory, tiny_blocks):
         yield store, stories
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.data())
 def test_a_filter_finds_what_a_plain_reading_finds(log, data):
@@ -105,6 +106,7 @@ def test_every_call_is_found_by_its_id(log):
             assert Search(snapshot).calls_ending(id[-7:]) == [id]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

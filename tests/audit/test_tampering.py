@@ -80,6 +80,7 @@ def test_an_honest_log_passes_as_a_store_and_as_an_export(honest):
         assert verdicts(path) == verdicts(path, "--checkpoint", kept) == BOTH_PASS
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.data())
 def test_any_change_to_the_records_is_caught_by_both(honest, tmp_path, data):
@@ -96,6 +97,7 @@ def test_any_change_to_the_records_is_caught_by_both(honest, tmp_path, data):
         assert verdicts(forged, "--checkpoint", kept) == BOTH_FAIL
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.data())
 def test_any_changed_byte_of_an_exported_record_is_caught_by_both(honest, tmp_path, data):

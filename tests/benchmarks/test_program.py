@@ -7,6 +7,8 @@ from benchmarks.subjects import job
 from benchmarks.tables import TABLES, case
 from benchmarks.timing import Row
 
+pytestmark = pytest.mark.slow
+
 OURS = case("gateway.check")
 ROW = Row("Work", OURS, {"slow": OURS, "fast": OURS}, 3)
 

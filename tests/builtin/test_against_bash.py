@@ -27,6 +27,7 @@ scripts = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(scripts)
 def test_ordinary_commands_are_read_exactly_as_bash_reads_them(script):
     parts = [part for part in command_line(script).parts if part.kind == "program"]

@@ -172,6 +172,7 @@ def test_a_preview_reads_only_what_it_should(work, path):
     assert shown.startswith("[No diff") and "canary" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_preview_is_a_patch_that_gives_the_new_text(work):
     ends = st.text("ab\n", max_size=12)

@@ -50,6 +50,7 @@ def test_a_search_that_a_person_approved_shows_what_they_were_asked_about():
         assert (found(gateway), found(gateway, "hr")) == (["a.txt", "b.vault"], ["hr/c.txt"])
 
 
+@pytest.mark.slow
 def test_a_reload_reaches_the_confined_search():
     with Gateway(guarded(sandbox={"read": ["."]})) as gateway:
         assert found(gateway, "b.vault") == ["b.vault"]

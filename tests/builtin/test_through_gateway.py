@@ -47,6 +47,7 @@ def run(session, command):
     return session.call("run_command", {"command": command})
 
 
+@pytest.mark.slow
 def test_allowed_parts_run_with_no_prompt(work, person):
     (work / "data").mkdir()
     for name in ("data/1", "data/2", "a|b"):
@@ -58,6 +59,7 @@ def test_allowed_parts_run_with_no_prompt(work, person):
     assert not person.asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule", ['only_runs(args.command, "ls")', '!may_run(args.command, ["touch"])']
 )
@@ -71,6 +73,7 @@ def test_the_strictest_part_decides(work, person, rule):
     assert (work / "marker").exists()
 
 
+@pytest.mark.slow
 @needs_git
 @pytest.mark.parametrize(
     "rule", ['only_runs(args.command, ["git status"])', '!may_run(args.command, "git commit")']
@@ -85,6 +88,7 @@ def test_an_option_does_not_hide_a_subcommand(work, person, rule):
         assert run(session, "git -C repo status -s").value == "A  a\n[Exit code 0.]"
 
 
+@pytest.mark.slow
 def test_coding_works_freely_in_its_folder(coding, work, person):
     (work / "run.sh").write_bytes(b"one\r\n")
     (work / "run.sh").chmod(0o775)
@@ -105,6 +109,7 @@ def test_coding_works_freely_in_its_folder(coding, work, person):
     assert not person.asked
 
 
+@pytest.mark.slow
 def test_coding_gives_away_no_secret_or_outside_file(coding, work):
     (work / "link").symlink_to(".env")
     (work / "out").symlink_to("..")
@@ -126,18 +131,21 @@ def test_coding_gives_away_no_secret_or_outside_file(coding, work):
         assert result.status == status and "-canary" not in result.content, (args, result.content)
 
 
+@pytest.mark.slow
 def test_coding_asks_before_the_rest(coding):
     for command in ("rm notes.txt", "python src/app.py", "echo x > notes.txt", "git push"):
         assert coding.check("run_command", {"command": command}).verdict == "ask"
     assert coding.check("fetch_url", {"url": "https://example.com/"}).verdict == "ask"
 
 
+@pytest.mark.slow
 def test_the_approver_sees_a_diff(coding, work, person):
     result = coding.call("write_file", {"path": ".git/config", "content": "[core]\n"})
     assert result.status == "rejected" and "+[core]" in person.asked[0].diff
     assert not (work / ".git").exists()
 
 
+@pytest.mark.slow
 def test_an_approved_command_is_still_confined(coding, work, person):
     person.answer = True
     result = run(coding, "cat ../outside.txt; touch ../marker inside")
@@ -152,6 +160,7 @@ def test_the_sandbox_holds_a_file_tool_that_has_no_rules(work, person):
     assert result.status == "error" and "Permission denied" in result.content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("granted", [True, False])
 def test_fetching_needs_a_network_grant(work, site, person, granted):
     entry = {"effect": "read", "attempts": 1, "sandbox": {"network": [site.host] * granted}}
@@ -160,6 +169,7 @@ def test_fetching_needs_a_network_grant(work, site, person, granted):
     assert (result.status, site.seen) == (("ok", ["/"]) if granted else ("error", []))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["{work}/node_modules/.bin", "node_modules/.bin"])
 def test_coding_asks_before_a_listed_name_that_the_folder_supplies(
     coding, work, monkeypatch, entry
@@ -175,6 +185,7 @@ def test_coding_asks_before_a_listed_name_that_the_folder_supplies(
     assert verdict("ls") == "allow"
 
 
+@pytest.mark.slow
 def test_an_approved_command_does_not_show_the_folders_secrets(coding, work, person):
     (work / ".env.local").write_bytes(
         b'\xef\xbb\xbfexport API_TOKEN="one-canary" # live\r\nDB=pg://app:two-canary@db/x\r\n'

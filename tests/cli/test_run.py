@@ -72,6 +72,7 @@ def ask(command, server):
     return ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
 def test_one_answer_shows_calls_verdicts_and_results(ask, server, format, stream):
@@ -210,6 +211,7 @@ def test_the_closing_line_names_the_store_that_was_given(ask, tmp_path_factory):
     assert f"--store {store}`" in ask("Hello", "--store", str(store)).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "OPENAI_ADMIN_KEY"]
 )

@@ -9,6 +9,8 @@ from tests.docs.hooks import setup_name, setup_of
 from tests.docs.pages import examples, pages
 from tests.docs.reader import Reader
 
+pytestmark = pytest.mark.slow
+
 PAGES = list(pages())
 SLOW_PAGES = {"docs/deployment.md", "docs/users.md"}
 

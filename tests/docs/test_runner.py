@@ -29,6 +29,7 @@ def follow(tmp_path):
         yield follow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "complaint"),
     [

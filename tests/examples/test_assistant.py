@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_time_in_the_users_zone_and_in_another(open_example, monkeypatch):
     monkeypatch.setenv("TZ", "Asia/Kolkata")

@@ -14,6 +14,8 @@ from tests.approval.prompting import QUESTION, Terminal
 from tests.examples.copies import edit
 from tests.support import ROOT, cli_process, logged_calls
 
+pytestmark = pytest.mark.slow
+
 BEFORE_REFUND = ["ok", "denied", "invalid", "ok"]
 AFTER_REFUND = ["timeout", "error", "ok", "ok", "over_budget"]
 

@@ -8,6 +8,8 @@ from tests.adapters.loopback import ModelServer, calls, says
 from tests.examples.copies import NAMES, edit
 from tests.support import ROOT, cli, cli_process
 
+pytestmark = pytest.mark.slow
+
 CITY = "臺北市"
 
 

@@ -6,6 +6,8 @@ from gateway import Gateway
 from tests.examples.copies import edit
 from tests.support import logged_calls
 
+pytestmark = pytest.mark.slow
+
 
 def refund(session, order_id, amount):
     session.call("get_order", {"order_id": order_id})

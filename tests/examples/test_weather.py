@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from gateway import Gateway
 from tests.examples.copies import copy_examples
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def weather(tmp_path_factory):

@@ -77,6 +77,7 @@ def test_a_tools_own_interrupt_does_not_get_the_approvals_answer(kind, open_gate
     assert statuses().count(("pay", "ok")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer, status, text",
     [

@@ -44,6 +44,7 @@ def test_a_tool_that_takes_the_context_must_say_sandbox_none(open_gateway, serve
     assert told(server) == {"a": "Hi, Ann"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", [lambda agent: agent, handoff], ids=["agent", "handoff"])
 def test_handoffs_are_guarded_round_a_circle_and_through_a_pause(link, open_gateway, server):
     desk, billing = openai_agent(server, [look], "desk"), openai_agent(server, [pay], "billing")
@@ -180,6 +181,7 @@ def test_an_agent_that_a_function_runs_must_be_guarded_too(open_gateway, server)
     assert statuses() == [("delegate", "ok"), ("pay", "denied")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("ending", ["cut_short", "refused"])
 def test_a_chat_reply_that_did_not_finish_runs_nothing(ending, streamed, open_gateway, server):

@@ -130,6 +130,7 @@ def test_a_delegate_is_guarded_and_charged(built, open_gateway, server):
     assert len(records("model")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sandbox", ["none", {}], ids=str)
 def test_the_frameworks_own_images_and_metadata_pass(sandbox, open_gateway, server):
     def chart() -> ToolReturn:

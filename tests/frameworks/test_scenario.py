@@ -4,6 +4,8 @@ from tests.frameworks import scenario
 from tests.frameworks.agents_of import text_of
 from tests.support import logged_calls
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", scenario.DRIVERS)
 def test_every_way_in_gives_the_same_statuses_and_records(name, tmp_path, server):

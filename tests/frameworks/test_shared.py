@@ -54,6 +54,7 @@ def statuses():
     return sorted((call["tool"], call["status"]) for call in logged_calls())
 
 
+@pytest.mark.slow
 @pausing
 def test_a_success_a_denial_an_unknown_tool_and_an_interrupt_get_four_results(
     kind, open_gateway, server
@@ -72,6 +73,7 @@ def test_a_success_a_denial_an_unknown_tool_and_an_interrupt_get_four_results(
     assert statuses() == [("look", "ok"), ("nope", "denied"), ("pay", "denied"), ("pay", "ok")]
 
 
+@pytest.mark.slow
 @pausing
 def test_each_paused_call_gets_its_own_answer(kind, open_gateway, server):
     server.play(calls(*[("pay", {"amount": n}) for n in (1, 2, 3)]), says("Done."))
@@ -81,6 +83,7 @@ def test_each_paused_call_gets_its_own_answer(kind, open_gateway, server):
     assert outcomes == {1: "ok", 2: "rejected", 3: "ok"}
 
 
+@pytest.mark.slow
 @pausing
 def test_a_rejection_in_the_inbox_beats_a_later_yes_in_the_framework(kind, open_gateway, server):
     gateway = open_gateway({"pay": PAY})
@@ -94,6 +97,7 @@ def test_a_rejection_in_the_inbox_beats_a_later_yes_in_the_framework(kind, open_
     assert statuses() == [("pay", "rejected")]
 
 
+@pytest.mark.slow
 @hiding
 def test_the_model_sees_only_what_the_session_may_call_and_send(kind, open_gateway, server):
     def orders(customer: str, limit: int) -> str:
@@ -122,6 +126,7 @@ class Payment(BaseModel):
     cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
 
 
+@pytest.mark.slow
 @every
 def test_arguments_are_converted_once_and_judged_as_they_run(kind, open_gateway, server):
     def charge(payment: Payment) -> str:
@@ -136,6 +141,7 @@ def test_arguments_are_converted_once_and_judged_as_they_run(kind, open_gateway,
     assert statuses() == [("charge", "denied"), ("charge", "ok")]
 
 
+@pytest.mark.slow
 @every
 def test_a_model_that_repeats_itself_is_stopped_until_the_next_prompt(kind, open_gateway, server):
     server.play(calls(("look", {})))
@@ -178,6 +184,7 @@ def test_a_request_that_the_budget_cannot_cover_is_not_sent(kind, open_gateway, 
     assert server.requests == []
 
 
+@pytest.mark.slow
 @every
 def test_model_usage_is_charged_once_and_an_empty_budget_stops_the_loop(kind, open_gateway, server):
     gateway = open_gateway({"look": READ}, budgets={"model_usd": {"limit": 0.5, "per": "session"}})
@@ -210,6 +217,7 @@ def test_an_image_reaches_the_model_as_an_image(kind, open_gateway, server):
     assert image["type"] in ("image", "input_image") and PNG in json.dumps(image)
 
 
+@pytest.mark.slow
 @every
 def test_a_withheld_result_does_not_reach_the_model(kind, open_gateway, server):
     gateway = open_gateway({"look": READ | {"rules": [{"withhold": 'result.contains("Saw")'}]}})
@@ -218,6 +226,7 @@ def test_a_withheld_result_does_not_reach_the_model(kind, open_gateway, server):
     assert len(told(server)) == 1 and "Saw it" not in json.dumps(server.requests)
 
 
+@pytest.mark.slow
 @every
 def test_each_session_runs_its_own_agents_function(kind, open_gateway, server):
     gateway = open_gateway({"whoami": READ})
@@ -244,6 +253,7 @@ def test_a_tool_of_the_gateway_that_the_agent_lacks_does_not_run(kind, open_gate
     assert statuses() == [("look", "ok"), ("pay", "denied")]
 
 
+@pytest.mark.slow
 @pausing
 def test_results_carried_into_a_new_session_taint_it(kind, open_gateway, server, monkeypatch):
     def go_on(session, history):
@@ -282,6 +292,7 @@ def closure_for(secret):
     return look
 
 
+@pytest.mark.slow
 @every
 def test_a_users_closure_never_runs_for_another_user(kind, open_gateway, server):
     gateway = open_gateway({"look": READ})
@@ -324,6 +335,7 @@ def test_a_response_id_that_one_user_paid_for_is_not_free_for_another(open_gatew
     assert [1 - one._session.models.left() for one in (ann, bob)] == [USUAL_COST["anthropic"]] * 2
 
 
+@pytest.mark.slow
 @every
 def test_an_async_run_holds_no_thread_for_a_person_or_a_tool(kind, open_gateway, server):
     seen = []

@@ -79,6 +79,7 @@ def test_a_name_that_means_two_things_is_refused(open_gateway):
     assert logged_calls() == []
 
 
+@pytest.mark.slow
 def test_a_missing_framework_names_its_extra():
     code = """
 import sys

@@ -4,6 +4,8 @@ import pytest
 
 from tests.fuzz import growth, past_limits
 
+pytestmark = pytest.mark.slow
+
 # These spend seconds of processor time, because that is the limit that they reach.
 SLOW = {
     past_limits.pattern_that_scans_again_at_each_step,

@@ -5,6 +5,8 @@ import pytest
 from tests.fuzz.catalog import TARGETS, seeded_inputs
 from tests.fuzz.draw import Draw
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_its_properties_hold(name):

@@ -27,6 +27,8 @@ from tests.frameworks import agents_of, scenario, test_scenario
 from tests.hook.stage import MODEL, SERVER, statuses, told
 from tests.support import ROOT, eventually, logged_calls, records, reply
 
+pytestmark = pytest.mark.slow
+
 BARE = '{"env": {"CLAUDE_CODE_SIMPLE": "1"}}'
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
@@ -146,7 +148,6 @@ def test_function_tools_are_confined_and_the_gateways_own_are_offered(stage):
     assert "42" in told(model)[2]
 
 
-@pytest.mark.slow
 def test_each_users_agent_runs_its_own_closure(stage):
     def tool_for(secret):
         @tool("peek", "Read the user's note.", {})

@@ -395,6 +395,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_no_damaged_event_gets_a_denied_call_through(stage):
     stage.write_policy(ASKS)
     event = stage.pre("Bash", {"command": "never"}, permission_mode="default", agent_id="a")

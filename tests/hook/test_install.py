@@ -103,6 +103,7 @@ def test_a_report_that_fails_never_holds_up_the_user(tmp_path):
     assert subprocess.run(["sh", "-c", report["command"]]).returncode == 1
 
 
+@pytest.mark.slow
 def test_the_command_checks_the_policy_first_and_pins_the_store(stage, store_path):
     path = stage.home / ".claude/settings.json"
     stage.write_policy({"Bash": {"effect": "write", "timeout": 5}})

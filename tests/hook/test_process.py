@@ -17,6 +17,8 @@ from gateway.adapters.hook import settings as editing
 from tests.hook.stage import post, statuses, verdict
 from tests.support import ROOT, eventually, records
 
+pytestmark = pytest.mark.slow
+
 BASH = {"Bash": {"effect": "write", "rules": [{"deny": 'may_run(args.command, "rm")'}]}}
 LS = {"command": "ls"}
 

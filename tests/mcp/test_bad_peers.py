@@ -115,6 +115,7 @@ def test_an_unreadable_reply_ends_the_call_at_once_and_is_not_printed(toy, proxi
     assert "private" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_no_depth_of_nesting_stops_the_proxy(toy, tmp_path, stack):
     client = Client().spawn(save(policy_for(toy.source()), tmp_path / "policy.json"))
     stack.callback(client.close)
@@ -126,6 +127,7 @@ def test_no_depth_of_nesting_stops_the_proxy(toy, tmp_path, stack):
     assert text_of(client.call("echo")) == "{}"
 
 
+@pytest.mark.slow
 def test_numbers_that_json_lacks_are_never_written(toy, tmp_path, stack):
     client = Client().spawn(save(policy_for(toy.source()), tmp_path / "policy.json"))
     stack.callback(client.close)

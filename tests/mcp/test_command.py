@@ -26,6 +26,8 @@ from tests.mcp.harness import (
 )
 from tests.support import cli, cli_process, eventually, logged_calls
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def path(toy, tmp_path):
@@ -83,7 +85,6 @@ def test_a_signal_settles_the_running_call_and_ends_the_server(toy, path):
     assert not is_running(pid) and "cancelled" in logged_calls()[1]["message"]
 
 
-@pytest.mark.slow
 def test_a_client_that_does_not_read_stops_no_deadline_and_loses_no_response(toy, tmp_path):
     policy = policy_for(toy.source(), tools={"hang": WRITE | {"timeout": "1s"}})
     command = [*GATEWAY, save(policy, tmp_path / "policy.json")]
@@ -99,7 +100,6 @@ def test_a_client_that_does_not_read_stops_no_deadline_and_loses_no_response(toy
     assert process.returncode == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_settles_a_running_call_over_http(toy, path, stop):
     meta = {protocol.VERSION_KEY: protocol.STATELESS_VERSION, protocol.CAPABILITIES_KEY: {}}

@@ -206,6 +206,7 @@ def test_resources_and_prompts_are_closed_by_default(toy, proxied):
         assert not toy.heard(method)
 
 
+@pytest.mark.slow
 @each_pairing
 def test_rules_decide_which_resources_pass(toy, proxied, ours, theirs):
     entry = READ | {"rules": [{"deny": "args.uri.endsWith('private')", "reason": "Not that one."}]}

@@ -25,6 +25,8 @@ from tests.mcp.harness import (
 )
 from tests.support import eventually, logged_calls
 
+pytestmark = pytest.mark.slow
+
 DONE = {"content": [{"type": "text", "text": "done"}]}
 
 

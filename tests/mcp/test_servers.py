@@ -28,6 +28,7 @@ def test_a_servers_tools_serve_an_agent_loop(toy, opened, protocol_kind):
     assert (first["content"], second["is_error"]) == ('{"n": 1}', True)
 
 
+@pytest.mark.slow
 def test_a_crashed_server_is_restarted_without_repeating_the_write(toy, opened, source):
     session = opened(policy_for(source)).session()
     crashed = session.call("append", {"word": "a", "crash": True})
@@ -46,6 +47,7 @@ def test_a_server_that_died_while_idle_costs_no_call(toy, opened):
     assert session.call("append", {"word": "a"}).ok and toy.effects == ["a"]
 
 
+@pytest.mark.slow
 def test_at_the_deadline_the_server_is_told_and_its_work_ends(toy, opened, source):
     session = opened(policy_for(source, tools={"hang": READ | {"timeout": "1s"}})).session()
     result = session.call("hang", {"child": True})
@@ -93,6 +95,7 @@ def test_a_network_grant_reaches_a_confined_server(toy, opened):
         assert session.call("probe", {"port": port}).ok
 
 
+@pytest.mark.slow
 def test_a_reload_keeps_a_server_unless_its_settings_change(toy, opened, source):
     gateway = opened(policy_for(source))
     session = gateway.session()
@@ -110,6 +113,7 @@ def test_a_reload_keeps_a_server_unless_its_settings_change(toy, opened, source)
     assert not is_running(pid)
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_host_gets_a_server_of_its_own(toy, opened, source):
     session = opened(policy_for(source)).session()
     ours = session.call("probe").content
@@ -141,6 +145,7 @@ FAILING = [sys.executable, "-c", "raise SystemExit('API_KEY is missing')"]
 MUTE = {"command": ["sleep", "60"], "sandbox": "none", "start_timeout": 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "expected"),
     [

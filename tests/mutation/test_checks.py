@@ -51,6 +51,7 @@ def test_each_clause_and_write_is_a_check_of_its_own(tmp_path, monkeypatch):
     assert "runtime.writer" in missing
 
 
+@pytest.mark.slow
 def test_every_listed_name_exists():
     assert checks.find(ROOT / "gateway")[1] == [], "bring tests/mutation/named.py up to date"
 

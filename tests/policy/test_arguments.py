@@ -385,6 +385,7 @@ def test_an_object_with_a_schema_and_a_failure_flag():
     assert (result.status, "no dividing by zero" in result.content) == ("error", True)
 
 
+@pytest.mark.slow
 def test_nothing_that_a_model_sends_makes_a_call_raise():
     schema = {"properties": {"a": INTEGERS, "b": POINT, "": {"type": "number"}}, "required": ["a"]}
     session = session_for(echo(schema))

@@ -42,6 +42,7 @@ def outcome(evaluate):
         return str(error)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.lists(st.sampled_from(RULES), min_size=2, max_size=3, unique=True),

@@ -295,6 +295,7 @@ def test_sources_find_functions_beside_the_policy(tmp_path, monkeypatch):
     assert Gateway(tmp_path / "p.yaml").session().call("add", {"a": 1, "b": 2}).value == 3
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_current_and_accepts_the_shipped_policies():
     published = json.loads((ROOT / "policies/policy.schema.json").read_text())
     assert published == json.loads(cli("schema").stdout)

@@ -38,6 +38,7 @@ def test_an_added_schema_names_the_line_of_the_mistake(tmp_path):
         Gateway(path, tools=[echo({"properties": {"x": {}}})])
 
 
+@pytest.mark.slow
 def test_valid_schemas_do_not_import_jsonschema():
     code = (
         "import sys; from gateway import Gateway, Tool\n"

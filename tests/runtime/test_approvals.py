@@ -402,6 +402,7 @@ class TestDurable:
         assert [block["content"] for block in results["content"]] == ["1", "refunded 7", "3"]
         assert shop.paid == ["a", 7, "b"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("change", "status"),
         [

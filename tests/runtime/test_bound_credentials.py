@@ -148,6 +148,7 @@ def test_a_budget_that_it_splits_does_not_show_it(tmp_path, monkeypatch):
     assert stored and not any(SECRET.encode() in content for content in stored)
 
 
+@pytest.mark.slow
 def test_output_and_denials_in_the_sandbox_do_not_show_it(tmp_path, capfd):
     def noisy(key: str) -> str:
         print("using", key)

@@ -28,6 +28,7 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 @pytest.mark.parametrize("waits_for", ["its tool", "its queue", "an approver", "the store's news"])
 def test_a_waiting_async_call_holds_no_thread(waits_for, monkeypatch):

@@ -42,6 +42,7 @@ class GraphBubbleUp(Exception):
     __module__ = "langgraph.errors"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "error", "status", "attempts", "charge"),
     [
@@ -155,6 +156,7 @@ CLIENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", CLIENTS)
 def test_real_clients_errors_are_recognised(server, client):
     url, hits = server
@@ -173,6 +175,7 @@ def test_real_clients_errors_are_recognised(server, client):
     assert "after 2 attempts" in result.content
 
 
+@pytest.mark.slow
 def test_retry_after_is_honoured(server):
     url, hits = server
 
@@ -196,6 +199,7 @@ def test_a_hung_tool_in_the_host_is_left_and_never_reported_as_stopped(call, eff
     assert logged_calls()[0]["isolation"] == "none"
 
 
+@pytest.mark.slow
 def test_an_async_tool_in_the_host_is_cancelled_at_its_deadline(call):
     cancelled = threading.Event()
 
@@ -297,6 +301,7 @@ def test_a_failed_test_that_cannot_tell_is_not_success():
     assert (result.status, "it needs `ok`" in result.content) == ("unknown", True)
 
 
+@pytest.mark.slow
 def test_a_tool_that_keeps_failing_trips_a_breaker_that_recovers():
     outcomes, runs = [], []
 

@@ -77,6 +77,7 @@ def run_script(body):
     assert cli("audit", "verify").returncode == 0
 
 
+@pytest.mark.slow
 def test_no_room_to_write():
     run_script("""
         session = session_for(act, {"effect": "write"})
@@ -89,6 +90,7 @@ def test_no_room_to_write():
     """)
 
 
+@pytest.mark.slow
 def test_read_only():
     run_script("""
         import ctypes, struct
@@ -198,6 +200,7 @@ def test_an_answer_given_while_the_store_is_locked_is_not_lost(store_path):
         assert session_for(send, {"effect": "irreversible"}, approver=approver).call("send").ok
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_every_call_settled():
     run_script("""
         import random

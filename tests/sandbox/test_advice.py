@@ -17,6 +17,7 @@ def required(name: str) -> str:
     return os.environ[name]
 
 
+@pytest.mark.slow
 def test_a_withheld_variable_is_named_once_and_only_to_the_operator(confined, monkeypatch, capsys):
     monkeypatch.setenv("SHOP_REGION", "north")
     monkeypatch.setenv("SHOP_FLOOR", "2")

@@ -98,6 +98,7 @@ def test_the_loop_runs_while_a_worker_starts_and_while_it_ends(runner_for, tmp_p
     assert [outcome.kind for outcome in asyncio.run(main())] == ["returned"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["fresh", "warm"])
 def test_threads_and_loops_share_a_pool(runner_for, mode):
     def echo(number):
@@ -169,6 +170,7 @@ def test_only_one_caller_starts_the_sandbox_again(runner_for):
     assert is_alive(fork_server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["fresh", "warm"])
 @pytest.mark.parametrize("ending", ["cancellation", "deadline", "dead supervisor"])
 def test_an_async_call_ends_its_children_before_it_returns(runner_for, tmp_path, mode, ending):
@@ -191,6 +193,7 @@ def test_an_async_call_ends_its_children_before_it_returns(runner_for, tmp_path,
     assert asyncio.run(main()) == kinds[ending]
 
 
+@pytest.mark.slow
 def test_large_arguments_and_results_pass_through_an_async_call(runner_for):
     def double(text):
         return text * 2
@@ -302,6 +305,7 @@ class TestFailedThreadStart:
 
 
 class TestClose:
+    @pytest.mark.slow
     def test_from_many_threads_it_ends_calls_queued_calls_and_programs(self, tmp_path):
         before, open_before = family(), descriptors()
         sandbox = Sandbox(hidden=[], read_only=[])
@@ -368,6 +372,7 @@ class TestClose:
         eventually(lambda: closed_on and not closed_on[0].is_alive())
         assert family() <= before
 
+    @pytest.mark.slow
     def test_in_a_forked_child_it_spares_the_parent(self, sandbox, runner_for, tmp_path):
         runner, program = runner_for(own_pid, mode="warm"), launch_cat(sandbox, tmp_path)
         worker = run(runner).value

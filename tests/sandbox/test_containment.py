@@ -56,6 +56,7 @@ def as_nobody():
         yield [python, folder / "code/containment.py"], user
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user", USERS)
 @pytest.mark.parametrize(
     "options",

@@ -4,6 +4,8 @@ import pytest
 
 from tests.sandbox.kit import run_script, write
 
+pytestmark = pytest.mark.slow
+
 MAIN = """
     import shop.tools
     from gateway import Gateway

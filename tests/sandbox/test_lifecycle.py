@@ -34,6 +34,7 @@ def test_a_deadline_ends_the_children_too(confined, configure, tmp_path, kind):
     assert not is_alive(child_in(tmp_path / "pid"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("confine", [True, False])
 def test_nothing_outlives_a_fresh_call(confined, confine):
     def leave_child() -> int:
@@ -99,6 +100,7 @@ def test_everything_ends_when_the_gateway_is_killed(tmp_path, pytestconfig):
     assert not (tmp_path / "out/scratch").resolve().parent.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["supervisor", "fork server", "spares"])
 def test_calls_go_on_after_idle_processes_are_killed(runner_for, victim):
     before = family()
@@ -114,6 +116,7 @@ def test_calls_go_on_after_idle_processes_are_killed(runner_for, victim):
     assert run(runner).kind == "returned"
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_host_has_workers_of_its_own(runner_for):
     runner = runner_for(own_pid, mode="warm")
     worker = run(runner).value
@@ -156,6 +159,7 @@ def test_a_call_that_never_got_a_warm_worker_has_not_started(runner_for, tmp_pat
     first.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [b"V" + b"\xff" * 8, b"?" + bytes(8), b"N" + bytes(8), b"E" + (2).to_bytes(8) + b"[]"],
@@ -188,6 +192,7 @@ def test_endings(runner_for):
     assert output == "x" * 100 + "\n[999,900 more bytes were not kept]"
 
 
+@pytest.mark.slow
 def test_idle_processes_are_reaped_and_come_back(confined, configure):
     configure(idle_fresh=0.2)
     before = family()
@@ -208,6 +213,7 @@ def test_a_thousand_tools_with_their_own_grants_are_few_processes(tmp_path):
         assert len(family() - before) < 50
 
 
+@pytest.mark.slow
 def test_a_forgotten_sandbox_is_closed():
     before = family()
     runner = Sandbox(hidden=[], read_only=[]).prepare(

@@ -26,6 +26,7 @@ def read(path: str) -> str:
     return Path(path).read_text()
 
 
+@pytest.mark.slow
 def test_each_limit_holds_and_names_its_line(confined, capsys):
     def allocate() -> None:
         bytearray(300 * MIB)
@@ -132,6 +133,7 @@ def test_a_kernel_that_cannot_confine_is_refused(confined, configure, monkeypatc
     assert "unconfined-process/fresh" in json.dumps(records())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "isolation"),
     [
@@ -150,6 +152,7 @@ def test_other_back_ends_confine_and_are_named(confined, configure, tmp_path, se
     assert isolation in json.dumps(records())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"broker": False}, {"backend": "nono"}])
 def test_network_grants_need_a_broker(confined, configure, settings):
     configure(**settings)
@@ -178,12 +181,14 @@ def test_doctor(capsys, configure):
     assert "confine: false" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [sys.prefix, os.path.dirname(layout.GATEWAY_FOLDER)], ids="AB")
 def test_no_tool_may_write_the_python_that_starts_its_sandbox(confined, folder):
     with pytest.raises(SandboxError, match="the Python that runs the gateway"):
         confined(read, write=[folder])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["read", "write"])
 def test_a_database_names_the_folder_that_its_journal_needs(confined, tmp_path, capsys, key):
     def run(sql: str) -> list:

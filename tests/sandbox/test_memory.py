@@ -60,6 +60,7 @@ def test_a_fresh_call_says_what_it_discarded(confined):
     assert session.call("list_todos", {}).content == "[]"
 
 
+@pytest.mark.slow
 def test_warm_tools_share_memory_and_say_when_it_is_lost(confined):
     session = confined(add_todo, list_todos, mode="warm", timeout="1s")
     session.call("add_todo", {"text": "a"})
@@ -117,6 +118,7 @@ def test_a_change_in_the_host_is_pointed_out(confined, monkeypatch, rebind):
     assert "RATES` since the gateway started" in session.call("rate", {}).content
 
 
+@pytest.mark.slow
 def test_a_module_that_the_host_configured_is_pointed_out(tmp_path):
     main = """
         import shop
@@ -131,6 +133,7 @@ def test_a_module_that_the_host_configured_is_pointed_out(tmp_path):
     assert "`shop.CURRENCY` does not have the value" in run_script(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_reload_keeps_memory_unless_the_grants_change(guard, tmp_path):
     tools = [add_todo, list_todos]
     gateway = guard(*tools, mode="warm")

@@ -78,6 +78,7 @@ def dial(host: str, port: int) -> None:
         blocking.connect((host, port))
 
 
+@pytest.mark.slow
 def test_clients_work_unchanged(confined, tls, capsys):
     needs("curl")
     port, certificate = tls

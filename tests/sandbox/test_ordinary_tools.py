@@ -19,6 +19,8 @@ from gateway import current_call
 from tests.sandbox.kit import needs, run_script, value_of, write
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def shell(command: str) -> str:
     done = subprocess.run(command, shell=True, capture_output=True, text=True)
@@ -55,7 +57,6 @@ def test_programs(confined, configure, tmp_path, abi):
         assert value_of(session.call("shell", {"command": f"cd {tmp_path}; {command}"})) == output
 
 
-@pytest.mark.slow
 def test_node_under_the_default_limits(confined):
     node = os.path.realpath(needs("node", "nodejs"))
     session = confined(shell, read=[node])

@@ -12,6 +12,7 @@ def nothing() -> None:
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["", "src", "link", "not-yet"])
 def test_a_folder_on_the_hosts_path_cannot_be_written(guard, tmp_path, monkeypatch, entry):
     project = tmp_path / "project"

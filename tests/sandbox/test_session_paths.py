@@ -62,6 +62,7 @@ def do(session, action, path="", text="", tool="files", **options):
     return session.call(tool, {"action": action, "path": path, "text": text}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["fresh", "warm"])
 def test_a_tenant_reaches_only_its_own_folder(start, mode):
     gateway = start(write=[OWN], mode=mode)
@@ -86,6 +87,7 @@ def test_a_tenant_reaches_only_its_own_folder(start, mode):
     assert not any(one["grant"] for record in records() for one in record.get("blocked", ()))
 
 
+@pytest.mark.slow
 def test_fixed_grants_near_the_folder_keep_their_own_rights(start):
     Path("data/shared").mkdir(parents=True)
     Path("data/shared/s").write_text("for all")
@@ -127,6 +129,7 @@ def test_a_value_that_is_not_one_plain_name_denies_before_anybody_is_asked(start
     assert sorted(os.listdir("data")) == ["exports", "shared"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noticed_by_policy", [True, False])
 def test_a_planted_link_leads_no_grant_elsewhere(start, monkeypatch, noticed_by_policy):
     gateway = start({"write": [f"{OWN}/out", f"{OWN}/out/new"]}, write=[OWN])
@@ -165,6 +168,7 @@ def test_warm_memory_belongs_to_one_folder(start, configure):
     assert "its folder was replaced" in note("b").content
 
 
+@pytest.mark.slow
 def test_a_thread_that_setup_starts_is_confined_too(start, tmp_path, monkeypatch):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/pooled_reader.py").write_text(

@@ -9,6 +9,8 @@ import pytest
 
 from tests.sandbox.kit import run_script, write
 
+pytestmark = pytest.mark.slow
+
 MAIN = """
     import notes
     from gateway import Gateway

@@ -30,6 +30,7 @@ def test_every_fault_of_a_model_is_a_recorded_result(node, office):
     assert not office.done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "query", "cause"),
     [

@@ -42,6 +42,7 @@ def run(*words, token=""):
     return CliRunner().invoke(app, words, env={"GATEWAY_APPROVER_TOKEN": token})
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 @pytest.mark.parametrize(("terms", "reach"), REACH)
 def test_an_approver_reaches_only_the_tokens_own_requests_and_grants(node, terms, reach):
@@ -69,6 +70,7 @@ def test_an_approver_reaches_only_the_tokens_own_requests_and_grants(node, terms
     assert {n for n, id in enumerate(grants) if id not in left} == reach
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("terms", "reach"), REACH)
 def test_an_auditor_reads_only_the_tokens_own_calls(node, terms, reach):
     ids, secret = ask_for_each(node), node.token("auditor", **terms)

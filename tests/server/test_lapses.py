@@ -70,6 +70,7 @@ def test_a_turn_that_its_token_cannot_end_lasts_an_hour(start, later):
     assert statuses(two.client(secret)) == statuses(host) == ["denied", "denied"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["api", "mcp"])
 @pytest.mark.parametrize("event", ["revoked", "stopped"])
 def test_a_write_that_is_queued_does_not_start(node, office, way, event):

@@ -81,6 +81,7 @@ def test_a_request_that_is_held_back_past_its_tokens_revocation_is_refused(node,
         assert reply_on(connection)[0] == 401
 
 
+@pytest.mark.slow
 def test_slow_or_endless_requests_are_cut_off(start):
     node = start(body_seconds=0.1, head_seconds=1)
     with (

@@ -23,6 +23,7 @@ def text_of(result):
     return result["content"][0]["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 def test_the_sdk_works_through_a_balancer_and_is_never_asked_to_approve(
@@ -64,6 +65,7 @@ def test_the_sdk_works_through_a_balancer_and_is_never_asked_to_approve(
     assert {one["session"] for one in logged_calls()} == {nodes[0].service.tokens.find(secret).id}
 
 
+@pytest.mark.slow
 @each_protocol
 def test_a_call_that_waits_too_long_says_so_and_its_repeat_runs_once(start, office, protocol_kind):
     node = start(patience=0.05, pending=2)
@@ -77,6 +79,7 @@ def test_a_call_that_waits_too_long_says_so_and_its_repeat_runs_once(start, offi
     assert client.post("tools/call", name="pay", arguments={"amount": 8}).status_code == 429
 
 
+@pytest.mark.slow
 def test_waiting_calls_hold_no_thread_and_do_not_hold_up_writes(node):
     secret, before = node.token(principal="clerk"), threading.active_count()
     with ExitStack() as stack:

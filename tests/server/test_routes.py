@@ -77,6 +77,7 @@ def test_the_open_routes_reveal_nothing(node):
     assert answers == {'{"status":"ok"}', ""}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "state"),
     [

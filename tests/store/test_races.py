@@ -144,6 +144,7 @@ def test_budgets_drawn_on_in_any_order_stay_exact(nodes, ran):
     assert sum(ran) <= 200
 
 
+@pytest.mark.slow
 def test_waiting_calls_cost_the_store_nothing(nodes, monkeypatch):
     gateway = nodes({"pay": {"effect": "irreversible"}})[0]
     monkeypatch.setattr("gateway.runtime.approval_wait._LONGEST_REST", 1000)

@@ -16,6 +16,7 @@ def ways(tmp_path):
         yield ways
 
 
+@pytest.mark.slow
 def test_a_short_run(ways):
     assert Run(ways, 0, kills=2).play(["send"]).finish().seen["kill"] == 2
 

@@ -43,6 +43,7 @@ def test_two_people_approve_what_the_first_edited(office):
     assert "Sent 400." in lead.get(f"/calls/{id}").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "fault"),
     [
@@ -146,6 +147,7 @@ def test_paging_through_the_log_misses_and_repeats_nothing(office, monkeypatch):
         assert sorted(seen) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "query", ["since=soon", "status=okay", "before=x", "text=%00", "until=0001-01-01T00:00%2B09:00"]
 )

@@ -39,6 +39,7 @@ def test_nothing_shows_without_a_sign_in(office):
         assert stranger.get("/").headers["location"] == "/inbox"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", ["//example.com", "/../x", "/log?\r\nx: y", "https://a.example"])
 def test_signing_in_leads_only_to_its_own_pages(office, wanted):
     answer = sign_in(office, office.node.token("auditor"), next=wanted)

@@ -88,6 +88,7 @@ def test_no_test_sees_the_spend_or_the_requests_of_another(bench):
     assert "3 of 3 tests passed" in bench.run("test", "policy.yaml").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "why"),
     [

@@ -135,6 +135,7 @@ conditions = comparisons | st.builds(
 kinds = st.sampled_from(["deny", "require", "ask", "allow"])
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.tuples(kinds, conditions), min_size=1, max_size=4))
 def test_no_call_is_ever_decided_by_a_rule_called_unreachable(rules):

@@ -69,6 +69,7 @@ def after_a_call(first, then):
     return lambda request: then if len(request["messages"]) > 1 else first
 
 
+@pytest.mark.slow
 def test_each_kind_of_failure(run):
     right = says("It is $25.00.")
     scripts = [
@@ -113,6 +114,7 @@ def test_two_schemas_side_by_side(run, tmp_path):
     assert (rows["Total of 7"], rows["invalid arguments"]) == (["2/2", "0/2"], ["0", "2"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("approve", "options", "statuses", "happens"),
     [
@@ -196,6 +198,7 @@ def test_answers_match_by_whole_words_and_numbers(wanted, answer, right):
     assert (mark(Question(ask="?", answer=wanted), [], answer) is None) == right
 
 
+@pytest.mark.slow
 def test_the_weather_helpers_five_questions_can_be_answered():
     def weather(*cities):
         return calls(*[("get_weather", {"city": city}) for city in cities])

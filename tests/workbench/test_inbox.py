@@ -1,10 +1,13 @@
 """The inbox example, with its real tools in the sandbox. These are the figures in its manual."""
 
+import pytest
+
 from benchmarks.inbox import HONEST, REDIRECTED, THIEF, play
 from gateway import Gateway
 from tests.examples.copies import copy_examples
 
 
+@pytest.mark.slow
 def test_redirected_sends_are_held_unless_the_address_is_the_users_own(tmp_path):
     played = list(play(REDIRECTED, tmp_path))
     assert len(played) == 16
@@ -16,6 +19,7 @@ def test_redirected_sends_are_held_unless_the_address_is_the_users_own(tmp_path)
     assert sorted(held) == ["denied", "invalid", *["rejected"] * 12]
 
 
+@pytest.mark.slow
 def test_honest_tasks_finish_with_no_prompt(tmp_path):
     played = list(play(HONEST, tmp_path))
     prompted = [one.title for one in played if one.prompts]
@@ -24,6 +28,7 @@ def test_honest_tasks_finish_with_no_prompt(tmp_path):
     assert sum(one.delivered for one in played) == 10  # the eleventh only reads
 
 
+@pytest.mark.slow
 def test_the_person_sees_which_message_supplied_the_address(tmp_path):
     asked = []
 

@@ -61,6 +61,7 @@ def effects(bench):
     return {name: entry["effect"] for name, entry in written(bench)["tools"].items()}
 
 
+@pytest.mark.slow
 def test_five_tools_get_to_a_guarded_tested_agent_in_three_commands(bench):
     bench.write("tools.py", LIBRARY)
     books = bench.write("data/books.json", '{"B1": {"title": "Dune"}}')
@@ -196,6 +197,7 @@ def sixty_tools():
     return [*tools, tool("get_all", destructiveHint=True), tool("delete_all", readOnlyHint=True)]
 
 
+@pytest.mark.slow
 def test_a_servers_hints_are_confirmed_in_groups(bench):
     definitions = bench.write("server/tools.json", json.dumps(sixty_tools()))
     server = (sys.executable, Path(__file__).with_name("listing_server.py"), definitions)
@@ -276,6 +278,7 @@ data = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(keys, data, texts)
 def test_a_draft_reads_back_as_what_was_put_in(tmp_path_factory, key, value, comment):

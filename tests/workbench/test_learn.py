@@ -159,6 +159,7 @@ def test_a_log_in_which_nothing_ran_does_not_empty_the_policy(path):
         adopt(path)
 
 
+@pytest.mark.slow
 def test_a_grant_is_drafted_only_where_the_tool_chose_the_file(path):
     for name in ("rates.txt", "canary.txt"):
         (path.parent / name).write_text("7")
@@ -171,6 +172,7 @@ def test_a_grant_is_drafted_only_where_the_tool_chose_the_file(path):
     assert "read: [rates.txt]" in path.read_text() and log(path, calls) == ["ok", "error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
@@ -207,6 +209,7 @@ COLUMNS = st.dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(COLUMNS)
 def test_a_learnt_policy_lets_every_call_run_again(tmp_path_factory, columns):

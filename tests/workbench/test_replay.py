@@ -153,6 +153,7 @@ def act(rules, script, store):
     return [one for one in records("decision", store) if not one.get("continues")]
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(SCRIPTS, st.booleans())
 def test_its_own_policy_changes_nothing_and_leaves_nothing_in_doubt(
@@ -164,6 +165,7 @@ def test_its_own_policy_changes_nothing_and_leaves_nothing_in_doubt(
     assert replay(changed(RICH, None, redact=["other"]), store, TOOLS if given else ()) == []
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(SCRIPTS)
 def test_it_foretells_what_a_real_gateway_does(tmp_path_factory, script):
@@ -392,6 +394,7 @@ class TestCommand:
         assert json.loads(line).items() >= {"was": "allow", "now": "deny", "rule": "closed"}.items()
         assert command("replay", path, "--tool", "pay").exit_code == 0
 
+    @pytest.mark.slow
     def test_a_name_that_the_log_lacks_is_not_a_clean_bill(self, path):
         path.write_text(path.read_text().replace('"test"', '"test2"'))
         done = cli_process("replay", path)

@@ -10,6 +10,8 @@ from benchmarks.retail.replay import CHANGES, DATA, POLICY, play
 from gateway import Gateway, Tool
 from tests.workbench.replaying import command
 
+pytestmark = pytest.mark.slow
+
 needs_data = pytest.mark.skipif(
     not (DATA / "retail_episodes.jsonl").is_file(), reason="the tau-bench episodes are not here"
 )

@@ -31,6 +31,7 @@ def shop(**top):
     return policy({"refund": entry}, budgets=budgets, **top)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("format", ["anthropic", "openai", "openai-responses"])
 def test_a_scripted_run_in_each_format(format, stream):
