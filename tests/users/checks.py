@@ -9,6 +9,8 @@ import textwrap
 from types import CodeType
 from typing import Any, NamedTuple
 
+from gateway.core.identity import Owner
+
 
 class Blind(NamedTuple):
     """Inside a function, every variable, attribute, key and call of this name gives `value`.
@@ -95,7 +97,10 @@ IN_RANDOM_SCENES = [
 ]
 IN_SCRIPTED_SCENES = [
     *_each("core.identity.Identity.owner", "principal", "tenant", "subject"),
-    [Blind(f"runtime.breaker.Breakers.{one}", "owner") for one in ("call_ended", "_affecting")],
+    [
+        Blind(f"runtime.breaker.Breakers.{one}", "owner", Owner(None, None, ""))
+        for one in ("call_ended", "_affecting")
+    ],
     [Blind("core.decide.decide", "_is_owner", True)],
     [_JOINABLE],
     *_each("server.sessions.open_another", "require"),
